@@ -1,0 +1,1 @@
+"""Kernels and packing that several units call. No unit is defined here."""

@@ -1,0 +1,88 @@
+"""Everything that the author of an execution unit imports."""
+
+from .activations import (
+    Activation,
+    ActivationConstants,
+    ActivationType,
+    SimpleActivation,
+    SiTuActivation,
+    SwigluActivation,
+    SwigluBiasActivation,
+)
+from .context import MoEBorrowedWeights, MoEEplbBinding, MoERunContext, MoEUnitSetup
+from .eligibility import MoEEligibility, MoERejectReason
+from .execution import (
+    ANY_WEIGHT_FORMAT,
+    MoEExecutionContractMixin,
+    MoEInputRequirement,
+    MoEProvider,
+    MoESchedulerKind,
+    MoEStaticCapability,
+)
+from .formats import (
+    CanonicalTensor,
+    Fp8BlockFormat,
+    Fp8ChannelFormat,
+    Fp8TensorFormat,
+    Int4Format,
+    Int8Format,
+    IntFormat,
+    Mxfp4Format,
+    Mxfp8Format,
+    Nvfp4Format,
+    TensorSpec,
+    UnquantizedFormat,
+    WeightFormat,
+)
+from .problem import ActivationFormat, MoEDeployment, MoEEnvironment, MoEProblem
+from .quant_method import MoEQuantMethod, PlainQuantMethod, projection_tensors
+from .routing import RoutingSpec
+from .unit import MoEImplBase, registered_units
+from .weight_owner import MoEWeightOwnerMixin, is_moe_weight_owner
+
+__all__ = [
+    "ANY_WEIGHT_FORMAT",
+    "Activation",
+    "ActivationConstants",
+    "ActivationFormat",
+    "ActivationType",
+    "CanonicalTensor",
+    "Fp8BlockFormat",
+    "Fp8ChannelFormat",
+    "Fp8TensorFormat",
+    "Int4Format",
+    "Int8Format",
+    "IntFormat",
+    "MoEBorrowedWeights",
+    "MoEDeployment",
+    "MoEEligibility",
+    "MoEEnvironment",
+    "MoEEplbBinding",
+    "MoEExecutionContractMixin",
+    "MoEImplBase",
+    "MoEInputRequirement",
+    "MoEProblem",
+    "MoEProvider",
+    "MoEQuantMethod",
+    "MoERejectReason",
+    "MoERunContext",
+    "MoESchedulerKind",
+    "MoEStaticCapability",
+    "MoEUnitSetup",
+    "MoEWeightOwnerMixin",
+    "Mxfp4Format",
+    "Mxfp8Format",
+    "Nvfp4Format",
+    "PlainQuantMethod",
+    "RoutingSpec",
+    "SiTuActivation",
+    "SimpleActivation",
+    "SwigluActivation",
+    "SwigluBiasActivation",
+    "TensorSpec",
+    "UnquantizedFormat",
+    "WeightFormat",
+    "is_moe_weight_owner",
+    "projection_tensors",
+    "registered_units",
+]

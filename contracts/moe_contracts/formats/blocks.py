@@ -1,0 +1,45 @@
+"""Block arithmetic for the quantized formats. A block size of 0 spans the whole axis."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def pack_nibbles(codes: Tensor) -> Tensor:
+    """uint8 [N, K] -> [N, K/2], with the even element in the low nibble."""
+    return codes[..., 0::2] | (codes[..., 1::2] << 4)
+
+
+def unpack_nibbles(packed: Tensor) -> Tensor:
+    return torch.stack((packed & 15, packed >> 4), dim=-1).flatten(-2)
+
+
+def block_max(values: Tensor, n_block: int, k_block: int) -> Tensor:
+    """The largest value of each block, or 0 if that is larger. Edge blocks may be ragged."""
+    n, k = values.shape
+    n_block, k_block = n_block or n, k_block or k
+    padded = F.pad(values, (0, -k % k_block, 0, -n % n_block))
+    blocks = padded.unflatten(1, (-1, k_block)).unflatten(0, (-1, n_block))
+    return blocks.amax(dim=(1, 3)).clamp(min=0)
+
+
+def spread(per_block: Tensor, n_block: int, k_block: int, shape: torch.Size) -> Tensor:
+    """Per-block values in a form that broadcasts against the [N, K] matrix."""
+    for axis, block in enumerate((n_block, k_block)):
+        if block > 1:
+            per_block = per_block.repeat_interleave(block, axis).narrow(axis, 0, shape[axis])
+    return per_block
+
+
+def usable_scale(scale: Tensor) -> Tensor:
+    """1 in place of 0, so that an all-zero block can be divided by its scale."""
+    return torch.where(scale == 0, 1, scale)
+
+
+def decode_e8m0(exponents: Tensor) -> Tensor:
+    return exponents.view(torch.float8_e8m0fnu).float()
+
+
+def e8m0_at_least(scale: Tensor) -> Tensor:
+    """The byte of the smallest power of two that is not below `scale`."""
+    return (scale.log2().ceil() + 127).clamp(0, 254).to(torch.uint8)
