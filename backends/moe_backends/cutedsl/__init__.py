@@ -1,0 +1,131 @@
+"""FlashInfer's CuTe DSL kernels: 16-bit weights on Hopper, NVFP4 weights on Blackwell."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from moe_contracts import (
+    Activation,
+    ActivationType,
+    MoEDeployment,
+    MoEEligibility,
+    MoEImplBase,
+    MoEProblem,
+    MoEQuantMethod,
+    MoERunContext,
+    MoEStaticCapability,
+    Nvfp4Format,
+)
+
+from ..shared import provider_limits as limits
+from ..shared.choices import distinct_choices
+from ..shared.expert_scales import check_weight_scales, weight_only_alphas
+from ..shared.flashinfer_calls import (
+    ACTIVATION_CODES,
+    SCRATCH_LOCK,
+    mma_scale_view,
+    sort_limits,
+    sorted_expert_count,
+)
+from ..shared.packing import PackedQuantMethod, Packing, Stored, up_gate
+from ..shared.rearrange import SWIZZLE_128X4, interleave_halves
+
+
+class CuteDslFusedMoE(MoEImplBase):
+    """The first GEMM gathers its rows and activates them, so x is never copied into slot order."""
+
+    family = "CUTEDSL"
+    providers = (limits.FLASHINFER,)
+    capabilities = MoEStaticCapability(
+        device_types={"cuda"},
+        dtypes={torch.bfloat16, torch.float16},
+        weight_formats={"unquantized", "nvfp4"},
+        activations=set(ACTIVATION_CODES),
+        supports_activation_clamp=True,
+        supports_eplb=True,
+    )
+    quant_method: PackedQuantMethod
+
+    @classmethod
+    def can_implement(cls, problem: MoEProblem, deployment: MoEDeployment) -> MoEEligibility:
+        if isinstance(problem.weight_format, Nvfp4Format):
+            refusal = limits.first_refusal(
+                limits.needs_sm(deployment, limits.BLACKWELL, "the NVFP4 kernel"),
+                limits.needs_bf16(problem, "the NVFP4 kernel"),
+                limits.needs_linear_up(problem),
+            )
+        else:
+            refusal = limits.needs_sm(deployment, (90,), "the 16-bit kernel")
+        refusal = limits.first_refusal(refusal, sort_limits(problem, deployment))
+        return _packing(problem).accept(problem, deployment) if refusal is None else refusal
+
+    def _get_quant_method(self) -> MoEQuantMethod:
+        return PackedQuantMethod(self.setup, _packing(self.setup.problem))
+
+    def quantize_input(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
+        return x, None
+
+    def run_moe(self, ctx: MoERunContext) -> Tensor:
+        from flashinfer import fused_moe
+
+        problem, deployment, weights = self.setup.problem, self.setup.deployment, self.weights
+        ctx = distinct_choices(ctx)
+        common = {
+            "x": self.quant_method.pad_rows(ctx.x),
+            "token_selected_experts": ctx.slot_ids,
+            "token_final_scales": ctx.weights,
+            "w1_weight": weights["weight1"],
+            "w2_weight": weights["weight2"],
+            "num_experts": sorted_expert_count(problem, deployment),
+            "top_k": ctx.slot_ids.shape[1],
+            "num_local_experts": deployment.num_local_slots,
+            "activation_type": ACTIVATION_CODES[problem.activation.kind],
+            "use_fused_finalize": False,  # the fused one adds 16-bit values in any order
+        }
+        with SCRATCH_LOCK:
+            if isinstance(problem.weight_format, Nvfp4Format):
+                y = fused_moe.cute_dsl_fused_moe(
+                    quant_mode="w4a16",
+                    x_sf=None,
+                    fc2_input_scale=None,
+                    w1_weight_sf=mma_scale_view(weights["scale1"]),
+                    w2_weight_sf=mma_scale_view(weights["scale2"]),
+                    w1_alpha=weights["alpha1"],
+                    w2_alpha=weights["alpha2"],
+                    **common,
+                )
+            else:
+                y = fused_moe.cute_dsl_fused_moe_bf16(**common, **_constants(problem.activation))
+        return self.quant_method.trim_rows(y, ctx)
+
+
+def _packing(problem: MoEProblem) -> Packing:
+    is_nvfp4 = isinstance(problem.weight_format, Nvfp4Format)
+    pairs = (interleave_halves(64 if is_nvfp4 else 32),) if problem.activation.is_gated else ()
+    stored = {
+        "weight1": Stored(up_gate("weight", problem), pairs),
+        "weight2": Stored(("w2.weight",)),
+    }
+    if not is_nvfp4:
+        return Packing(hidden_multiple=8, width_multiple=32, stored=stored)
+    stored["scale1"] = Stored(up_gate("weight_scale", problem), (*pairs, SWIZZLE_128X4))
+    stored["scale2"] = Stored(("w2.weight_scale",), (SWIZZLE_128X4,))
+    return Packing(
+        hidden_multiple=128,
+        width_multiple=128,
+        stored=stored,
+        derive=weight_only_alphas,
+        check=partial(check_weight_scales, suffix="weight_scale_2"),
+    )
+
+
+def _constants(activation: Activation) -> dict[str, float]:
+    constants = activation.constants
+    if activation.kind is ActivationType.SiTu:
+        return {"situ_beta": constants.alpha, "situ_linear_beta": constants.beta}
+    return {
+        "swiglu_alpha": constants.alpha,
+        "swiglu_beta": constants.beta,
+        "swiglu_limit": min(constants.limit, torch.finfo(torch.float32).max),
+    }

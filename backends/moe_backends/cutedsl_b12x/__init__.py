@@ -1,0 +1,131 @@
+"""NVFP4 on SM120: FlashInfer's b12x kernel for few tokens, its CUTLASS grouped GEMM for many."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from moe_contracts import (
+    MoEDeployment,
+    MoEEligibility,
+    MoEImplBase,
+    MoEProblem,
+    MoEQuantMethod,
+    MoERunContext,
+    MoEStaticCapability,
+)
+
+from ..shared import provider_limits as limits
+from ..shared.choices import distinct_choices
+from ..shared.expert_scales import check_static_scales, static_scales
+from ..shared.flashinfer_calls import SCRATCH_LOCK, mma_scale_view
+from ..shared.packing import PackedQuantMethod, Packing, Stored
+from ..shared.rearrange import SWIZZLE_128X4
+
+# Where TensorRT-LLM changes over. It has not been measured here.
+_GROUPED_GEMM_MIN_TOKENS = 64
+
+# Both kernels read this one copy. At other widths b12x would pad and cache a copy of its own.
+_PACKING = Packing(
+    hidden_multiple=128,
+    width_multiple=128,
+    min_width=256,
+    stored={
+        "weight1": Stored(("w3.weight", "w1.weight")),
+        "weight2": Stored(("w2.weight",)),
+        "scale1": Stored(("w3.weight_scale", "w1.weight_scale"), (SWIZZLE_128X4,)),
+        "scale2": Stored(("w2.weight_scale",), (SWIZZLE_128X4,)),
+    },
+    derive=partial(static_scales, suffix="weight_scale_2"),
+    check=partial(check_static_scales, suffix="weight_scale_2"),
+)
+
+
+class CuteDslB12xFusedMoE(MoEImplBase):
+    """Both kernels round a row to NVFP4 with the calibrated scale of the expert that it goes to."""
+
+    family = "CUTEDSL"
+    providers = (limits.FLASHINFER,)
+    capabilities = MoEStaticCapability(
+        device_types={"cuda"},
+        dtypes={torch.bfloat16},
+        weight_formats={"nvfp4"},
+        supports_eplb=True,
+        nondeterministic=True,  # b12x adds a token's experts with bf16 atomics
+        syncs_host=True,  # b12x refuses graph capture when its cache misses, as it always does here
+    )
+    quant_method: PackedQuantMethod
+
+    @classmethod
+    def can_implement(cls, problem: MoEProblem, deployment: MoEDeployment) -> MoEEligibility:
+        refusal = limits.first_refusal(
+            limits.needs_sm(deployment, (120, 121), "b12x"), limits.needs_rows_in(problem, "nvfp4")
+        )
+        if refusal is not None:
+            return refusal
+        return _PACKING.accept(problem, deployment, quantizes_rows=True)
+
+    def _get_quant_method(self) -> MoEQuantMethod:
+        return PackedQuantMethod(self.setup, _PACKING)
+
+    def quantize_input(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
+        return x, None
+
+    def run_moe(self, ctx: MoERunContext) -> Tensor:
+        x, ctx = self.quant_method.pad_rows(ctx.x), distinct_choices(ctx)
+        run = self._run_b12x if len(x) < _GROUPED_GEMM_MIN_TOKENS else self._run_grouped_gemm
+        return self.quant_method.trim_rows(run(x, ctx), ctx)
+
+    def _run_b12x(self, x: Tensor, ctx: MoERunContext) -> Tensor:
+        from flashinfer import fused_moe
+
+        # b12x caches products of scales by address, until one of the tensors that it was given is
+        # dropped. Views made for this call end the entry with it, so a reload is never missed.
+        weights = {name: tensor[:] for name, tensor in self.weights.items()}
+        y = torch.empty_like(x)
+        with SCRATCH_LOCK:
+            fused_moe.b12x_fused_moe(
+                x=x,
+                w1_weight=weights["weight1"],
+                w1_weight_sf=mma_scale_view(weights["scale1"]),
+                w2_weight=weights["weight2"],
+                w2_weight_sf=mma_scale_view(weights["scale2"]),
+                token_selected_experts=ctx.slot_ids,
+                token_final_scales=ctx.weights,
+                num_experts=self.setup.deployment.num_local_slots,
+                top_k=ctx.slot_ids.shape[1],
+                w1_alpha=weights["w1.weight_scale_2"],  # b12x multiplies the first step in itself
+                w2_alpha=weights["alpha2"],
+                input_global_scale=weights["step1"],
+                fc2_input_scale=weights["step2"],
+                output=y,
+                activation="silu",
+                quant_mode="nvfp4",
+            )
+        return y
+
+    def _run_grouped_gemm(self, x: Tensor, ctx: MoERunContext) -> Tensor:
+        from flashinfer import fused_moe
+
+        weights, y = self.weights, torch.empty_like(x)
+        fused_moe.cutlass_fused_moe(
+            input=x,
+            token_selected_experts=ctx.slot_ids,
+            token_final_scales=ctx.weights,
+            fc1_expert_weights=weights["weight1"].view(torch.int64),
+            fc2_expert_weights=weights["weight2"].view(torch.int64),
+            output_dtype=y.dtype,
+            quant_scales=[
+                weights["inverse_step1"],
+                weights["scale1"].view(torch.int32),
+                weights["alpha1"],
+                weights["inverse_step2"],
+                weights["scale2"].view(torch.int32),
+                weights["alpha2"],
+            ],
+            output=y,
+            tune_max_num_tokens=self.setup.deployment.max_num_tokens,
+            use_fused_finalize=False,
+            nvfp4_4over6=None,
+        )
+        return y

@@ -1,0 +1,90 @@
+"""DeepGEMM's grouped GEMMs, in bf16 and in FP8 with 128 x 128 blocks."""
+
+import torch
+from torch import Tensor
+
+from moe_contracts import (
+    ActivationType,
+    Fp8BlockFormat,
+    MoEDeployment,
+    MoEEligibility,
+    MoEImplBase,
+    MoEProblem,
+    MoEQuantMethod,
+    MoERunContext,
+    MoEStaticCapability,
+)
+
+from ..shared import provider_limits as limits
+from ..shared.choices import add_bias, distinct_choices
+from ..shared.fp8_rows import quantize_rows
+from ..shared.packing import PackedQuantMethod
+from ..shared.sorted_rows import activate, weighted_sum
+from .grouped import MASKED_CAPACITY, ContiguousGroups, Groups, MaskedGroups
+from .scales import BLOCK, packing, quantize_rows_ue8m0
+
+
+class DeepGemmFusedMoE(MoEImplBase):
+    """Two grouped GEMMs: masked for decoding, contiguous for more tokens than a mask holds."""
+
+    family = "DEEPGEMM"
+    providers = (limits.DEEP_GEMM,)
+    capabilities = MoEStaticCapability(
+        device_types={"cuda"},
+        dtypes={torch.bfloat16},
+        weight_formats={"unquantized", "fp8_block"},
+        activations=set(ActivationType),
+        supports_activation_clamp=True,
+        supports_bias=True,
+        supports_eplb=True,
+    )
+    quant_method: PackedQuantMethod
+
+    @classmethod
+    def can_implement(cls, problem: MoEProblem, deployment: MoEDeployment) -> MoEEligibility:
+        is_fp8 = isinstance(problem.weight_format, Fp8BlockFormat)
+        refusal = limits.first_refusal(
+            limits.needs_sm(deployment, (90, *limits.BLACKWELL), "DeepGEMM"),
+            limits.needs_128_blocks(problem),
+            limits.needs_rows_in(problem, "fp8") if is_fp8 else None,
+        )
+        if refusal is not None:
+            return refusal
+        return packing(problem, deployment).accept(problem, deployment, quantizes_rows=is_fp8)
+
+    def _get_quant_method(self) -> MoEQuantMethod:
+        return PackedQuantMethod(self.setup, packing(self.setup.problem, self.setup.deployment))
+
+    def quantize_input(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
+        return self._quantize(self.quant_method.pad_rows(x))
+
+    def run_moe(self, ctx: MoERunContext) -> Tensor:
+        num_slots = self.setup.deployment.num_local_slots
+        groups: Groups
+        if len(ctx.x) <= MASKED_CAPACITY:
+            ctx = distinct_choices(ctx)  # so that no slot gets more rows than there are tokens
+            groups = MaskedGroups(ctx.slot_ids, num_slots)
+        else:
+            groups = ContiguousGroups(ctx.slot_ids, num_slots)
+
+        x_sf = None if ctx.x_sf is None else ctx.x_sf[:, None]
+        projected = groups.multiply(ctx.x[:, None], x_sf, *self._matrix(1))
+        projected = add_bias(projected, self.weights.get("bias1"), ctx.slot_ids)
+        activated = activate(projected, self.setup.problem.activation)
+        rows, scales = self._quantize(activated.flatten(0, 1))
+        scales = None if scales is None else scales.unflatten(0, ctx.slot_ids.shape)
+        outputs = groups.multiply(rows.unflatten(0, ctx.slot_ids.shape), scales, *self._matrix(2))
+        outputs = add_bias(outputs, self.weights.get("bias2"), ctx.slot_ids)
+        return self.quant_method.trim_rows(weighted_sum(outputs, ctx), ctx)
+
+    def _quantize(self, rows: Tensor) -> tuple[Tensor, Tensor | None]:
+        if self.setup.activation_format is None:
+            return rows.to(torch.bfloat16), None
+        if self.setup.deployment.env.sm in limits.BLACKWELL:
+            return quantize_rows_ue8m0(rows)
+        return quantize_rows(rows, BLOCK)
+
+    def _matrix(self, gemm: int) -> tuple[Tensor, Tensor | None]:
+        exponents = self.weights.get(f"exponents{gemm}")
+        scales = self.weights.get(f"scale{gemm}") if exponents is None else exponents.mT
+        return self.weights[f"weight{gemm}"], scales

@@ -1,0 +1,90 @@
+"""vLLM's Marlin GEMM: 4-bit weights, expanded in registers, against 16-bit activations."""
+
+import torch
+from torch import Tensor
+
+from moe_contracts import (
+    ActivationType,
+    Int4Format,
+    MoEDeployment,
+    MoEEligibility,
+    MoEImplBase,
+    MoEProblem,
+    MoEProvider,
+    MoEQuantMethod,
+    MoERejectReason,
+    MoERunContext,
+    MoEStaticCapability,
+    Mxfp4Format,
+)
+
+from ..shared import provider_limits as limits
+from ..shared.choices import add_bias
+from ..shared.packing import PackedQuantMethod
+from ..shared.sorted_rows import activate, weighted_sum
+from .gemm import MarlinGemm, weight_type_id
+from .weights import packing
+
+_GROUP_SIZES = (0, 32, 64, 128)
+
+
+class MarlinFusedMoE(MoEImplBase):
+    """Two Marlin GEMMs. Biases, the activation and the weighted sum are torch's, in fp32."""
+
+    family = "MARLIN"
+    # The op is private to vLLM, and its arguments change from one release to the next.
+    providers = (
+        MoEProvider(
+            module="vllm",
+            distributions=("vllm",),
+            versions="==0.35.0",
+            install='pip install "moe-core[marlin]"',
+        ),
+    )
+    capabilities = MoEStaticCapability(
+        device_types={"cuda"},
+        dtypes={torch.bfloat16, torch.float16},
+        weight_formats={"int4", "int_zero_point", "nvfp4", "mxfp4"},
+        activations=set(ActivationType),
+        supports_activation_clamp=True,
+        supports_bias=True,
+        supports_eplb=True,
+        nondeterministic=True,  # atomics order the rows, and a row's tile decides how K is split
+    )
+    quant_method: PackedQuantMethod
+
+    @classmethod
+    def can_implement(cls, problem: MoEProblem, deployment: MoEDeployment) -> MoEEligibility:
+        weight_format = problem.weight_format
+        is_mxfp4 = isinstance(weight_format, Mxfp4Format)
+        refusal = limits.first_refusal(
+            limits.needs_sm(deployment, (80, 86, 87, 89, 90, 100, 103, 120, 121), "Marlin"),
+            limits.needs_bf16(problem, "the MXFP4 kernel") if is_mxfp4 else None,
+            limits.at_most(992, deployment.num_local_slots, "the number of slots on one rank"),
+        )
+        if refusal is not None:
+            return refusal
+        if isinstance(weight_format, Int4Format) and weight_format.group_size not in _GROUP_SIZES:
+            return MoEEligibility.refuse(
+                MoERejectReason.QUANT_UNSUPPORTED,
+                f"Marlin's groups are 32, 64, 128 or a whole row, got {weight_format.group_size}",
+            )
+        return packing(problem).accept(problem, deployment)
+
+    def _get_quant_method(self) -> MoEQuantMethod:
+        return PackedQuantMethod(self.setup, packing(self.setup.problem))
+
+    def quantize_input(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
+        return x, None
+
+    def run_moe(self, ctx: MoERunContext) -> Tensor:
+        problem, weights, ids = self.setup.problem, self.weights, ctx.slot_ids
+        gemm = MarlinGemm(ctx, weights, weight_type_id(problem.weight_format))
+        projected = gemm.multiply(self.quant_method.pad_rows(ctx.x), 1)
+        if (rest := weights.get("rest1")) is not None:
+            halves = projected.unflatten(2, (rest.shape[1], -1))
+            projected = (halves * rest[ids][..., None]).flatten(2)
+        activated = activate(add_bias(projected, weights.get("bias1"), ids), problem.activation)
+        outputs = gemm.multiply(activated.flatten(0, 1).to(problem.dtype), 2)
+        y = weighted_sum(add_bias(outputs, weights.get("bias2"), ids), ctx)
+        return self.quant_method.trim_rows(y, ctx)

@@ -1,0 +1,127 @@
+"""FlashInfer's mega layer, with its kernel for NVFP4 weights and bf16 rows on Blackwell."""
+
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moe_contracts import (
+    MoEDeployment,
+    MoEEligibility,
+    MoEImplBase,
+    MoEInputRequirement,
+    MoEProblem,
+    MoEProvider,
+    MoEQuantMethod,
+    MoERunContext,
+    MoESchedulerKind,
+    MoEStaticCapability,
+)
+
+from ..shared import provider_limits as limits
+from ..shared.choices import distinct_choices
+from ..shared.expert_scales import check_weight_scales, weight_only_alphas
+from ..shared.flashinfer_calls import SCRATCH_LOCK
+from ..shared.fused_group import exchange_group
+from ..shared.packing import PackedQuantMethod, Packing, Stored
+from ..shared.rearrange import SWIZZLE_128X4, interleave_halves
+
+_NVSHMEM = MoEProvider(
+    module="nvshmem",
+    distributions=("nvshmem4py-cu13", "nvshmem4py-cu12"),
+    install="pip install nvshmem4py-cu13",
+)
+_PAIRS = interleave_halves(16)
+_PACKING = Packing(
+    hidden_multiple=128,
+    width_multiple=64,
+    stored={
+        "weight1": Stored(("w1.weight", "w3.weight"), (_PAIRS,)),
+        "weight2": Stored(("w2.weight",)),
+        "scale1": Stored(("w1.weight_scale", "w3.weight_scale"), (_PAIRS, SWIZZLE_128X4)),
+        "scale2": Stored(("w2.weight_scale",), (SWIZZLE_128X4,)),
+    },
+    derive=weight_only_alphas,
+    check=partial(check_weight_scales, suffix="weight_scale_2"),
+)
+
+
+class MegaMoECuteDsl(MoEImplBase):
+    """Dispatch, both GEMMs and combine in one kernel, over NVSHMEM."""
+
+    family = "MEGAMOE_CUTEDSL"
+    providers = (limits.FLASHINFER, _NVSHMEM)
+    scheduler_kind = MoESchedulerKind.FUSED_COMM
+    input_requirement = MoEInputRequirement(fixed_top_k=True)
+    capabilities = MoEStaticCapability(
+        device_types={"cuda"},
+        dtypes={torch.bfloat16},
+        weight_formats={"nvfp4"},
+        supports_eplb=True,
+    )
+    quant_method: PackedQuantMethod
+
+    @classmethod
+    def can_implement(cls, problem: MoEProblem, deployment: MoEDeployment) -> MoEEligibility:
+        refusal = limits.first_refusal(
+            limits.needs_sm(deployment, limits.BLACKWELL, "FlashInfer's NVFP4 mega kernel"),
+            limits.needs_whole_experts(deployment),
+            limits.at_most(32, problem.top_k, "top_k"),
+        )
+        return _PACKING.accept(problem, deployment) if refusal is None else refusal
+
+    def _get_quant_method(self) -> MoEQuantMethod:
+        return PackedQuantMethod(self.setup, _PACKING)
+
+    def quantize_input(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
+        return x, None
+
+    def run_moe(self, ctx: MoERunContext) -> Tensor:
+        from flashinfer import moe_ep
+
+        ctx = distinct_choices(ctx)
+        tensors = moe_ep.MoEEpTensors(
+            hidden_states=self.quant_method.pad_rows(ctx.x),
+            topk_ids=ctx.slot_ids,
+            topk_weights=ctx.weights,
+            fc1_alpha=self.weights["alpha1"],
+            fc2_alpha=self.weights["alpha2"],
+        )
+        with SCRATCH_LOCK:
+            y = self._layer.forward(tensors)
+        return self.quant_method.trim_rows(y, ctx)
+
+    @cached_property
+    def _layer(self) -> Any:
+        """Built by all ranks together, in their first call. It holds views of `weights`."""
+        from flashinfer import moe_ep
+
+        setup, weights, group = self.setup, self.weights, exchange_group(self.setup)
+        return moe_ep.MoEEpMegaLayer(
+            bootstrap=moe_ep.BootstrapConfig(
+                world_size=group.size(),
+                rank=group.rank(),
+                device=weights["weight1"].device.index,
+                process_group=group,
+            ),
+            fleet_params=moe_ep.FleetParams(
+                num_experts=setup.deployment.num_slots,
+                max_tokens_per_rank=setup.deployment.max_num_tokens,
+                token_hidden_size=self.quant_method.hidden_size,
+            ),
+            weights=None,
+            backend=moe_ep.MegaConfig(
+                megakernel=moe_ep.Sm100_Bf16_Nvfp4_Bf16_Cutedsl_MegaMoeConfig(
+                    intermediate_size=self.quant_method.width, top_k=setup.problem.top_k
+                ),
+                preprocess_weights=False,
+                transformed_weights=tuple(
+                    (
+                        weights[f"weight{gemm}"].view(torch.float4_e2m1fn_x2).mT,
+                        weights[f"scale{gemm}"].flatten(1),
+                    )
+                    for gemm in (1, 2)
+                ),
+            ),
+        )

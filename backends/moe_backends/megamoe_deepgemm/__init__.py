@@ -1,0 +1,165 @@
+"""DeepGEMM's mega kernels: FP8 blocks on Hopper, MXFP4 weights by MXFP8 rows on Blackwell."""
+
+import math
+import threading
+from functools import cached_property
+from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor
+
+from moe_contracts import (
+    Fp8BlockFormat,
+    MoEDeployment,
+    MoEEligibility,
+    MoEImplBase,
+    MoEInputRequirement,
+    MoEProblem,
+    MoEQuantMethod,
+    MoERunContext,
+    MoESchedulerKind,
+    MoEStaticCapability,
+)
+
+from ..shared import provider_limits as limits
+from ..shared.choices import distinct_choices
+from ..shared.fused_group import exchange_group
+from ..shared.packing import PackedQuantMethod, Packing, Stored
+from ..shared.rearrange import TRANSPOSE, Permute, View, interleave_halves
+
+_PAIRS = interleave_halves(8)
+# Four exponents to a word; rows 32 apart made neighbours for the copy to tensor memory; N-major.
+_EXPONENTS = (View(torch.int32), Permute(rows=(-1, 4, 32), order=(0, 2, 1, 3)), TRANSPOSE)
+
+# The multiples give each token's scales a multiple of 16 bytes in the exchange buffer.
+_HOPPER = Packing(
+    hidden_multiple=512,
+    width_multiple=256,
+    stored={
+        "weight1": Stored(("w1.weight", "w3.weight"), (_PAIRS,)),
+        "weight2": Stored(("w2.weight",)),
+        "scale1": Stored(("w1.weight_scale_inv", "w3.weight_scale_inv")),
+        "scale2": Stored(("w2.weight_scale_inv",)),
+    },
+)
+_BLACKWELL = Packing(
+    hidden_multiple=512,
+    width_multiple=512,
+    stored={
+        "weight1": Stored(("w1.weight", "w3.weight"), (_PAIRS, View(torch.int8))),
+        "weight2": Stored(("w2.weight",), (View(torch.int8),)),
+        "scale1": Stored(("w1.weight_scale", "w3.weight_scale"), (_PAIRS, *_EXPONENTS)),
+        "scale2": Stored(("w2.weight_scale",), _EXPONENTS),
+    },
+)
+
+# An exchange buffer can take gigabytes, so layers of one shape share it, and take turns.
+_buffers: WeakValueDictionary[tuple[object, ...], Any] = WeakValueDictionary()
+_buffer_lock = threading.Lock()
+
+
+class MegaMoEDeepGemm(MoEImplBase):
+    """Dispatch, both GEMMs and combine in one kernel, over symmetric memory."""
+
+    family = "MEGAMOE_DEEPGEMM"
+    providers = (limits.DEEP_GEMM,)
+    scheduler_kind = MoESchedulerKind.FUSED_COMM
+    input_requirement = MoEInputRequirement(fixed_top_k=True)
+    capabilities = MoEStaticCapability(
+        device_types={"cuda"},
+        dtypes={torch.bfloat16},
+        weight_formats={"fp8_block", "mxfp4"},
+        supports_activation_clamp=True,
+        supports_eplb=True,
+    )
+    quant_method: PackedQuantMethod
+
+    @classmethod
+    def can_implement(cls, problem: MoEProblem, deployment: MoEDeployment) -> MoEEligibility:
+        if isinstance(problem.weight_format, Fp8BlockFormat):
+            refusal = limits.first_refusal(
+                limits.needs_sm(deployment, (90,), "the FP8 mega kernel"),
+                limits.needs_128_blocks(problem),
+                limits.needs_rows_in(problem, "fp8"),
+                limits.at_most(4096, deployment.local_intermediate_size, "the expert width"),
+            )
+        else:
+            refusal = limits.first_refusal(
+                limits.needs_sm(deployment, limits.BLACKWELL, "the MXFP4 mega kernel"),
+                limits.needs_rows_in(problem, "mxfp8"),
+            )
+        refusal = limits.first_refusal(
+            refusal,
+            limits.needs_whole_experts(deployment),
+            limits.at_most(8192, problem.hidden_size, "hidden_size"),
+            limits.at_most(32, problem.top_k, "top_k"),
+            limits.at_most(72, deployment.ep_size, "moe_ep_size"),
+            limits.at_most(512, deployment.num_local_slots, "the number of slots on one rank"),
+            limits.at_most(2048, deployment.num_slots, "the number of slots"),
+        )
+        if refusal is not None:
+            return refusal
+        return _packing(problem).accept(problem, deployment, quantizes_rows=True)
+
+    def _get_quant_method(self) -> MoEQuantMethod:
+        return PackedQuantMethod(self.setup, _packing(self.setup.problem))
+
+    def quantize_input(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
+        return x, None
+
+    def run_moe(self, ctx: MoERunContext) -> Tensor:
+        import deep_gemm
+
+        weights, limit = self.weights, self.setup.problem.activation.constants.limit
+        if self._is_hopper:
+            stage, kernel = deep_gemm.mega_moe_pre_dispatch_sm90, deep_gemm.fp8_mega_moe
+            scales = weights["scale1"], weights["scale2"]
+        else:
+            stage, kernel = deep_gemm.mega_moe_pre_dispatch, deep_gemm.fp8_fp4_mega_moe
+            scales = weights["scale1"].mT, weights["scale2"].mT
+        x, ctx = self.quant_method.pad_rows(ctx.x), distinct_choices(ctx)
+        y = torch.empty_like(x)
+        with _buffer_lock:
+            buffer = self._buffer
+            inputs = (buffer.x, buffer.x_sf, buffer.topk_idx, buffer.topk_weights)
+            stage(x, ctx.slot_ids, ctx.weights, *inputs, len(x))
+            kernel(
+                y,
+                (weights["weight1"], scales[0]),
+                (weights["weight2"], scales[1]),
+                buffer,
+                activation_clamp=None if math.isinf(limit) else limit,
+            )
+        return self.quant_method.trim_rows(y, ctx)
+
+    @property
+    def _is_hopper(self) -> bool:
+        return isinstance(self.setup.problem.weight_format, Fp8BlockFormat)
+
+    @cached_property
+    def _buffer(self) -> Any:
+        """Allocated by all ranks together, in their first call."""
+        import deep_gemm
+
+        setup = self.setup
+        arguments = (
+            exchange_group(setup),
+            setup.deployment.num_slots,
+            setup.deployment.max_num_tokens,
+            setup.problem.top_k,
+            self.quant_method.hidden_size,
+            self.quant_method.width,
+        )
+        if self._is_hopper:
+            allocate = deep_gemm.get_symm_buffer_for_sm90_mega_moe
+        else:
+            allocate = deep_gemm.get_symm_buffer_for_mega_moe
+        key = (setup.device, allocate, *arguments)
+        if (buffer := _buffers.get(key)) is None:
+            buffer = _buffers[key] = allocate(*arguments)
+        return buffer
+
+
+def _packing(problem: MoEProblem) -> Packing:
+    return _HOPPER if isinstance(problem.weight_format, Fp8BlockFormat) else _BLACKWELL

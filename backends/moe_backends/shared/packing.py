@@ -1,0 +1,151 @@
+"""A provider's weight layout, written as data, and the quant method that follows it both ways.
+
+An expert is padded with zeros to the kernel's tiles, then stacked and rearranged. Whatever that
+does not use is stored as it came, so the inverse is exact even where a kernel needs rounded scales.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from moe_contracts import (
+    MoEDeployment,
+    MoEEligibility,
+    MoEProblem,
+    MoEQuantMethod,
+    MoERunContext,
+    MoEUnitSetup,
+    TensorSpec,
+)
+
+from .rearrange import Step, apply_steps, undo_steps
+
+Tensors = Mapping[str, Tensor]
+_ROW_ALIGNMENT_BYTES = 16
+
+
+@dataclass(frozen=True)
+class Stored:
+    """The canonical tensors under `keys`, stacked by rows and then put through `steps`."""
+
+    keys: tuple[str, ...]
+    steps: tuple[Step, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Packing:
+    hidden_multiple: int
+    width_multiple: int
+    min_width: int = 0
+    stored: Mapping[str, Stored] = field(default_factory=dict)
+    # Further tensors, from one padded expert. It also runs on the meta device, for the shapes.
+    derive: Callable[[Tensors], Tensors] = lambda expert: {}
+    # Raises ValueError for values that the kernel cannot honour.
+    check: Callable[[Tensors], None] = lambda expert: None
+
+    def sizes(self, problem: MoEProblem, deployment: MoEDeployment) -> tuple[int, int]:
+        """The hidden size and the expert width that the kernel sees."""
+        width = max(deployment.local_intermediate_size, self.min_width)
+        return (
+            round_up(problem.hidden_size, self.hidden_multiple),
+            round_up(width, self.width_multiple),
+        )
+
+    def accept(
+        self, problem: MoEProblem, deployment: MoEDeployment, *, quantizes_rows: bool = False
+    ) -> MoEEligibility:
+        """An acceptance whose note owns up to any padding."""
+        real = (problem.hidden_size, deployment.local_intermediate_size)
+        padded = self.sizes(problem, deployment)
+        return MoEEligibility.accept(
+            "" if padded == real else "pads experts of {} x {} to {} x {}".format(*real, *padded),
+            activation_format=problem.activation_format if quantizes_rows else None,
+        )
+
+
+class PackedQuantMethod(MoEQuantMethod):
+    def __init__(self, setup: MoEUnitSetup, packing: Packing) -> None:
+        super().__init__(setup)
+        self._packing = packing
+        self.hidden_size, self.width = packing.sizes(setup.problem, setup.deployment)
+        specs = replace(setup.problem, hidden_size=self.hidden_size).canonical_specs(self.width)
+        self._padded = {
+            key: torch.empty(spec.shape, dtype=spec.dtype, device="meta")
+            for key, spec in specs.items()
+        }
+        used = {key for stored in packing.stored.values() for key in stored.keys}
+        self._kept = [key for key in specs if key not in used]
+
+    def layout(self) -> dict[str, TensorSpec]:
+        packed = self._arrange(self._padded)
+        return {name: TensorSpec(shape=tuple(t.shape), dtype=t.dtype) for name, t in packed.items()}
+
+    def pack(self, canonical: Tensors) -> dict[str, Tensor]:
+        self._packing.check(canonical)
+        return self._arrange({k: _pad_to(t, self._padded[k].shape) for k, t in canonical.items()})
+
+    def unpack(self, packed: Tensors) -> dict[str, Tensor]:
+        padded = {key: packed[key] for key in self._kept}
+        for name, stored in self._packing.stored.items():
+            stacked = undo_steps(stored.steps, packed[name], stack(self._padded, stored.keys))
+            padded.update(zip(stored.keys, stacked.chunk(len(stored.keys)), strict=True))
+        return {
+            key: padded[key][tuple(map(slice, spec.shape))].contiguous()
+            for key, spec in self.setup.canonical_specs.items()
+        }
+
+    def pad_rows(self, x: Tensor) -> Tensor:
+        """[T, H] rows at the kernel's hidden size, at an address that it can load from."""
+        if missing := self.hidden_size - x.shape[1]:
+            return F.pad(x, (0, missing))
+        return x.clone() if x.data_ptr() % _ROW_ALIGNMENT_BYTES else x
+
+    def trim_rows(self, y: Tensor, ctx: MoERunContext) -> Tensor:
+        """The layer's result, from the kernel's."""
+        return y[:, : self.setup.problem.hidden_size].to(ctx.output_dtype).contiguous()
+
+    def _arrange(self, expert: Tensors) -> dict[str, Tensor]:
+        arranged = {
+            name: apply_steps(stored.steps, stack(expert, stored.keys))
+            for name, stored in self._packing.stored.items()
+        }
+        return {**arranged, **{k: expert[k] for k in self._kept}, **self._packing.derive(expert)}
+
+
+def round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
+
+
+def stack(expert: Tensors, keys: tuple[str, ...]) -> Tensor:
+    return torch.cat([expert[key] for key in keys])
+
+
+def gate_up(suffix: str, problem: MoEProblem) -> tuple[str, ...]:
+    """The keys of the first GEMM's tensors, with the gate on top."""
+    return (f"w1.{suffix}", f"w3.{suffix}") if problem.activation.is_gated else (f"w1.{suffix}",)
+
+
+def up_gate(suffix: str, problem: MoEProblem) -> tuple[str, ...]:
+    return gate_up(suffix, problem)[::-1]
+
+
+def plain_tensors(
+    problem: MoEProblem, first: Callable[[str, MoEProblem], tuple[str, ...]], **suffixes: str
+) -> dict[str, Stored]:
+    """Both GEMMs' tensors, only stacked: `scale="weight_scale"` gives "scale1" and "scale2"."""
+    stored = {}
+    for name, suffix in suffixes.items():
+        stored[f"{name}1"] = Stored(first(suffix, problem))
+        stored[f"{name}2"] = Stored((f"w2.{suffix}",))
+    return stored
+
+
+def _pad_to(tensor: Tensor, shape: torch.Size) -> Tensor:
+    if tensor.shape == shape:
+        return tensor
+    padded = tensor.new_zeros(shape)
+    padded[tuple(map(slice, tensor.shape))] = tensor
+    return padded

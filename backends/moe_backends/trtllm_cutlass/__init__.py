@@ -1,0 +1,129 @@
+"""TensorRT-LLM's own CUTLASS op, in bf16, fp16 and FP8 with one scale for each matrix."""
+
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from moe_contracts import (
+    ActivationType,
+    Fp8TensorFormat,
+    MoEDeployment,
+    MoEEligibility,
+    MoEImplBase,
+    MoEProblem,
+    MoEProvider,
+    MoEQuantMethod,
+    MoERunContext,
+    MoEStaticCapability,
+)
+from moe_contracts.formats.fp8 import round_to_fp8
+
+from ..shared import provider_limits as limits
+from ..shared.choices import distinct_choices
+from ..shared.expert_scales import check_static_scales, static_scales, swiglu_constants
+from ..shared.packing import PackedQuantMethod, Packing, plain_tensors, up_gate
+from ..shared.sorted_rows import weighted_sum
+
+_FP8_SMS = (89, 90, 100, 103, 120, 121)
+
+
+class TrtllmCutlassFusedMoE(MoEImplBase):
+    """Sort, both grouped GEMMs and the weighted sum in one call to torch.ops.trtllm.fused_moe."""
+
+    family = "CUTLASS"
+    providers = (
+        MoEProvider(
+            module="tensorrt_llm",
+            distributions=("tensorrt-llm",),
+            versions="==1.2.1",
+            install='pip install "moe-core[trtllm]"',
+        ),
+    )
+    capabilities = MoEStaticCapability(
+        device_types={"cuda"},
+        dtypes={torch.bfloat16, torch.float16},
+        weight_formats={"unquantized", "fp8_tensor"},
+        activations={ActivationType.Swiglu, ActivationType.SwigluBias},
+        supports_activation_clamp=True,
+        supports_bias=True,
+        supports_eplb=True,
+    )
+    quant_method: PackedQuantMethod
+
+    @classmethod
+    def can_implement(cls, problem: MoEProblem, deployment: MoEDeployment) -> MoEEligibility:
+        is_fp8 = isinstance(problem.weight_format, Fp8TensorFormat)
+        if is_fp8:
+            refusal = limits.first_refusal(
+                limits.needs_sm(deployment, _FP8_SMS, "the FP8 kernel"),
+                limits.needs_rows_in(problem, "fp8"),
+                limits.needs_no_bias(problem),
+                limits.needs_linear_up(problem),
+            )
+        else:
+            refusal = limits.needs_sm(deployment, (80, 86, *_FP8_SMS), "TensorRT-LLM")
+        if refusal is not None:
+            return refusal
+        return _packing(problem).accept(problem, deployment, quantizes_rows=is_fp8)
+
+    def _get_quant_method(self) -> MoEQuantMethod:
+        return PackedQuantMethod(self.setup, _packing(self.setup.problem))
+
+    def quantize_input(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
+        return x, None
+
+    def run_moe(self, ctx: MoERunContext) -> Tensor:
+        x = self.quant_method.pad_rows(ctx.x)
+        if self.setup.activation_format is None:
+            y = self._fused_moe(replace(distinct_choices(ctx), x=x), [])
+        else:
+            y = self._run_fp8(x, ctx)
+        return self.quant_method.trim_rows(y, ctx)
+
+    def _run_fp8(self, x: Tensor, ctx: MoERunContext) -> Tensor:
+        # The op takes rows that are rounded already. Making each choice a token of its own lets it
+        # have its expert's scale, rather than a maximum over whichever experts are on this rank.
+        weights, ids = self.weights, ctx.slot_ids
+        codes = round_to_fp8(x[:, None] * weights["inverse_step1"][ids][..., None]).flatten(0, 1)
+        ones = ctx.weights.new_ones(len(codes), 1)
+        choices = replace(ctx, x=codes, slot_ids=ids.reshape(-1, 1), weights=ones)
+        # The last scale is read only for LoRA.
+        scales = [weights["alpha1"], weights["inverse_step2"], weights["alpha2"], ones[0, 0]]
+        return weighted_sum(self._fused_moe(choices, scales).unflatten(0, ids.shape), ctx)
+
+    def _fused_moe(self, ctx: MoERunContext, quant_scales: list[Tensor]) -> Tensor:
+        import tensorrt_llm  # noqa: F401  (registers torch.ops.trtllm)
+
+        weights = self.weights
+        outputs: list[Tensor] = torch.ops.trtllm.fused_moe(
+            input=ctx.x,
+            token_selected_experts=ctx.slot_ids,
+            token_final_scales=ctx.weights,
+            fc1_expert_weights=weights["weight1"],
+            fc1_expert_biases=weights.get("bias1"),
+            fc2_expert_weights=weights["weight2"],
+            fc2_expert_biases=weights.get("bias2"),
+            output_dtype=self.setup.problem.dtype,
+            quant_scales=quant_scales,
+            swiglu_alpha=weights.get("swiglu_alpha"),
+            swiglu_beta=weights.get("swiglu_beta"),
+            swiglu_limit=weights.get("swiglu_limit"),
+            use_fused_finalize=False,  # the fused one adds 16-bit values in any order
+            tune_max_num_tokens=self.setup.deployment.max_num_tokens,
+        )
+        return outputs[0]
+
+
+def _packing(problem: MoEProblem) -> Packing:
+    suffixes = {"weight": "weight"} | ({"bias": "bias"} if problem.bias else {})
+    stored = plain_tensors(problem, up_gate, **suffixes)
+    packing = Packing(hidden_multiple=64, width_multiple=64, stored=stored)
+    if not isinstance(problem.weight_format, Fp8TensorFormat):
+        return replace(packing, derive=partial(swiglu_constants, problem=problem))
+    return replace(
+        packing,
+        derive=partial(static_scales, suffix="weight_scale"),
+        check=partial(check_static_scales, suffix="weight_scale"),
+    )

@@ -1,0 +1,144 @@
+"""FlashInfer's TRTLLM-Gen kernels for Blackwell, through the calls that take chosen experts."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moe_contracts import (
+    ActivationFormat,
+    ActivationType,
+    MoEDeployment,
+    MoEEligibility,
+    MoEImplBase,
+    MoEProblem,
+    MoEQuantMethod,
+    MoERunContext,
+    MoEStaticCapability,
+)
+
+from ..shared import provider_limits as limits
+from ..shared.choices import distinct_choices
+from ..shared.flashinfer_calls import ACTIVATION_CODES, sort_limits, sorted_expert_count
+from ..shared.fp8_rows import quantize_rows
+from ..shared.packing import PackedQuantMethod
+from .weights import packing
+
+_ROW_FORMATS: dict[str, ActivationFormat] = {"fp8_block": "fp8", "nvfp4": "nvfp4"}
+# RoutingMethodType.Renormalize. With chosen experts it only picks the sort; weights pass unchanged.
+_ROUTING_METHOD = 1
+# Makes a token's largest value the largest code (6) under the largest block scale (448).
+_NVFP4_TOKEN_STEP = 1 / (448 * 6)
+
+
+class TRTLLMGenFusedMoE(MoEImplBase):
+    """Sort, both GEMMs and the weighted sum in one call to prebuilt kernels."""
+
+    family = "TRTLLM"
+    providers = (limits.FLASHINFER,)
+    capabilities = MoEStaticCapability(
+        device_types={"cuda"},
+        dtypes={torch.bfloat16},
+        weight_formats={"unquantized", "fp8_block", "nvfp4", "mxfp4"},
+        activations={ActivationType.Swiglu, ActivationType.SwigluBias},
+        supports_activation_clamp=True,
+        supports_bias=True,
+        supports_eplb=True,
+    )
+    quant_method: PackedQuantMethod
+
+    @classmethod
+    def can_implement(cls, problem: MoEProblem, deployment: MoEDeployment) -> MoEEligibility:
+        name = problem.weight_format.name
+        row_format = _ROW_FORMATS.get(name)
+        refusal = limits.first_refusal(
+            limits.needs_sm(deployment, limits.BLACKWELL, "TRTLLM-Gen"),
+            limits.needs_128_blocks(problem),
+            limits.needs_rows_in(problem, row_format) if row_format else None,
+            limits.needs_no_bias(problem) if name != "mxfp4" else None,
+            limits.needs_linear_up(problem) if name == "nvfp4" else None,
+            sort_limits(problem, deployment),
+        )
+        if refusal is not None:
+            return refusal
+        return packing(problem).accept(problem, deployment, quantizes_rows=row_format is not None)
+
+    def _get_quant_method(self) -> MoEQuantMethod:
+        return PackedQuantMethod(self.setup, packing(self.setup.problem))
+
+    def quantize_input(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
+        if self.setup.activation_format == "fp8":
+            return quantize_rows(self.quant_method.pad_rows(x), 128)
+        return x, None
+
+    def run_moe(self, ctx: MoERunContext) -> Tensor:
+        from flashinfer import fused_moe
+
+        problem, deployment, weights = self.setup.problem, self.setup.deployment, self.weights
+        ctx = distinct_choices(ctx)
+        x = self.quant_method.pad_rows(ctx.x)
+        y = torch.empty_like(x, dtype=torch.bfloat16)
+        common = {
+            "topk_ids": (ctx.slot_ids, ctx.weights),
+            "gemm1_weights": weights["weight1"],
+            "gemm2_weights": weights["weight2"],
+            "num_experts": sorted_expert_count(problem, deployment),
+            "top_k": ctx.slot_ids.shape[1],
+            "n_group": None,
+            "topk_group": None,
+            "intermediate_size": self.quant_method.width,
+            "local_expert_offset": 0,
+            "local_num_experts": deployment.num_local_slots,
+            "routed_scaling_factor": None,
+            "routing_method_type": _ROUTING_METHOD,
+            "activation_type": ACTIVATION_CODES[problem.activation.kind],
+            "gemm1_alpha": weights.get("swiglu_alpha"),
+            "gemm1_beta": weights.get("swiglu_beta"),
+            "gemm1_clamp_limit": weights.get("swiglu_limit"),
+            "tune_max_num_tokens": deployment.max_num_tokens,
+            "output": y,
+        }
+        if "scale1" in weights:
+            common |= {
+                "routing_bias": None,
+                "gemm1_weights_scale": weights["scale1"],
+                "gemm2_weights_scale": weights["scale2"],
+            }
+        if problem.weight_format.name == "unquantized":
+            fused_moe.trtllm_bf16_routed_moe(hidden_states=x, **common)
+        elif ctx.x_sf is not None:
+            fused_moe.trtllm_fp8_block_scale_routed_moe(
+                hidden_states=x, hidden_states_scale=ctx.x_sf.T.contiguous(), **common
+            )
+        else:
+            fused_moe.trtllm_fp4_block_scale_routed_moe(
+                gemm1_bias=weights.get("bias1"),
+                gemm2_bias=weights.get("bias2"),
+                output1_scale_scalar=weights.get("w3.weight_scale_2"),
+                output1_scale_gate_scalar=weights.get("w1.weight_scale_2"),
+                output2_scale_scalar=weights.get("w2.weight_scale_2"),
+                **self._fp4_rows(x),
+                **common,
+            )
+        return self.quant_method.trim_rows(y, ctx)
+
+    def _fp4_rows(self, x: Tensor) -> dict[str, Any]:
+        if self.setup.activation_format is None:
+            return {"hidden_states": x, "hidden_states_scale": None}
+        from flashinfer import SfLayout, nvfp4_quantize
+
+        # A scale for each token. The static alternative is one maximum over the experts present.
+        codes, block_scales, token_scales = nvfp4_quantize(
+            x,
+            _NVFP4_TOKEN_STEP,
+            sfLayout=SfLayout.layout_linear,
+            per_token_activation=True,
+            nvfp4_4over6=None,
+        )
+        return {
+            "hidden_states": codes,
+            "hidden_states_scale": block_scales.view(torch.float8_e4m3fn).reshape(len(x), -1),
+            "hidden_states_scale_layout": SfLayout.layout_linear,
+            "per_token_scale": token_scales,
+            "nvfp4_4over6": None,
+        }
