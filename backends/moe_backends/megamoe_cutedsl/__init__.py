@@ -66,7 +66,6 @@ class MegaMoECuteDsl(MoEImplBase):
     def can_implement(cls, problem: MoEProblem, deployment: MoEDeployment) -> MoEEligibility:
         refusal = limits.first_refusal(
             limits.needs_sm(deployment, limits.BLACKWELL, "FlashInfer's NVFP4 mega kernel"),
-            limits.needs_whole_experts(deployment),
             limits.at_most(32, problem.top_k, "top_k"),
         )
         return _PACKING.accept(problem, deployment) if refusal is None else refusal

@@ -91,7 +91,6 @@ class MegaMoEDeepGemm(MoEImplBase):
             )
         refusal = limits.first_refusal(
             refusal,
-            limits.needs_whole_experts(deployment),
             limits.at_most(8192, problem.hidden_size, "hidden_size"),
             limits.at_most(32, problem.top_k, "top_k"),
             limits.at_most(72, deployment.ep_size, "moe_ep_size"),

@@ -105,12 +105,3 @@ def at_most(limit: int, value: int, name: str) -> Refusal:
     return MoEEligibility.refuse(
         MoERejectReason.SHAPE_UNSUPPORTED, f"{name} can be at most {limit}, got {value}"
     )
-
-
-def needs_whole_experts(deployment: MoEDeployment) -> Refusal:
-    if deployment.tp_size == 1:
-        return None
-    return MoEEligibility.refuse(
-        MoERejectReason.TOPOLOGY_UNSUPPORTED,
-        f"the fused exchange needs whole experts, got moe_tp_size={deployment.tp_size}",
-    )
