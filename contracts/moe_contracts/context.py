@@ -45,7 +45,7 @@ class MoEUnitSetup:
 
     def tuned_choice(self, num_tokens: int) -> str | None:
         """The measured best choice for this many tokens; None leaves it to the unit."""
-        return next((choice for most, choice in self.tuning if num_tokens <= most), None)
+        return next((choice or None for most, choice in self.tuning if num_tokens <= most), None)
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

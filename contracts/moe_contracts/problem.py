@@ -71,6 +71,7 @@ class MoEDeployment:
     tp_size: int = 1
     use_dp: bool = False  # each rank has tokens of its own
     eplb_enabled: bool = False
+    external_comm_required: bool = False  # a setting asks for one of the wrapper's strategies
     max_num_tokens: int = 8192  # the most rows that one call to `run_moe` gets
 
     @property

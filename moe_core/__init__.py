@@ -1,0 +1,30 @@
+"""A Mixture-of-Experts inference layer that needs no serving engine."""
+
+from moe_contracts import (
+    ActivationType,
+    SimpleActivation,
+    SiTuActivation,
+    SwigluActivation,
+    SwigluBiasActivation,
+)
+
+from .comm import MoERankError
+from .config import Mapping, ModelConfig, QuantConfig
+from .factory import create_moe
+from .layer import ConfigurableMoE
+from .resolution import MoEResolutionError
+
+__all__ = [
+    "ActivationType",
+    "ConfigurableMoE",
+    "Mapping",
+    "MoERankError",
+    "MoEResolutionError",
+    "ModelConfig",
+    "QuantConfig",
+    "SiTuActivation",
+    "SimpleActivation",
+    "SwigluActivation",
+    "SwigluBiasActivation",
+    "create_moe",
+]

@@ -1,0 +1,19 @@
+"""The largest inputs that are accepted. Each is well above any real model or file."""
+
+MAX_EXPERTS = 65_536
+MAX_SLOTS = 65_536
+MAX_WIDTH = 262_144  # hidden size and expert width
+MAX_RANKS = 65_536
+MAX_LAYERS = 4_096
+
+MAX_YAML_BYTES = 16 << 20
+MAX_YAML_DEPTH = 32
+MAX_YAML_VALUES = 4_000_000  # with aliases expanded
+MAX_JSON_BYTES = 256 << 20  # the index of a large quantized checkpoint is tens of megabytes
+
+
+def check_size(name: str, value: object, limit: int, *, least: int = 1) -> None:
+    if isinstance(value, bool) or not isinstance(value, int):
+        raise TypeError(f"{name} must be an integer, got {value!r}")
+    if not least <= value <= limit:
+        raise ValueError(f"{name} must be from {least} to {limit}, got {value}")

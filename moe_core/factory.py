@@ -1,0 +1,49 @@
+"""The way in for model authors."""
+
+import torch
+
+from moe_contracts import Activation, SwigluActivation
+from moe_core.config import ModelConfig, QuantConfig
+from moe_core.layer import ConfigurableMoE
+from moe_core.routing import BaseMoeRoutingMethod
+
+
+def create_moe(
+    routing_method: BaseMoeRoutingMethod,
+    num_experts: int | None = None,
+    hidden_size: int | None = None,
+    intermediate_size: int | None = None,
+    dtype: torch.dtype | None = None,
+    *,
+    device: torch.device | str | None = None,
+    model_config: ModelConfig | None = None,
+    activation: Activation = SwigluActivation(),
+    bias: bool = False,
+    layer_idx: int | None = 0,
+    apply_router_weight_on_input: bool = False,
+    override_quant_config: QuantConfig | None = None,
+    communication_method: str | None = None,
+    reduce_results: bool | None = None,
+) -> ConfigurableMoE:
+    """A layer on the fastest unit that is right for these arguments. Load its weights next.
+
+    Sizes and dtype that are left out come from `model_config.pretrained_config`; failing that,
+    dtype and device are torch's defaults. With several ranks, all must call this together, and
+    `reduce_results` must be stated unless each has its own tokens.
+    """
+    return ConfigurableMoE(
+        routing_method,
+        num_experts,
+        hidden_size,
+        intermediate_size,
+        dtype,
+        device=device,
+        model_config=model_config,
+        activation=activation,
+        bias=bias,
+        layer_idx=layer_idx,
+        apply_router_weight_on_input=apply_router_weight_on_input,
+        override_quant_config=override_quant_config,
+        communication_method=communication_method,
+        reduce_results=reduce_results,
+    )

@@ -1,0 +1,145 @@
+"""From a model author's arguments to a checked problem."""
+
+from collections import abc
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch.distributed import ProcessGroup
+
+from moe_contracts import Activation, MoEEnvironment, MoEImplBase, MoEProblem
+from moe_core.config import Mapping, ModelConfig, QuantConfig
+from moe_core.config.limits import MAX_EXPERTS, MAX_WIDTH, check_size
+from moe_core.resolution.report import plain_fields
+from moe_core.routing import BaseMoeRoutingMethod
+
+from .call import FLOAT_DTYPES
+
+_CONFIG_KEYS = {
+    "num_experts": ("num_experts", "n_routed_experts", "num_local_experts", "moe_num_experts"),
+    "hidden_size": ("hidden_size",),
+    "intermediate_size": ("moe_intermediate_size", "intermediate_size"),
+    "dtype": ("dtype", "torch_dtype"),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Blueprint:
+    """What the layer's author asked for, checked. It outlives a move to another device."""
+
+    problem: MoEProblem
+    config: ModelConfig
+    layer_idx: int
+    requested: str | type[MoEImplBase]
+    communication_method: str | None
+    reduce_results: bool
+    span: range  # this rank's part of the expert width
+    environment: MoEEnvironment | None
+
+
+def state_problem(
+    routing_method: BaseMoeRoutingMethod,
+    num_experts: int | None,
+    hidden_size: int | None,
+    intermediate_size: int | None,
+    dtype: torch.dtype | None,
+    config: ModelConfig,
+    quant_config: QuantConfig | None,
+    activation: Activation,
+    bias: bool,
+    apply_router_weight_on_input: bool,
+) -> MoEProblem:
+    if not isinstance(routing_method, BaseMoeRoutingMethod):
+        raise TypeError(f"routing_method must be a BaseMoeRoutingMethod, got {routing_method!r}")
+    if not isinstance(activation, Activation):
+        raise TypeError(
+            f"activation must be a value such as SwigluActivation(), got {activation!r}"
+        )
+
+    def size(name: str, given: int | None, limit: int) -> int:
+        value = _from_pretrained(config, name) if given is None else given
+        if value is None:
+            raise ValueError(f"{name} is neither given nor in model_config.pretrained_config")
+        check_size(name, value, limit)
+        return int(value)
+
+    weight_format, activation_format = (
+        quant_config or config.quant_config or QuantConfig()
+    ).formats()
+    problem = MoEProblem(
+        num_experts=size("num_experts", num_experts, MAX_EXPERTS),
+        top_k=routing_method.top_k,
+        hidden_size=size("hidden_size", hidden_size, MAX_WIDTH),
+        intermediate_size=size("intermediate_size", intermediate_size, MAX_WIDTH),
+        dtype=checked_dtype(
+            dtype or _from_pretrained(config, "dtype") or torch.get_default_dtype()
+        ),
+        weight_format=weight_format,
+        activation_format=activation_format,
+        activation=activation,
+        bias=bool(bias),
+        apply_router_weight_on_input=bool(apply_router_weight_on_input),
+    )
+    routing_method.check_num_experts(problem.num_experts)
+    multiple = weight_format.input_multiple
+    if problem.hidden_size % multiple or problem.intermediate_size % multiple:
+        raise ValueError(
+            f"{weight_format.name} needs sizes that divide by {multiple}, got "
+            f"hidden_size={problem.hidden_size} and intermediate_size={problem.intermediate_size}"
+        )
+    return problem
+
+
+def check_layout(mapping: Mapping, group: ProcessGroup | None, reduce_results: bool | None) -> None:
+    if group is None:
+        return
+    if group.rank() != mapping.tp_rank:
+        raise ValueError(
+            f"Mapping.rank={mapping.rank} is number {mapping.tp_rank} of its stage, "
+            f"but this process is number {group.rank()} of the group"
+        )
+    if reduce_results is None and not mapping.enable_attention_dp:
+        raise ValueError(
+            f"each of the {mapping.tp_size} ranks computes a partial sum: pass reduce_results=True "
+            "to have them added up, or reduce_results=False to all-reduce them yourself"
+        )
+
+
+def layout_facts(
+    blueprint: Blueprint, routing_method: BaseMoeRoutingMethod, placement: list[int]
+) -> dict[str, object]:
+    """What must be the same on every rank of a layer."""
+    config, mapping = blueprint.config, blueprint.config.mapping
+    balancer = config.moe_load_balancer
+    return plain_fields(blueprint.problem) | {
+        "layer_idx": blueprint.layer_idx,
+        "routing_method": repr(routing_method),
+        "moe_ep_size": mapping.moe_ep_size,
+        "enable_attention_dp": mapping.enable_attention_dp,
+        "reduce_results": blueprint.reduce_results and not mapping.enable_attention_dp,
+        "use_low_precision_moe_combine": config.use_low_precision_moe_combine,
+        "probe_backends": config.probe_backends,
+        "placement": placement,
+        "moe_load_balancer": balancer and repr(replace(balancer, initial_global_assignments=None)),
+    }
+
+
+def checked_dtype(dtype: torch.dtype | str) -> torch.dtype:
+    for known in FLOAT_DTYPES:
+        if dtype in (known, str(known).removeprefix("torch.")):
+            return known
+    raise ValueError(f"a MoE layer computes in float32, bfloat16 or float16, not {dtype}")
+
+
+def concrete_device(device: torch.device | str | None) -> torch.device:
+    """As tensors report it: with the current index filled in, and torch's default for None."""
+    return torch.empty(0, device=device).device
+
+
+def _from_pretrained(config: ModelConfig, name: str) -> Any:
+    source = config.pretrained_config
+    for key in _CONFIG_KEYS[name]:
+        value = source.get(key) if isinstance(source, abc.Mapping) else getattr(source, key, None)
+        if value is not None:
+            return value
+    return None

@@ -1,0 +1,77 @@
+"""How many tokens each rank has. A rank that guessed would strand or corrupt the others."""
+
+import zlib
+from typing import NoReturn
+
+from moe_core.comm.ranks import MoERankError, Ranks
+
+from .call import Call
+
+_FAILED = -1
+
+
+class TokenCounts:
+    """Settles the counts of one call with one small exchange, which also spreads any error."""
+
+    def __init__(self, ranks: Ranks, use_dp: bool, exchanges: bool, on_host: bool) -> None:
+        """`exchanges`: whether the call that follows has any collective."""
+        self._ranks, self._use_dp = ranks, use_dp
+        self._exchanges, self._on_host = exchanges, on_host
+
+    def check(self, call: Call, rows: int) -> None:
+        """What a rank can see for itself."""
+        counts, ranks = call.counts, self._ranks
+        if counts is None:
+            return
+        if not self._use_dp:
+            if len(counts) not in (1, ranks.size) or set(counts) != {rows}:
+                raise ValueError(f"all_rank_num_tokens is {counts}, but x has {rows} tokens")
+        elif len(counts) != ranks.size or min(counts) < 0:
+            raise ValueError(f"all_rank_num_tokens is {counts}, for {ranks.size} ranks")
+        elif rows != (expected := max(counts) if call.padded else counts[ranks.index]):
+            raise ValueError(
+                f"x has {rows} tokens on rank {ranks.index}, but all_rank_num_tokens={counts} "
+                f"with use_dp_padding={call.padded} means {expected}"
+            )
+
+    def settle(self, call: Call, rows: int, columns: int) -> list[int]:
+        """The rows of each rank that has its own, padding included."""
+        if not self._confers(call):
+            if not self._use_dp:
+                return [rows]
+            return [rows] * self._ranks.size if call.padded else list(call.counts or ())
+        given = zlib.crc32(repr(call.counts).encode()) if call.counts and self._use_dp else 0
+        manner = {
+            "experts per token": columns,
+            "use_dp_padding": int(call.padded),
+            "forward_unfinalized": call.unfinalized_columns,
+            "output_dtype": 0 if self._use_dp else zlib.crc32(str(call.output_dtype).encode()),
+            "number of tokens": rows if call.padded or not self._use_dp else 0,
+        }
+        headers = self._ranks.gather_ints([rows, given, *manner.values()])
+        all_rows = [header[0] for header in headers]
+        if _FAILED in all_rows:
+            rank = all_rows.index(_FAILED)
+            raise MoERankError(
+                f"rank {rank} failed in forward: {self._ranks.gather_json(None)[rank]}"
+            )
+        for position, name in enumerate(manner, start=2):
+            if len({header[position] for header in headers}) > 1:
+                raise MoERankError(f"the ranks differ in {name}; they have {all_rows} tokens")
+        if len({header[1] for header in headers} - {0}) > 1:
+            raise MoERankError(
+                f"the ranks differ in all_rank_num_tokens; they have {all_rows} tokens"
+            )
+        return all_rows if self._use_dp else [rows]
+
+    def fail(self, call: Call, error: Exception) -> NoReturn:
+        """Raise `error`, and have the other ranks raise too."""
+        if self._confers(call):
+            self._ranks.gather_ints([_FAILED] * 7)
+            self._ranks.gather_json(f"{type(error).__name__}: {error}")
+        raise error
+
+    def _confers(self, call: Call) -> bool:
+        # On a GPU the exchange would make the host wait, so counts that are known are trusted.
+        is_known = not self._use_dp or call.padded or call.counts is not None
+        return self._exchanges and (self._on_host or not is_known)

@@ -1,0 +1,145 @@
+"""A small run of a freshly built unit against the reference, before any weights are loaded."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moe_contracts import (
+    MoEBorrowedWeights,
+    MoEImplBase,
+    MoEProblem,
+    MoERunContext,
+    MoESchedulerKind,
+    MoEUnitSetup,
+)
+from moe_contracts.formats.fp8 import FP8_MAX
+from moe_contracts.unit import build_unit
+from moe_core.resolution.discovery import reference_unit
+
+_Normal = Callable[..., Tensor]
+_Run = Callable[[MoERunContext], Tensor]
+
+_EXPERTS = 3
+_TOKEN_COUNTS = (1, 5, 160)  # decode and prefill kernels
+# Largest error of a row, relative to its norm. The probe looks for wrong layouts and broken
+# builds, whose errors are near 1; `moe-core check` is the one that looks closely.
+_TOLERANCES = {None: 0.03, "int8": 0.08, "fp8": 0.15, "mxfp8": 0.15, "nvfp4": 0.45, "mxfp4": 0.5}
+_verdicts: dict[object, str | None] = {}
+
+
+def probe(unit: MoEImplBase) -> str | None:
+    """What is wrong with the unit, or None. Each class is tried once for a problem and device."""
+    setup = unit.setup
+    if type(unit) is reference_unit():
+        return None
+    key = (type(unit), setup.problem, setup.deployment, setup.device, setup.tuning)
+    # A fused exchange needs all ranks, so none may skip it on the strength of its own memory.
+    if key not in _verdicts or setup.group is not None:
+        _verdicts[key] = _guarded(lambda: _compare_packed(unit), setup.device)
+    return _verdicts[key]
+
+
+def probe_borrowed(
+    unit: type[MoEImplBase], problem: MoEProblem, device: torch.device
+) -> str | None:
+    def compare() -> str | None:
+        normal, width = _seeded_normal(device), problem.intermediate_size
+        tensors: dict[str, Any] = {"w3": None}
+        for name, (n, k) in problem.projections(width).items():
+            tensors[name] = (normal(_EXPERTS, n, k) * k**-0.5).to(problem.dtype)
+            if problem.bias:
+                tensors[name.replace("w", "b")] = normal(_EXPERTS, n).to(problem.dtype)
+        small, weights = replace(problem, num_experts=_EXPERTS), MoEBorrowedWeights(**tensors)
+        return _compare(
+            lambda ctx: unit.run_borrowed(small, weights, ctx),
+            lambda ctx: reference_unit().run_borrowed(small, weights, ctx),
+            _contexts(problem, normal, _EXPERTS, max(_TOKEN_COUNTS)),
+            _TOLERANCES[None],
+        )
+
+    return _guarded(compare, device)
+
+
+def _guarded(compare: Callable[[], str | None], device: torch.device) -> str | None:
+    try:
+        with torch.no_grad(), torch.autocast(device.type, enabled=False):
+            return compare()
+    except torch.OutOfMemoryError:
+        raise  # no fault of the unit's
+    except Exception as error:
+        return f"its probe raised {type(error).__name__}: {error}"
+
+
+def _compare_packed(unit: MoEImplBase) -> str | None:
+    setup, deployment = unit.setup, unit.setup.deployment
+    normal = _seeded_normal(setup.device)
+    count = min(_EXPERTS, deployment.num_local_slots)
+    experts = [_random_expert(setup, normal) for _ in range(count)]
+    small = replace(setup, deployment=replace(deployment, num_local_slots=count))
+    reference = build_unit(reference_unit(), small)
+    reference.commit_weights(reference.stage_weights(experts.__getitem__))
+    # The last slots, where offsets are largest. Staging leaves the unit counted as not loaded.
+    first = deployment.num_local_slots - count
+    unit.stage_weights(lambda slot: experts[slot - first] if slot >= first else None)
+    if unit.scheduler_kind is MoESchedulerKind.FUSED_COMM:
+        first += setup.binding.slot_end % setup.binding.num_slots  # the next rank's copies
+
+    def run(ctx: MoERunContext) -> Tensor:
+        rows, scales = unit.quantize_input(ctx.x)
+        slot_ids = torch.where(ctx.slot_ids < 0, -1, ctx.slot_ids + first)
+        return unit.run_moe(replace(ctx, x=rows, x_sf=scales, slot_ids=slot_ids))
+
+    most_rows = max(deployment.max_num_tokens // deployment.ep_size, 1)
+    contexts = _contexts(setup.problem, normal, count, most_rows)
+    return _compare(run, reference.run_moe, contexts, _TOLERANCES[setup.activation_format])
+
+
+def _compare(
+    run: _Run, run_reference: _Run, contexts: Iterator[MoERunContext], allowed: float
+) -> str | None:
+    faults = []
+    for ctx in contexts:  # all of them even after a fault, since other ranks may be waiting
+        expected = run_reference(replace(ctx, output_dtype=torch.float32))
+        errors = (run(ctx).float() - expected).norm(dim=1)
+        sizes = expected.norm(dim=1)
+        worst = (errors / sizes.clamp(min=sizes.mean() + 1e-20)).max().item()
+        if not worst <= allowed:
+            faults.append(f"at {len(ctx.x)} tokens its error is {worst:.2g}, over {allowed}")
+    return faults[0] if faults else None
+
+
+def _contexts(
+    problem: MoEProblem, normal: _Normal, num_experts: int, most_rows: int
+) -> Iterator[MoERunContext]:
+    for tokens in sorted({min(tokens, most_rows) for tokens in _TOKEN_COUNTS}):
+        x = normal(tokens, problem.hidden_size).to(problem.dtype)
+        ids = x.new_full((tokens, problem.top_k), -1, dtype=torch.int32)
+        ids[:, :num_experts] = normal(tokens, num_experts).argsort(dim=1)[:, : problem.top_k]
+        weights = normal(*ids.shape).sigmoid()
+        yield MoERunContext(x=x, x_sf=None, slot_ids=ids, weights=weights, output_dtype=x.dtype)
+
+
+def _seeded_normal(device: torch.device) -> _Normal:
+    generator = torch.Generator(device).manual_seed(0)
+    return lambda *shape: torch.randn(
+        shape, generator=generator, device=device, dtype=torch.float32
+    )
+
+
+def _random_expert(setup: MoEUnitSetup, normal: _Normal) -> dict[str, Tensor]:
+    """Unit-variance outputs, with scales that every provider can hold exactly."""
+    problem, specs = setup.problem, setup.canonical_specs
+    top_code = FP8_MAX * (6 if setup.activation_format == "nvfp4" else 1)
+    tensors = {}
+    for name, (n, k) in problem.projections(setup.deployment.local_intermediate_size).items():
+        parts = problem.weight_format.quantize(normal(n, k) * k**-0.5, name)
+        parts["bias"] = normal(n)
+        parts["input_scale"] = torch.tensor((32 if name == "w2" else 6) / top_code)
+        if "weight_scale_inv" in parts:
+            exponents = parts["weight_scale_inv"].log2()
+            parts["weight_scale_inv"] = (exponents + normal(*exponents.shape) / 2).round().exp2()
+        tensors |= {f"{name}.{suffix}": tensor for suffix, tensor in parts.items()}
+    return {key: tensors[key].to(setup.device, spec.dtype) for key, spec in specs.items()}

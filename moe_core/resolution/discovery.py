@@ -1,0 +1,43 @@
+"""Finding units. This is the only module of `moe_core` that imports `moe_backends`."""
+
+import functools
+import importlib
+import pkgutil
+from importlib.metadata import entry_points
+
+import moe_backends
+from moe_contracts import MoEImplBase, registered_units
+
+ENTRY_POINT_GROUP = "moe_core.backends"
+
+
+@functools.cache
+def broken_plugins() -> dict[str, str]:
+    """Import our units and the installed ones, once. Returns the error of each that failed."""
+    ours = [f"moe_backends.{found.name}" for found in pkgutil.iter_modules(moe_backends.__path__)]
+    loaders = [(name, functools.partial(importlib.import_module, name)) for name in ours]
+    loaders += [(point.name, point.load) for point in entry_points(group=ENTRY_POINT_GROUP)]
+    errors = {}
+    for name, load in loaders:
+        try:
+            load()
+        except (Exception, SystemExit) as error:
+            errors[name] = f"importing it raised {type(error).__name__}: {error}"
+    return errors
+
+
+def all_units(*, include_abstract: bool = False) -> tuple[type[MoEImplBase], ...]:
+    """Every unit, AUTO's favourite first. Among equals ours lead, whatever was defined first."""
+    broken_plugins()
+
+    def rank(unit: type[MoEImplBase]) -> tuple[bool, int, bool]:
+        is_ours = unit.__module__.startswith("moe_backends.")
+        return unit.auto_priority is None, -(unit.auto_priority or 0), not is_ours
+
+    return tuple(sorted(registered_units(include_abstract=include_abstract), key=rank))
+
+
+def reference_unit() -> type[MoEImplBase]:
+    from moe_backends.vanilla import VanillaMoE
+
+    return VanillaMoE

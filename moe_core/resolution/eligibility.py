@@ -1,0 +1,93 @@
+"""Whether one unit can run one problem: first by what it declares, then by its own word."""
+
+import math
+from collections.abc import Iterator
+
+from packaging.specifiers import SpecifierSet
+
+from moe_contracts import (
+    ANY_WEIGHT_FORMAT,
+    MoEDeployment,
+    MoEEligibility,
+    MoEEnvironment,
+    MoEImplBase,
+    MoEProblem,
+    MoERejectReason,
+    MoESchedulerKind,
+)
+
+_Refusals = Iterator[tuple[MoERejectReason, str]]
+
+
+def judge(
+    unit: type[MoEImplBase], problem: MoEProblem, deployment: MoEDeployment
+) -> MoEEligibility:
+    try:
+        for refusal in _undeclared(unit, problem, deployment):
+            return MoEEligibility.refuse(*refusal)
+        verdict = unit.can_implement(problem, deployment)
+        if not isinstance(verdict, MoEEligibility):
+            raise TypeError(f"can_implement returned {verdict!r}, not a MoEEligibility")
+        if verdict.activation_format not in (None, problem.activation_format):
+            raise ValueError(f"it would round activations to {verdict.activation_format} unasked")
+    except Exception as error:  # one faulty unit must not keep the others from being chosen
+        detail = f"asking it raised {type(error).__name__}: {error}"
+        return MoEEligibility.refuse(MoERejectReason.PLUGIN_BROKEN, detail)
+    # Last, so that nobody is told to install something that would not help.
+    if verdict and (missing := missing_provider(unit, deployment.env)):
+        return MoEEligibility.refuse(MoERejectReason.DEP_MISSING, missing)
+    return verdict
+
+
+def missing_provider(unit: type[MoEImplBase], env: MoEEnvironment) -> str | None:
+    """What has to be installed before `unit` can run, as a sentence."""
+    if env.providers is None:
+        return None
+    installed = dict(env.providers)
+    for provider in unit.providers:
+        version = installed.get(provider.module)
+        if version is None:
+            return f"{provider.module} is not installed: {provider.install}"
+        if version and not SpecifierSet(provider.versions).contains(version, prereleases=True):
+            return (
+                f"it needs {provider.module}{provider.versions}, not {version}: {provider.install}"
+            )
+    return None
+
+
+def _undeclared(
+    unit: type[MoEImplBase], problem: MoEProblem, deployment: MoEDeployment
+) -> _Refusals:
+    can, why = unit.capabilities, MoERejectReason
+    device, activation = deployment.env.device_type, problem.activation
+    if can.device_types is not None and device not in can.device_types:
+        yield (
+            why.DEVICE_UNSUPPORTED,
+            f"it runs on {', '.join(sorted(can.device_types))}, not {device}",
+        )
+    if can.dtypes is not None and problem.dtype not in can.dtypes:
+        yield why.DTYPE_UNSUPPORTED, f"it does not compute in {problem.dtype}"
+    unknown = problem.weight_format.features - set(can.weight_formats)
+    if unknown and ANY_WEIGHT_FORMAT not in can.weight_formats:
+        yield why.QUANT_UNSUPPORTED, f"it does not run {', '.join(sorted(unknown))} weights"
+    if activation.kind not in can.activations:
+        yield why.ACTIVATION_UNSUPPORTED, f"it has no {activation.kind.name} activation"
+    if math.isfinite(activation.constants.limit) and not can.supports_activation_clamp:
+        yield why.ACTIVATION_UNSUPPORTED, "it does not clamp activations"
+    if problem.bias and not can.supports_bias:
+        yield why.BIAS_UNSUPPORTED, "it has no expert biases"
+    if problem.borrowed_weights and not can.supports_borrowed_weights:
+        yield why.OPTION_UNSUPPORTED, "it runs only weights that it has packed itself"
+    if deployment.eplb_enabled and not can.supports_eplb:
+        yield why.EPLB_UNSUPPORTED, "it does not support load balancing"
+    if unit.scheduler_kind is MoESchedulerKind.FUSED_COMM:
+        if deployment.tp_size > 1:
+            yield why.TOPOLOGY_UNSUPPORTED, "fused communication needs moe_tp_size = 1"
+        if deployment.external_comm_required:
+            yield (
+                why.OPTION_UNSUPPORTED,
+                (
+                    "it does its own exchange, so communication_method and "
+                    "use_low_precision_moe_combine cannot apply"
+                ),
+            )

@@ -1,0 +1,46 @@
+"""Describing this machine, so that resolution itself need not look at it."""
+
+import contextlib
+import functools
+import importlib.util
+import os
+from importlib import metadata
+
+import torch
+
+from moe_contracts import MoEEnvironment, MoEProvider
+
+from .discovery import all_units
+
+
+def detect_environment(device: torch.device | str = "cpu") -> MoEEnvironment:
+    device = torch.device(device)
+    sm = None
+    if device.type == "cuda" and torch.version.hip is None:
+        major, minor = torch.cuda.get_device_capability(device)
+        sm = 10 * major + minor
+    versions = {
+        provider.module: _installed_version(provider)
+        for unit in all_units()
+        for provider in unit.providers
+    }
+    return MoEEnvironment(
+        device_type=device.type,
+        sm=sm,
+        providers=tuple((name, v) for name, v in sorted(versions.items()) if v is not None),
+        triton_interpreter=os.environ.get("TRITON_INTERPRET") == "1",  # Triton's own switch
+    )
+
+
+@functools.cache
+def _installed_version(provider: MoEProvider) -> str | None:
+    """None if it is missing, and "" if it is there without a known version."""
+    try:
+        if importlib.util.find_spec(provider.module) is None:
+            return None
+    except (ImportError, ValueError):  # a parent package is missing, or is no real package
+        return None
+    for distribution in provider.distributions:
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            return metadata.version(distribution)
+    return ""

@@ -1,0 +1,25 @@
+import pytest
+
+from moe_contracts import registered_units
+from moe_contracts.unit import forget_unit
+from moe_core.resolution import all_units
+from moe_core.testing.ranks import RankPool
+
+
+@pytest.fixture(scope="session")
+def ranks():
+    """`ranks(n).run(fn, *args)`: pools of gloo processes that all tests share."""
+    pools = {}
+    yield lambda size: pools.setdefault(size, RankPool(size))
+    for pool in pools.values():
+        pool.close()
+
+
+@pytest.fixture(autouse=True)
+def forget_local_units():
+    """A unit defined inside a test function ends with the test."""
+    before = set(all_units(include_abstract=True))
+    yield
+    for unit in set(registered_units(include_abstract=True)) - before:
+        if "<locals>" in unit.__qualname__:
+            forget_unit(unit)
