@@ -1,0 +1,88 @@
+"""`moe-core check`: hold execution units to their contract."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+app = typer.Typer()
+
+_FAILED, _NOTHING_RAN = 1, 3
+
+
+@app.command()
+def check(
+    units: Annotated[
+        list[str] | None,
+        typer.Argument(help="Class names, families or module:Class. All units if left out."),
+    ] = None,
+    device: Annotated[str, typer.Option(help="Where to run, such as cuda.")] = "cpu",
+    ranks: Annotated[int, typer.Option(help="Also check every layout on this many ranks.")] = 1,
+    checks: Annotated[
+        list[str] | None, typer.Option("--check", help="Only this check. May be repeated.")
+    ] = None,
+    formats: Annotated[
+        list[str] | None, typer.Option("--format", help="Only this weight format. May be repeated.")
+    ] = None,
+    dtypes: Annotated[
+        list[str] | None, typer.Option("--dtype", help="Only bf16, fp16 or fp32. May be repeated.")
+    ] = None,
+    size: Annotated[
+        Literal["small", "normal", "large"] | None,
+        typer.Option(help="small suits an interpreter; large adds cases that take gigabytes."),
+    ] = None,
+    case: Annotated[str | None, typer.Option(help="Replay one case of one check.")] = None,
+    fuzz: Annotated[
+        float, typer.Option(min=0, help="Draw random cases for this many seconds a unit.")
+    ] = 0,
+    seed: Annotated[int, typer.Option(min=0, help="Seeds the data and the fuzzer.")] = 0,
+    record: Annotated[
+        Path | None, typer.Option(file_okay=False, help="Save the evidence in this folder.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print every result as JSON.")] = False,
+) -> None:
+    """Check execution units against a float64 oracle and the rules of the layer.
+
+    Exits with 1 if a case failed, and with 3 if a unit that was named could not run here.
+    """
+    from rich.console import Console
+
+    from moe_core.resolution import all_units
+    from moe_core.testing import check_unit
+    from moe_core.testing.runner import units_named
+
+    if any(":" in name for name in units or ()):
+        sys.path.append(str(Path.cwd()))  # a unit that is being written is not installed yet
+    named = [units_named(name) for name in units] if units else [all_units()]
+
+    reports = {}
+    for unit in dict.fromkeys(unit for group in named for unit in group):
+        with Console(stderr=True).status(unit.__name__) as status:
+            report = reports[unit] = check_unit(
+                unit,
+                device=device,
+                checks=checks or (),
+                formats=formats or (),
+                dtypes=dtypes or (),
+                size=size,
+                ranks=ranks,
+                case=case,
+                fuzz_seconds=fuzz,
+                seed=seed,
+                on_result=lambda result, name=unit.__name__: status.update(  # type: ignore[misc]
+                    f"{name}: {result.check}"
+                ),
+            )
+        if not as_json:
+            typer.echo(report.describe() if report.passed or report.failures else report.verdict())
+        if record and (report.failures or report.evidence.formats):
+            typer.echo(f"wrote {report.evidence.save(record)}", err=True)
+
+    if as_json:
+        typer.echo(json.dumps([report.to_dict() for report in reports.values()], indent=1))
+    if any(report.failures for report in reports.values()):
+        raise typer.Exit(_FAILED)
+    if not all(any(reports[unit].passed for unit in group) for group in named):
+        raise typer.Exit(_NOTHING_RAN)

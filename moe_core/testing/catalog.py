@@ -1,0 +1,101 @@
+"""The names by which a case speaks of dtypes, weight formats, activations and routing."""
+
+import re
+from typing import Any, get_args
+
+import torch
+
+from moe_contracts import (
+    Activation,
+    ActivationFormat,
+    Fp8BlockFormat,
+    Fp8ChannelFormat,
+    Fp8TensorFormat,
+    Int4Format,
+    Int8Format,
+    Mxfp4Format,
+    Mxfp8Format,
+    Nvfp4Format,
+    RoutingSpec,
+    SimpleActivation,
+    SiTuActivation,
+    SwigluActivation,
+    SwigluBiasActivation,
+    UnquantizedFormat,
+    WeightFormat,
+)
+
+DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32, "fp16": torch.float16}
+ACTIVATION_FORMATS: tuple[ActivationFormat, ...] = get_args(ActivationFormat)
+
+_BF16, _FP16 = torch.bfloat16, torch.float16
+# A name is the format's own, then what sets this variant apart.
+FORMATS: dict[str, WeightFormat] = {
+    "unquantized": UnquantizedFormat(),
+    "fp8_tensor": Fp8TensorFormat(),
+    "fp8_channel": Fp8ChannelFormat(),
+    "fp8_block": Fp8BlockFormat(),
+    "fp8_block-32x64": Fp8BlockFormat(block=(32, 64)),
+    "mxfp8": Mxfp8Format(),
+    "nvfp4": Nvfp4Format(),
+    "mxfp4": Mxfp4Format(),
+    "int8": Int8Format(),
+    "int8-g32-bf16": Int8Format(group_size=32, scale_dtype=_BF16),
+    "int8-g64-fp16-zero-order": Int8Format(
+        group_size=64, scale_dtype=_FP16, has_zero_point=True, has_input_order=True
+    ),
+    "int4": Int4Format(),
+    "int4-g32-bf16": Int4Format(group_size=32, scale_dtype=_BF16),
+    "int4-g128-fp16": Int4Format(group_size=128, scale_dtype=_FP16),
+    "int4-g32-fp16-zero": Int4Format(group_size=32, scale_dtype=_FP16, has_zero_point=True),
+    "int4-g32-fp16-order": Int4Format(group_size=32, scale_dtype=_FP16, has_input_order=True),
+    "int4-g128-prescale": Int4Format(group_size=128, has_pre_quant_scale=True),
+    "int4-g32-zero-order-prescale": Int4Format(
+        group_size=32, has_zero_point=True, has_input_order=True, has_pre_quant_scale=True
+    ),
+}
+
+# Gate and up are of order 1 in a case, so each constant here changes the answer.
+ACTIVATIONS: dict[str, Activation] = {
+    "swiglu": SwigluActivation(),
+    "swiglu-clamp": SwigluActivation(clamp=0.75),
+    "swiglu_clamp_after": SwigluActivation(clamp=0.75, clamp_after_silu=True),
+    "swiglu_bias": SwigluBiasActivation(2.5, 0.5),
+    "swiglu_bias-clamp": SwigluBiasActivation(1.702, 1.0, clamp=0.75),
+    "swiglu_bias-gpt_oss": SwigluBiasActivation(1.702, 1.0, clamp=7.0),
+    "situ": SiTuActivation(0.75, 1.5),
+    **{
+        kind: SimpleActivation(kind)
+        for kind in ("geglu", "geglu_tanh", "relu2", "relu", "silu", "gelu", "identity")
+    },
+}
+
+
+def _routing(scoring: Any, renormalize: bool, **settings: Any) -> RoutingSpec:
+    return RoutingSpec(
+        top_k=1, scoring=scoring, renormalize=renormalize, norm_epsilon=1e-20, **settings
+    )
+
+
+# A case sets `top_k`, and gives a selection bias to each method whose name has "biased".
+ROUTINGS = {
+    "softmax": _routing("softmax", False),
+    "softmax-renormalized": _routing("softmax", True),
+    "softmax-biased-floor": _routing("softmax", True, norm_floor=0.75),
+    "softmax-grouped": _routing(
+        "softmax", False, n_group=4, topk_group=2, group_score="max", scaling_factor=1.5
+    ),
+    "sigmoid": _routing("sigmoid", False),
+    "sigmoid-renormalized": _routing("sigmoid", True),
+    "sigmoid-biased": _routing("sigmoid", True, scaling_factor=2.0),
+    "sigmoid-biased-grouped": _routing(
+        "sigmoid", True, n_group=4, topk_group=2, scaling_factor=2.5
+    ),
+    "sqrt_softplus-biased": _routing("sqrt_softplus", True, scaling_factor=1.5),
+}
+ID_PATTERNS = ("distinct", "repeated", "holes", "skewed", "idle", "none", "edges")
+
+
+def base_name(variant: str) -> str:
+    """'int4-g32-bf16' -> 'int4'"""
+    return re.split(r"[-+]", variant)[0]

@@ -1,0 +1,175 @@
+"""Rules 1 and 2: the right numbers, for every format, activation, shape and option."""
+
+import itertools
+from collections.abc import Iterator
+
+import torch
+
+from ..case import Case
+from ..catalog import ACTIVATIONS, DTYPES, FORMATS
+from ..inputs import EDGE_COUNTS, Batch, make_logits
+from ..subject import Subject
+from ..trial import Check, Trial, require
+from ..weights import experts_for
+
+_TAKING_TURNS = ("swiglu", "swiglu_bias-clamp", "relu2", "swiglu")
+
+
+def matches_oracle(trial: Trial) -> None:
+    trial.verify(trial.run(trial.batch), trial.expected)
+
+
+def _value_cases(subject: Subject) -> Iterator[Case]:
+    yield from (case for case, verdict in subject.searches if not verdict and subject.accepted)
+    small = dict.fromkeys(subject.each_dtype + subject.each_format)
+    for turn, case in enumerate(small if subject.is_small else subject.accepted):
+        options = {"activation": _TAKING_TURNS[turn % 4], "bias": turn % 2 == 1}
+        yield subject.vary(case, **options).but(tokens=9 if subject.is_small else 19)
+
+
+def _values(trial: Trial) -> None:
+    matches_oracle(trial)
+    # Kernels commonly take another path for a few tokens.
+    for count in (1,) if trial.subject.is_small else (1, 4):
+        result = trial.run(trial.batch[:count])
+        trial.verify(result, trial.expected[:count], f"with the first {count} tokens alone")
+
+
+def _exact_cases(subject: Subject) -> Iterator[Case]:
+    for case in subject.accepted:
+        if case.format_label == "unquantized" and case.activation in ("swiglu", "geglu", "relu"):
+            yield subject.vary(case, bias=True, experts=8, top_k=6)
+
+
+def _exact(trial: Trial) -> None:
+    case, dtype = trial.case, trial.problem.dtype
+    experts = experts_for(trial.problem, case.seed, 1, "exact")
+    layer = trial.build()
+    layer.load_experts(experts.read)
+    x = trial.batch.x.sign()
+    x[:, 0] = 1
+    # Each product is exact in bf16 and their sum only in fp32, which is then rounded once.
+    weights = torch.exp2(-2.0 * (torch.arange(case.top_k) % 5)).expand(case.tokens, -1)
+    batch = Batch(x, trial.batch.ids, weights)
+    expected = torch.from_numpy(trial.expect(batch, experts).values).to(dtype)
+    result = trial.run(batch, layer).cpu()
+    for row, column in (result != expected).nonzero()[:1].tolist():
+        got, right = result[row, column].item(), expected[row, column].item()
+        require(False, f"y[{row}, {column}] is {got}, and must be exactly {right}")
+
+
+def _activation_cases(subject: Subject) -> Iterator[Case]:
+    for base, name in itertools.product(
+        subject.first if subject.is_small else subject.each_dtype, ACTIVATIONS
+    ):
+        yield subject.vary(base.but(activation=name, tokens=5), bias=True)
+        if not subject.is_small:
+            yield base.but(activation=name, tokens=5, magnitude=4)
+            # Far enough out that a naive exp overflows. Here the products would overflow fp16.
+            if base.dtype != "fp16":
+                yield base.but(activation=name, tokens=5, magnitude=64)
+
+
+def _shape_cases(subject: Subject) -> Iterator[Case]:
+    for base in subject.first if subject.is_small else subject.each_format:
+        multiple = FORMATS[base.format].input_multiple
+        block = FORMATS[base.format].shard_multiple
+        widths = [(33, 17), (block + 35, 2 * block + 3)]
+        if base in subject.first:
+            widths += [(1, 1)] if subject.is_small else [(1, 1), (1025, 512), (128, 704), (72, 40)]
+        for sizes in widths:
+            hidden, width = (-(-size // multiple) * multiple for size in sizes)
+            yield subject.vary(base.but(hidden=hidden, width=width, tokens=6), bias=True)
+    counts = [(1, 1), (7, 7)] if subject.is_small else [(1, 1), (7, 7), (67, 9), (300, 32)]
+    for base, (experts, top_k) in itertools.product(subject.first, counts):
+        yield base.but(experts=experts, top_k=top_k, tokens=5 if subject.is_small else 11)
+
+
+def _tile_cases(subject: Subject) -> Iterator[Case]:
+    for base in subject.each_kernel:
+        experts = len(EDGE_COUNTS) if base in subject.first and not subject.is_small else 8
+        edges = subject.vary(base, experts=experts, top_k=1, bias=True)
+        yield edges.but(ids="edges", tokens=sum(EDGE_COUNTS[: edges.experts]))
+    for base in subject.first:
+        yield base.but(tokens=0)
+        yield base.but(ids="skewed", tokens=33 if subject.is_small else 300)
+
+
+def _id_cases(subject: Subject) -> Iterator[Case]:
+    for base, ids in itertools.product(subject.each_kernel, ("repeated", "holes", "none")):
+        yield subject.vary(base, bias=True).but(ids=ids, tokens=9)
+    if not subject.is_small:
+        for base, tokens in itertools.product(subject.first, (1, 70)):
+            yield base.but(ids="repeated", tokens=tokens)
+
+
+def _option_cases(subject: Subject) -> Iterator[Case]:
+    for base in subject.first if subject.is_small else subject.each_dtype:
+        base = subject.vary(base, bias=True).but(tokens=7)
+        yield from (base.but(output_dtype=dtype) for dtype in DTYPES if dtype != base.dtype)
+        yield base.but(chunk=3)
+        yield base.but(top_k=1, weight_on_input=True)
+
+
+def _unfinalized(trial: Trial) -> None:
+    case, x = trial.case, trial.batch.x
+    logits = make_logits(case).to(trial.device)
+    rows, weights = trial.layer.forward_unfinalized(x.to(trial.device, copy=True), logits)
+    ids, expected_weights = trial.layer.routing_method.apply(logits)
+    require(rows.shape == (case.tokens, case.top_k, case.hidden), f"rows are {list(rows.shape)}")
+    require(torch.allclose(weights, expected_weights), "the weights are not the routing method's")
+    for k in range(case.top_k):
+        alone = Batch(x, ids[:, k : k + 1].cpu(), torch.ones(case.tokens, 1))
+        trial.verify(rows[:, k], trial.expect(alone), f"choice {k}")
+
+
+CHECKS = (
+    Check(
+        "values",
+        "rule 1: each row is the weighted sum of its experts, in every format and dtype",
+        _value_cases,
+        _values,
+    ),
+    Check(
+        "exact",
+        "rule 1: the sum is in fp32, so values that need no rounding come out exactly",
+        _exact_cases,
+        _exact,
+    ),
+    Check(
+        "activations",
+        "rule 2: each accepted activation is computed, with its constants and its clamp",
+        _activation_cases,
+        matches_oracle,
+    ),
+    Check(
+        "shapes",
+        "rule 2: each accepted H, I, E and K runs and is right",
+        _shape_cases,
+        matches_oracle,
+    ),
+    Check(
+        "tiles",
+        "rule 5: an expert may get any number of tokens, from none to all",
+        _tile_cases,
+        matches_oracle,
+    ),
+    Check(
+        "ids",
+        "rule 5: ids may repeat, and -1 adds nothing whatever its weight",
+        _id_cases,
+        matches_oracle,
+    ),
+    Check(
+        "options",
+        "rule 2: output_dtype, chunking and apply_router_weight_on_input are honoured",
+        _option_cases,
+        matches_oracle,
+    ),
+    Check(
+        "unfinalized",
+        "rule 2: forward_unfinalized gives each expert's row before the weighted sum",
+        lambda subject: [subject.vary(case, bias=True).but(tokens=5) for case in subject.first],
+        _unfinalized,
+    ),
+)

@@ -1,0 +1,228 @@
+"""The ways in which a unit is called: directly, on odd tensors, on borrowed weights, tuned."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from moe_contracts import MoEBorrowedWeights
+from moe_contracts.unit import build_unit
+
+from ..case import Case
+from ..catalog import DTYPES
+from ..inputs import Batch
+from ..subject import Subject
+from ..trial import Check, Refused, Skipped, Trial, must_raise, require, same_bits
+from ..weights import Experts, experts_for
+
+
+def _contract_cases(subject: Subject) -> Iterator[Case]:
+    for case, dtype in zip(subject.each_kernel, itertools.cycle(reversed(DTYPES))):
+        yield case.but(output_dtype=dtype, ids="holes", tokens=6)
+
+
+def _contract(trial: Trial) -> None:
+    unit, batch = trial.layer.backend, trial.batch
+    x = batch.x.to(trial.device)
+    whole, part = unit.quantize_input(x.clone()), unit.quantize_input(x[1::2].clone())
+    for name, every, some in zip(("rows", "scales"), whole, part, strict=True):
+        if every is not None:
+            require(
+                every.ndim == 2 and len(every) == len(x), f"quantize_input's {name} are not [T, _]"
+            )
+            require(
+                some is not None and same_bits(every[1::2], some),
+                f"quantize_input's {name} for a token depend on the other tokens",
+            )
+
+    narrow = not unit.input_requirement.fixed_top_k
+    for k in sorted({1, trial.case.top_k}) if narrow else [trial.case.top_k]:
+        columns = Batch(batch.x, batch.ids[:, :k], batch.weights[:, :k])
+        context = trial.context(unit, columns)
+        result = unit.run_moe(context)
+        traced = unit.traced_output(x, context.output_dtype)
+        real, promised = ((t.shape, t.dtype, t.device, t.is_contiguous()) for t in (result, traced))
+        require(real == promised, f"run_moe returned {real}, where a compiler is told {promised}")
+        trial.verify(result, trial.expect(columns), f"run_moe with {k} ids a token")
+
+
+def _offset(tensor: Tensor) -> Tensor:
+    """Contiguous, but one element into its storage, so aligned to nothing."""
+    return torch.cat((tensor.new_zeros(1), tensor.flatten()))[1:].view(tensor.shape)
+
+
+def _spaced(tensor: Tensor) -> Tensor:
+    return torch.stack((tensor, torch.zeros_like(tensor)), dim=-1)[..., 0]
+
+
+def _far_apart(tensor: Tensor) -> Tensor:
+    """The last index of the first axis starts 2^31 elements in. The gaps are never touched."""
+    stride = -(-(2**31) // max(len(tensor) - 1, 1) // 64) * 64
+    try:
+        storage = tensor.new_empty(stride * len(tensor[1:]) + tensor[0].numel())
+    except RuntimeError as error:
+        raise Skipped(f"no room for 2^31 elements: {error}") from None
+    return storage.as_strided(tensor.shape, (stride, *tensor.stride()[1:])).copy_(tensor)
+
+
+_LAYOUTS: dict[str, Callable[[Tensor], Tensor]] = {
+    "contiguous": torch.clone,
+    "transposed": lambda tensor: tensor.mT.contiguous().mT,
+    "spaced": _spaced,
+    "offset": _offset,
+}
+
+
+def _input_cases(subject: Subject) -> Iterator[Case]:
+    for case, variant in itertools.product(subject.first, _LAYOUTS):
+        yield case.but(variant=variant, tokens=6)
+
+
+def _inputs(trial: Trial) -> None:
+    layout = _LAYOUTS[trial.case.variant]
+    x, ids, weights = trial.batch.on(trial.device)
+    result = trial.layer.forward_routed(layout(x), layout(ids), layout(weights))
+    trial.verify(result, trial.expected)
+    if trial.case.variant != "contiguous":
+        return
+    result = trial.layer.forward_routed(x[:, None], ids[:, None].long(), weights[:, None])
+    require(result.shape == x[:, None].shape, "the result lacks the input's leading shape")
+    trial.verify(result[:, 0], trial.expected, "with int64 ids and a leading shape")
+
+    wild = trial.batch.ids.long()
+    wild[0::2, 0], wild[1::2, -1] = trial.case.experts, -(2**32)
+    batch = replace(trial.batch, ids=wild)
+    if trial.device.type == "cpu":
+        with must_raise((ValueError, IndexError), "an id out of range"):
+            trial.run(batch)
+    else:
+        trial.verify(trial.run(batch), trial.expect(batch), "with ids out of range")
+
+
+def _borrowed_cases(subject: Subject) -> Iterator[Case]:
+    plain = [case for case in subject.accepted if case.format_label == "unquantized"]
+    if not subject.unit.capabilities.supports_borrowed_weights:
+        yield from subject.first
+        return
+    for case, variant in itertools.product(plain[:1] if subject.is_small else plain, _LAYOUTS):
+        yield case.but(variant=variant, ids="holes", tokens=6)
+        awkward = case.but(variant=variant, hidden=33, width=17, ids="repeated", tokens=6)
+        activation = "relu2" if variant == "offset" else "swiglu_bias-clamp"
+        yield subject.vary(awkward, bias=True, activation=activation)
+    if not subject.is_small:
+        for case in plain[:1]:
+            yield from (case.but(variant=variant, tokens=150) for variant in _LAYOUTS)
+            yield case.but(variant="far_apart", ids="skewed")
+
+
+def _stacks(trial: Trial, experts: Experts) -> dict[str, Tensor]:
+    every = [experts.read(expert) for expert in range(trial.case.experts)]
+    return {key: torch.stack([one[key] for one in every]).to(trial.device) for key in every[0]}
+
+
+def _borrowed(trial: Trial) -> None:
+    case, problem = trial.case, replace(trial.problem, borrowed_weights=True)
+    if not (verdict := trial.subject.verdict(problem)):
+        raise Refused(verdict.detail)
+    first, second = (experts_for(problem, case.seed + i, case.magnitude, "varied") for i in (0, 1))
+    stacks = _stacks(trial, first)
+    if case.variant == "far_apart":
+        stacks["w2.weight"] = _far_apart(stacks["w2.weight"])
+    else:
+        stacks = {key: _LAYOUTS[case.variant](stack) for key, stack in stacks.items()}
+    weights = MoEBorrowedWeights(
+        w1=stacks["w1.weight"],
+        w3=stacks.get("w3.weight"),
+        w2=stacks["w2.weight"],
+        b1=stacks.get("w1.bias"),
+        b3=stacks.get("w3.bias"),
+        b2=stacks.get("w2.bias"),
+    )
+    run = trial.subject.unit.run_borrowed
+    trial.verify(
+        run(problem, weights, trial.context(None, trial.batch)), trial.expect(trial.batch, first)
+    )
+    for key, stack in _stacks(trial, first).items():
+        require(same_bits(stacks[key], stack), f"it wrote to the borrowed {key}")
+    for key, stack in _stacks(trial, second).items():
+        stacks[key].data.copy_(stack)
+    result = run(problem, weights, trial.context(None, trial.batch))
+    trial.verify(result, trial.expect(trial.batch, second), "after the weights changed in place")
+
+
+def _tuning_cases(subject: Subject) -> Iterator[Case]:
+    for base in subject.each_kernel:
+        base = subject.vary(base, bias=True)
+        for choice in subject.unit.tuning_choices(base.problem, subject.deployment(base.problem)):
+            # A comma would end the field when the case is replayed.
+            case = base.but(variant=choice.replace(",", ";"))
+            yield case.but(ids="holes", tokens=7)
+            if base.format == subject.first[0].format and not subject.is_small:
+                yield case.but(ids="edges", tokens=457)
+
+
+def _tuning(trial: Trial) -> None:
+    setup = trial.layer.backend.setup
+    choices = trial.subject.unit.tuning_choices(setup.problem, setup.deployment)
+    matching = [choice for choice in choices if choice.replace(",", ";") == trial.case.variant]
+    if not matching:
+        raise Refused(f"{trial.case.variant!r} is not among its choices here")
+    tuning = ((trial.case.tokens, matching[0]),)
+    unit = build_unit(trial.subject.unit, replace(setup, tuning=tuning))
+    unit.commit_weights(unit.stage_weights(trial.experts.read))
+    trial.verify(unit.run_moe(trial.context(unit, trial.batch)), trial.expected)
+
+
+def _offset_cases(subject: Subject) -> Iterator[Case]:
+    """T x K x H, then E x 2I x H, is just over 2^31."""
+    for case in subject.first if subject.size == "large" else ():
+        rows = case.but(experts=8, top_k=8, hidden=8192, tokens=33_000, chunk=33_000)
+        yield subject.vary(rows, width=16)
+        yield case.but(experts=257, top_k=1, hidden=4096, width=1024, ids="skewed", tokens=4)
+
+
+def _offsets(trial: Trial) -> None:
+    case = trial.case
+    experts = experts_for(trial.problem, case.seed, 1, "plain")
+    layer, chosen = trial.build(), set(trial.batch.ids.unique().tolist())
+    filler = experts.read(0)
+    layer.load_experts(lambda expert: experts.read(expert) if expert in chosen else filler)
+    result = trial.run(trial.batch, layer)
+    for rows in (slice(0, 4), slice(-4, None)):
+        trial.verify(result[rows], trial.expect(trial.batch[rows], experts))
+
+
+CHECKS = (
+    Check(
+        "contract",
+        "quantize_input treats each row alone, and run_moe returns what a compiler is told",
+        _contract_cases,
+        _contract,
+    ),
+    Check(
+        "inputs",
+        "rule 5: any strides, alignment, leading shape and id type; ids out of range do no harm",
+        _input_cases,
+        _inputs,
+    ),
+    Check(
+        "borrowed",
+        "run_borrowed reads views with any strides, and keeps no copy",
+        _borrowed_cases,
+        _borrowed,
+    ),
+    Check(
+        "tuning",
+        "each of tuning_choices is right at any token count",
+        _tuning_cases,
+        _tuning,
+    ),
+    Check(
+        "offsets",
+        "rule 5: offsets beyond 32 bits are right",
+        _offset_cases,
+        _offsets,
+    ),
+)

@@ -1,0 +1,132 @@
+"""Rules 7, 8 and 12: loading, saving, moving, and the state that a unit keeps."""
+
+import copy
+from collections.abc import Iterator
+from dataclasses import replace
+
+import safetensors.torch
+import torch
+
+from ..case import Case
+from ..catalog import DTYPES
+from ..subject import Subject
+from ..trial import Check, Refused, Trial, must_raise, require, same_bits
+
+
+def _each_format(subject: Subject) -> Iterator[Case]:
+    for case in subject.each_format:
+        yield subject.vary(case, bias=True)
+
+
+def _each_kernel(subject: Subject) -> Iterator[Case]:
+    for case in subject.each_kernel:
+        yield subject.vary(case, bias=True).but(tokens=5)
+
+
+def _packing_cases(subject: Subject) -> Iterator[Case]:
+    for case in _each_format(subject):
+        yield case
+        multiple = case.problem.weight_format.input_multiple
+        yield subject.vary(case, activation="relu2", hidden=33 * multiple, width=5 * multiple)
+
+
+def _packing(trial: Trial) -> None:
+    unit, experts = trial.layer.backend, trial.experts
+    given = {key: tensor.to(trial.device) for key, tensor in experts.read(0).items()}
+    unit.pack_expert(given)
+    for key, tensor in experts.read(0).items():
+        require(same_bits(given[key], tensor), f"pack wrote to its argument {key}")
+
+    saved = safetensors.torch.load(safetensors.torch.save(trial.layer.state_dict()))
+    for key, tensor in experts.by_key().items():
+        require(key in saved, f"state_dict has no {key}")
+        require(same_bits(saved[key], tensor), f"{key} is not saved as it was loaded")
+
+
+def _loading(trial: Trial) -> None:
+    layer = trial.build()
+    with must_raise((RuntimeError, ValueError), "running before loading"):
+        trial.run(trial.batch, layer)
+    first = trial.load(layer)
+    trial.run(trial.batch, layer)
+    second = trial.load(layer, seed_offset=1)
+    expected = trial.expect(trial.batch, second)
+    trial.verify(trial.run(trial.batch, layer), expected, "after loading other weights")
+
+    weights = first.by_key()
+    last = max(key for key in weights if key.endswith(("w2.weight", "w2.weight_codes")))
+    faulty = {
+        "missing": (last, {key: t for key, t in weights.items() if key != last}),
+        "surplus": ("0.w1.extra", weights | {"0.w1.extra": torch.zeros(1)}),
+        "misshapen": (last, weights | {last: weights[last][1:]}),
+    }
+    for fault, (key, tensors) in faulty.items():
+        with must_raise((ValueError, KeyError), f"a {fault} tensor", key):
+            layer.load_weights(tensors)
+    trial.verify(trial.run(trial.batch, layer), expected, "after loads that failed")
+
+    restored = trial.build()
+    restored.load_state_dict(layer.state_dict())
+    trial.verify(trial.run(trial.batch, restored), expected, "after load_state_dict")
+
+
+def _slots(trial: Trial) -> None:
+    if not trial.subject.unit.capabilities.supports_eplb:
+        raise Refused("it does not declare supports_eplb")
+    batch, count = trial.batch, trial.case.experts
+    trial.run(batch)
+    for tensor in trial.layer.backend.weights.values():
+        # Through `.data`, as a copy from another rank is: no version counter tells of it.
+        tensor.data.copy_(torch.cat((tensor[-1:], tensor[:-1])))
+    moved = replace(batch, ids=torch.where(batch.ids < 0, -1, (batch.ids + 1) % count))
+    trial.verify(trial.run(moved), trial.expected, "after each expert moved to the next slot")
+
+
+def _module(trial: Trial) -> None:
+    batch, expected = trial.batch, trial.expected
+    twin = copy.deepcopy(trial.layer)
+    other = trial.load(trial.layer, seed_offset=1)
+    trial.verify(trial.run(batch, twin), expected, "a deepcopy, after its original was reloaded")
+
+    on_meta = trial.build(device="meta")
+    on_meta.to_empty(device=trial.device)
+    trial.load(on_meta)
+    trial.verify(trial.run(batch, on_meta), expected, "built on meta, then loaded")
+
+    # fp32 holds every weight exactly, so the way there and back must lose nothing.
+    try:
+        trial.layer.float()
+    except ValueError:
+        when = "after a cast that it refused"
+    else:
+        trial.layer.to(DTYPES[trial.case.dtype])
+        when = "after a cast to fp32 and back"
+    trial.verify(trial.run(batch), trial.expect(batch, other), when)
+
+
+CHECKS = (
+    Check(
+        "packing",
+        "rule 8: packing has an exact inverse, and leaves its argument alone",
+        _packing_cases,
+        _packing,
+    ),
+    Check(
+        "loading",
+        "rule 7: loading is all or nothing, and may be done again",
+        _each_kernel,
+        _loading,
+    ),
+    Check(
+        "slots",
+        "supports_eplb: all that depends on an expert is in `weights`, and is read on each call",
+        _each_kernel,
+        _slots,
+    ),
+    Check(
+        "module",
+        "rule 12: deepcopy, casts and construction on meta work, or leave the weights intact",
+        lambda subject: [subject.vary(case, bias=True).but(tokens=5) for case in subject.first],
+        _module,
+    ),
+)

@@ -1,0 +1,193 @@
+"""What a unit is, apart from what it computes."""
+
+import contextlib
+import inspect
+import os
+import sys
+from collections.abc import Iterator
+from dataclasses import FrozenInstanceError, fields, replace
+from types import FrameType
+from typing import Any
+
+import torch
+
+from moe_contracts import (
+    MoEEnvironment,
+    MoEImplBase,
+    MoEInputRequirement,
+    MoEProblem,
+    MoERejectReason,
+    MoESchedulerKind,
+    MoEStaticCapability,
+    is_moe_weight_owner,
+    registered_units,
+)
+from moe_core.layer import ConfigurableMoE, live_layers
+
+from ..case import Case
+from ..catalog import ACTIVATIONS, DTYPES, FORMATS
+from ..inputs import make_logits
+from ..subject import Subject
+from ..trial import Check, Skipped, Trial, must_raise, require
+from .routing import routed_expectation
+
+_FRAMEWORK_METHODS = (
+    "forward",
+    "create_weights",
+    "pack_expert",
+    "stage_weights",
+    "commit_weights",
+    "unpack_slot",
+    "traced_output",
+)
+_ELSEWHERE = (
+    MoEEnvironment(),
+    *(MoEEnvironment(device_type="cuda", sm=sm) for sm in (None, 75, 80, 90, 100, 120)),
+)
+
+
+def _declarations(trial: Trial) -> None:
+    unit = trial.subject.unit
+    missing = ", ".join(sorted(unit.__abstractmethods__))
+    require(not missing, f"it does not define its abstract methods: {missing}")
+    for other in registered_units():
+        require(other not in unit.__mro__[1:], f"it inherits from the unit {other.__name__}")
+    for name in _FRAMEWORK_METHODS:
+        require(getattr(unit, name) is getattr(MoEImplBase, name), f"it replaces {name}")
+    kinds: dict[str, Any] = {
+        "family": str,
+        "auto_priority": int | None,
+        "scheduler_kind": MoESchedulerKind,
+        "capabilities": MoEStaticCapability,
+        "input_requirement": MoEInputRequirement,
+        "providers": tuple,
+    }
+    for name, kind in kinds.items():
+        require(isinstance(value := getattr(unit, name), kind), f"{name} is {value!r}, not {kind}")
+    for record in (unit.capabilities, unit.input_requirement):
+        for field in (field for field in fields(record) if field.type is bool):
+            value = getattr(record, field.name)
+            require(isinstance(value, bool), f"{field.name} is {value!r}, not True or False")
+    known = {"*"}.union(*(weight_format.features for weight_format in FORMATS.values()))
+    if unknown := set(unit.capabilities.weight_formats) - known:
+        raise Skipped(f"the kit has no cases for the weight formats {', '.join(sorted(unknown))}")
+
+
+@contextlib.contextmanager
+def _looks_at_the_machine() -> Iterator[set[str]]:
+    """Collects the calls that ask about this machine's GPUs or environment variables."""
+    found: set[str] = set()
+
+    def watch(frame: FrameType, event: str, argument: object) -> None:
+        if event != "call":
+            return
+        module = frame.f_globals.get("__name__", "")
+        if module.startswith(torch.cuda.__name__):
+            found.add(f"{module}.{frame.f_code.co_name}")
+        elif module == os.__name__ and frame.f_locals.get("self") is os.environ:
+            found.add("os.environ")
+
+    before = sys.getprofile()
+    sys.setprofile(watch)
+    try:
+        yield found
+    finally:
+        sys.setprofile(before)
+
+
+def _questions(subject: Subject) -> list[tuple[Subject, MoEProblem]]:
+    cases = [Case(dtype=dtype, format=name) for dtype in DTYPES for name in FORMATS]
+    cases += [Case(activation=name, bias=True) for name in ACTIVATIONS]
+    cases += [Case(hidden=1, width=1), Case(experts=1024, top_k=32, hidden=7168, width=2048)]
+    subjects = [subject, *(replace(subject, environment=env) for env in _ELSEWHERE)]
+    return [(asked, case.problem) for asked in subjects for case in cases + subject.each_kernel]
+
+
+def _eligibility(trial: Trial) -> None:
+    if inspect.isabstract(trial.subject.unit):
+        raise Skipped("it is abstract")
+    questions = _questions(trial.subject)
+    answers = [asked.verdict(problem) for asked, problem in questions]
+    for (asked, _), answer in zip(questions, answers, strict=True):
+        env = asked.environment
+        broken = answer.reason is MoERejectReason.PLUGIN_BROKEN
+        require(not broken, f"for {env.device_type} with sm={env.sm}, {answer.detail}")
+    with _looks_at_the_machine() as calls:
+        again = [asked.verdict(problem) for asked, problem in reversed(questions)]
+    require(not calls, f"can_implement uses {', '.join(sorted(calls))}, not deployment.env")
+    require(again[::-1] == answers, "can_implement answered the same question in two ways")
+
+
+def _construction(trial: Trial) -> None:
+    unit_class, others = trial.subject.unit, set(live_layers())
+    layer = trial.build()
+    unit = layer.backend
+    require(type(unit) is unit_class, f"naming it built {type(unit).__name__}")
+    require(set(live_layers()) - others == {layer}, "building it registered a layer of its own")
+    owners = [module for module in layer.modules() if is_moe_weight_owner(module)]
+    require(owners == [unit], "loaders would not find it as the layer's one weight owner")
+    for name in set(_FRAMEWORK_METHODS) & vars(unit).keys():
+        require(False, f"it replaces {name} on the instance")
+    with must_raise(NotImplementedError, "calling the unit as a layer"):
+        unit(trial.batch.x)
+    with must_raise(TypeError, "building it alone", unit_class.__name__, "create_moe"):
+        unit_class(unit.setup)
+    for name in ("binding", "setup", "weights"):
+        with must_raise(AttributeError, f"replacing its {name}"):
+            setattr(unit, name, getattr(unit, name))
+    with must_raise(FrozenInstanceError, "changing its binding"):
+        setattr(unit.binding, "slot_start", 1)  # noqa: B010
+
+    expert = trial.load(layer).read(0)
+    key = next(iter(expert))
+    with must_raise(ValueError, "packing a misshapen tensor", key):
+        unit.pack_expert(expert | {key: expert[key][1:]})
+
+
+def _pinned(trial: Trial) -> None:
+    class Pinned(ConfigurableMoE):
+        pinned_backend = trial.subject.unit
+
+    layer = trial.build(Pinned, moe_backend="AUTO")
+    require(type(layer.backend) is trial.subject.unit, "pinning it chose another unit")
+    trial.load(layer)
+    case, x = trial.case, trial.batch.x.to(trial.device)
+    logits = make_logits(case)
+    batch, decided = routed_expectation(trial, logits)
+    result = layer(
+        x,
+        logits.to(trial.device),
+        input_ids=torch.zeros(case.tokens, dtype=torch.long, device=trial.device),
+        all_rank_num_tokens=[case.tokens],
+        use_dp_padding=False,
+        output_dtype=trial.output_dtype,
+    )
+    trial.verify(result[decided], trial.expect(batch)[decided])
+
+
+CHECKS = (
+    Check(
+        "declarations",
+        "a unit defines its four methods, declares itself as data and inherits from no unit",
+        lambda subject: [Case()],
+        _declarations,
+    ),
+    Check(
+        "eligibility",
+        "can_implement is a pure function, and answers for machines that are not here",
+        lambda subject: [Case()],
+        _eligibility,
+    ),
+    Check(
+        "construction",
+        "a unit is no layer: the wrapper builds it in one step, and checks its weights",
+        lambda subject: subject.first,
+        _construction,
+    ),
+    Check(
+        "pinned",
+        "a subclass of ConfigurableMoE that pins the unit keeps every argument of forward",
+        lambda subject: [case.but(output_dtype="fp32", tokens=5) for case in subject.first],
+        _pinned,
+    ),
+)

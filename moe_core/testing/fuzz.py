@@ -1,0 +1,81 @@
+"""Drawing cases at random, and shrinking one that fails."""
+
+import contextlib
+import random
+from collections.abc import Callable, Iterator
+from dataclasses import fields
+from typing import Any
+
+from .case import Case
+from .catalog import ACTIVATIONS, DTYPES, FORMATS, ID_PATTERNS
+from .subject import Subject
+
+# The checks that take any case, and what each has to fix in it.
+FUZZED: dict[str, dict[str, Any]] = {
+    "values": {},
+    "contract": {"weight_on_input": False, "chunk": 0},
+    "bad_rows": {},
+    "unused_experts": {"ids": "idle", "variant": "nan"},
+    "scratch": {},
+    "aliasing": {},
+    "determinism": {},
+    "batch_invariance": {},
+    "packing": {},
+    "slots": {},
+}
+_SIZES = ("tokens", "experts", "top_k", "hidden", "width", "ranks")
+_KEPT = ("variant", *_SIZES)
+
+
+def draw_case(subject: Subject, rng: random.Random) -> Case:
+    """A case near an accepted one. It may be refused, and then the refusal is what is tested."""
+    case = rng.choice(subject.accepted)
+    step = rng.choice((FORMATS[case.format].input_multiple, 16, 32, 64, 128))
+    # A row's quantization noise is too uneven to judge when it has only a few terms.
+    least, most = 32 if case.activation_format else 1, 72 if subject.is_small else 320
+    step = max(step, FORMATS[case.format].input_multiple)
+    hidden, width = (-(-rng.randint(least, most) // step) * step for _ in range(2))
+    experts = rng.choice((1, 2, 3, 5, 8) if subject.is_small else (1, 2, 3, 5, 8, 8, 13, 16, 40))
+    top_k = rng.randint(1, min(experts, 9))
+    tokens = rng.choice((rng.randint(1, 4), rng.randint(5, 33), rng.randint(34, 200)))
+    case = case.but(
+        top_k=1,
+        tokens=min(tokens, 17) if subject.is_small else tokens,
+        ids=rng.choice([pattern for pattern in ID_PATTERNS if pattern != "none"]),
+        magnitude=rng.choice((1, 1, 4)),
+        output_dtype=rng.choice(("", "", *DTYPES)),
+        chunk=rng.choice((0, 0, rng.randint(tokens // 4 + 1, tokens + 1))),
+        seed=rng.randrange(10_000),
+    )
+    options = {"activation": rng.choice(list(ACTIVATIONS)), "bias": rng.random() < 0.5}
+    case = subject.vary(case, experts=experts, hidden=hidden, width=width, **options)
+    case = case.but(top_k=min(top_k, case.experts))
+    return case.but(weight_on_input=case.top_k == 1 and rng.random() < 0.3)
+
+
+def shrink(case: Case, fails: Callable[[Case], bool], attempts: int) -> Case:
+    """The simplest case found that still fails."""
+    tried = {case}
+    while True:
+        for simpler in _simpler(case):
+            if len(tried) > attempts:
+                return case
+            if simpler not in tried:
+                tried.add(simpler)
+                if fails(simpler):
+                    case = simpler
+                    break
+        else:
+            return case
+
+
+def _simpler(case: Case) -> Iterator[Case]:
+    changes = [(field.name, field.default) for field in fields(case) if field.name not in _KEPT]
+    for name in _SIZES:
+        size = getattr(case, name)
+        # A width stays wide enough for its row's error to be plain to see.
+        least = 32 if name in ("hidden", "width") else 1
+        changes += [(name, smaller) for smaller in (least, size // 2) if least <= smaller < size]
+    for name, value in changes:
+        with contextlib.suppress(ValueError):  # the combination is no valid case
+            yield case.but(**{name: value})

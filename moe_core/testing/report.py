@@ -1,0 +1,100 @@
+"""What a run of the kit found."""
+
+from collections import Counter
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+from .evidence import Evidence, Label
+
+Status = Literal["passed", "failed", "refused", "skipped"]
+
+_VERSION = 1
+_FAILURES_SHOWN = 2  # for each check
+
+
+@dataclass(frozen=True, kw_only=True)
+class CaseResult:
+    check: str
+    rule: str
+    case: str
+    format: str
+    status: Status
+    detail: str = ""
+    replay: str = ""  # for a failure
+
+    def describe(self) -> str:
+        return f"FAILED {self.check}. {self.rule}\n  {self.detail}\n  replay: {self.replay}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class UnitReport:
+    unit: str
+    family: str
+    label: Label
+    architecture: str
+    device: str
+    versions: dict[str, str]
+    size: str
+    ranks: int
+    seed: int
+    not_run: str  # why the unit accepts no case here, or ""
+    seconds: float
+    results: tuple[CaseResult, ...]
+
+    @property
+    def failures(self) -> list[CaseResult]:
+        return [result for result in self.results if result.status == "failed"]
+
+    @property
+    def passed(self) -> bool:
+        """Nothing failed, and something ran."""
+        ran = any(result.status == "passed" for result in self.results)
+        return ran and not self.failures and not self.not_run
+
+    @property
+    def evidence(self) -> Evidence:
+        """The formats whose values were checked. A run with any failure vouches for none."""
+        passes = [r for r in self.results if r.status == "passed"] if self.passed else []
+        return Evidence(
+            unit=self.unit,
+            label=self.label,
+            architecture=self.architecture,
+            formats=tuple(dict.fromkeys(r.format for r in passes if r.check == "values")),
+            device=self.device,
+            versions=self.versions,
+            passed=dict(Counter(result.check for result in passes)),
+            ranks=self.ranks if any(result.check == "ranks" for result in passes) else 1,
+        )
+
+    def describe(self) -> str:
+        lines, failures = [f"{self.unit} ({self.architecture}, {self.device})"], []
+        for check in dict.fromkeys(result.check for result in self.results):
+            results = [result for result in self.results if result.check == check]
+            why = next((r.detail for r in results if r.status == "skipped"), "")
+            if all(result.status == "refused" for result in results):
+                why = results[0].detail
+            lines.append(f"  {check:<17} {_tally(results)}" + (f" ({why})" if why else ""))
+            failures += [r for r in results if r.status == "failed"][:_FAILURES_SHOWN]
+        lines += [failure.describe() for failure in failures]
+        return "\n".join([*lines, self.verdict()])
+
+    def verdict(self) -> str:
+        tally = f"{_tally(list(self.results))} in {self.seconds:.0f} s"
+        if self.failures:
+            return f"{self.unit} FAILED: {tally}"
+        if not self.passed:
+            return f"{self.unit} did not run: {self.not_run or 'no case applies'}"
+        evidence = self.evidence
+        earned = f". Evidence: {evidence.claim}, for {', '.join(evidence.formats)}"
+        return f"{self.unit} passed: {tally}" + (earned if evidence.formats else "")
+
+    def to_dict(self) -> dict[str, Any]:
+        """The report in JSON's types."""
+        summary = {"version": _VERSION, "passed": self.passed, "evidence": asdict(self.evidence)}
+        return summary | asdict(self)
+
+
+def _tally(results: list[CaseResult]) -> str:
+    counts = Counter(result.status for result in results)
+    order: tuple[Status, ...] = ("failed", "passed", "refused", "skipped")
+    return ", ".join(f"{counts[status]} {status}" for status in order if counts[status])

@@ -1,0 +1,252 @@
+"""Running checks on a unit."""
+
+import contextlib
+import inspect
+import pkgutil
+import platform
+import random
+import shlex
+import time
+import traceback
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import replace
+from importlib import metadata
+from pathlib import Path
+from typing import get_args
+
+import torch
+
+from moe_contracts import MoEEnvironment, MoEImplBase
+from moe_core.config.limits import check_size
+from moe_core.config.tuning import describe_hardware
+from moe_core.resolution import all_units, detect_environment
+from moe_core.resolution.discovery import broken_plugins
+from moe_core.resolution.resolve import find_units
+
+from .case import MAX_RANKS, Case
+from .catalog import ACTIVATION_FORMATS, DTYPES, FORMATS, base_name
+from .checks import CHECKS
+from .evidence import Label
+from .fuzz import FUZZED, draw_case, shrink
+from .ranks import RankPool
+from .report import CaseResult, Status, UnitReport
+from .subject import Size, Subject
+from .trial import Broken, Check, Refused, Skipped, Trial
+
+Unit = type[MoEImplBase]
+
+
+def check_unit(
+    unit: str | Unit,
+    *,
+    device: str | torch.device = "cpu",
+    checks: Collection[str] = (),
+    formats: Collection[str] = (),
+    dtypes: Collection[str] = (),
+    size: Size | None = None,
+    ranks: int = 1,
+    case: str | None = None,
+    fuzz_seconds: float = 0,
+    seed: int = 0,
+    environment: MoEEnvironment | None = None,
+    on_result: Callable[[CaseResult], None] | None = None,
+) -> UnitReport:
+    """Hold one unit to its contract. An empty filter selects everything.
+
+    `size` is "small" under Triton's interpreter and "normal" otherwise; "large" adds cases that
+    take gigabytes. `case` replays one case. `fuzz_seconds` draws cases in place of the fixed
+    ones. `environment` stands in for this machine, so that a unit can run against a test double
+    of its provider; such a run earns only "interface checked".
+    """
+    started = time.perf_counter()
+    _check_arguments(checks, formats, dtypes, size)
+    replayed = None if case is None else Case.parse(case)
+    if replayed and (len(checks) != 1 or fuzz_seconds):
+        raise ValueError("replaying a case takes exactly one check, and no fuzzing")
+    check_size("ranks", ranks := replayed.ranks if replayed else ranks, MAX_RANKS)
+    units = units_named(unit)
+    if len(units) != 1:
+        raise ValueError(f"{unit} is a family; name one of {', '.join(u.__name__ for u in units)}")
+    subject = Subject(
+        unit=units[0],
+        device=(device := _usable(device)),
+        environment=environment or detect_environment(device),
+        formats=tuple(formats),
+        dtypes=tuple(dtypes),
+        ranks=ranks,
+        seed=seed,
+    )
+    subject = replace(subject, size=size or ("small" if subject.is_interpreted else "normal"))
+
+    selected = [check for name, check in CHECKS.items() if name in checks or not checks]
+    plan: Iterable[tuple[Check, Case]]
+    if replayed:
+        plan = [(selected[0], replayed)]
+    elif fuzz_seconds:
+        plan = _drawn(subject, selected, fuzz_seconds)
+    else:
+        plan = ((check, c) for check in selected for c in dict.fromkeys(check.cases(subject)))
+    results = []
+    with contextlib.closing(_Run(subject, is_doubled=environment is not None)) as run:
+        for check, planned in plan:
+            results.append(run.judge(check, planned, shrinking=not replayed))
+            if on_result:
+                on_result(results[-1])
+
+    env = subject.environment
+    label: Label = "interpreted" if subject.is_interpreted else "ran"
+    return UnitReport(
+        unit=subject.unit.__name__,
+        family=subject.unit.family,
+        label="interface checked" if environment else label,
+        architecture=f"sm_{env.sm}" if env.sm else env.device_type,
+        device=describe_hardware(device),
+        versions=_versions(subject),
+        size=subject.size,
+        ranks=ranks,
+        seed=seed,
+        not_run=subject.refusal,
+        seconds=time.perf_counter() - started,
+        results=tuple(results),
+    )
+
+
+def units_named(name: str | Unit) -> tuple[Unit, ...]:
+    """A class, a class name, a family, or "module:Class" for a unit that is not installed."""
+    found: object = name
+    if isinstance(name, str) and ":" in name:
+        try:
+            found = pkgutil.resolve_name(name)
+        except AttributeError as error:
+            raise ValueError(str(error)) from None
+    elif isinstance(name, str):
+        abstract = filter(inspect.isabstract, all_units(include_abstract=True))
+        units = tuple(u for u in abstract if u.__name__.upper() == name.upper()) or find_units(name)
+        if not units:
+            errors = {plugin.upper(): error for plugin, error in broken_plugins().items()}
+            raise ImportError(f"the plug-in {name} is broken: {errors[name.strip().upper()]}")
+        return units
+    if not (isinstance(found, type) and issubclass(found, MoEImplBase)):
+        raise ValueError(f"{name} is not a subclass of MoEImplBase")
+    return (found,)
+
+
+class _Run:
+    """Judges cases. It starts processes when a case first needs them, and keeps them."""
+
+    def __init__(self, subject: Subject, *, is_doubled: bool) -> None:
+        self._subject = subject
+        self._is_doubled = is_doubled
+        self._pools: dict[int, RankPool] = {}
+        self._failed_checks: set[str] = set()
+
+    def judge(self, check: Check, case: Case, *, shrinking: bool) -> CaseResult:
+        status, detail = self._attempt(check, case)
+        if status == "failed" and shrinking and check.name not in self._failed_checks:
+            self._failed_checks.add(check.name)
+            case, detail = self._shrink(check, case, detail)
+        return CaseResult(
+            check=check.name,
+            rule=check.rule,
+            case=str(case),
+            format=case.format_label,
+            status=status,
+            detail=detail,
+            replay=self._replay(check, case) if status == "failed" else "",
+        )
+
+    def _attempt(self, check: Check, case: Case) -> tuple[Status, str]:
+        try:
+            check.run(Trial(self._subject, case, self._pool(case.ranks)))
+        except Broken as error:
+            return "failed", str(error)
+        except Refused as error:
+            return "refused", str(error)
+        except Skipped as error:
+            return "skipped", str(error)
+        except Exception as error:  # whatever a unit accepts has to run
+            frame = traceback.extract_tb(error.__traceback__)[-1]
+            place = f"{Path(frame.filename).name}:{frame.lineno}"
+            return "failed", f"{type(error).__name__} at {place}: {error}"
+        return "passed", ""
+
+    def _shrink(self, check: Check, case: Case, detail: str) -> tuple[Case, str]:
+        details = {case: detail}
+
+        def fails(simpler: Case) -> bool:
+            status, details[simpler] = self._attempt(check, simpler)
+            return status == "failed" and _kind(details[simpler]) == _kind(detail)
+
+        is_costly = self._subject.size != "normal" or case.ranks > 1
+        case = shrink(case, fails, attempts=8 if is_costly else 40)
+        return case, details[case]
+
+    def _pool(self, ranks: int) -> RankPool | None:
+        if ranks > 1 and ranks not in self._pools:
+            self._pools[ranks] = RankPool(ranks)
+        return self._pools.get(ranks)
+
+    def _replay(self, check: Check, case: Case) -> str:
+        unit, device = self._subject.unit, self._subject.device
+        is_ours = unit.__module__.startswith("moe_backends.")
+        name = unit.__name__ if is_ours else f"{unit.__module__}:{unit.__qualname__}"
+        if self._is_doubled:  # the command would not have the double
+            return f"check_unit({name!r}, checks=[{check.name!r}], case='{case}', environment=...)"
+        words = ["moe-core", "check", name, "--check", check.name, "--case", str(case)]
+        words += ["--device", str(device)] if device.type != "cpu" else []
+        prefix = "TRITON_INTERPRET=1 " if self._subject.environment.triton_interpreter else ""
+        return prefix + shlex.join(words)
+
+    def close(self) -> None:
+        for pool in self._pools.values():
+            pool.close()
+
+
+def _kind(detail: str) -> str:
+    """The start of a complaint without its numbers, so that shrinking keeps to one fault."""
+    return "".join(filter(str.isalpha, detail))[:12]
+
+
+def _drawn(subject: Subject, checks: list[Check], seconds: float) -> Iterator[tuple[Check, Case]]:
+    if not (checks := [check for check in checks if check.name in FUZZED]):
+        raise ValueError(f"the checks that can be fuzzed are {', '.join(FUZZED)}")
+    rng, deadline = random.Random(subject.seed), time.monotonic() + seconds
+    while subject.accepted and time.monotonic() < deadline:
+        check = rng.choice(checks)
+        yield check, draw_case(subject, rng).but(**FUZZED[check.name])
+
+
+def _check_arguments(
+    checks: Collection[str], formats: Collection[str], dtypes: Collection[str], size: Size | None
+) -> None:
+    labels = {
+        f"{base_name(name)}+{rounding}" for name in FORMATS for rounding in ACTIVATION_FORMATS
+    }
+    filters: list[tuple[str, Collection[str], Collection[str]]] = [
+        ("check", checks, CHECKS),
+        ("format", formats if isinstance(formats, str) else set(formats) - labels, FORMATS),
+        ("dtype", dtypes, DTYPES),
+        ("size", [size] if size else [], get_args(Size)),
+    ]
+    for kind, given, known in filters:
+        if isinstance(given, str):
+            raise TypeError(f"give a list of {kind} names, not the string {given!r}")
+        for name in set(given) - set(known):
+            raise ValueError(f"unknown {kind} {name!r}; known: {', '.join(known)}")
+
+
+def _usable(name: str | torch.device) -> torch.device:
+    try:
+        return torch.zeros(1, device=name).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise ValueError(f"cannot use the device {name}: {error}") from None
+
+
+def _versions(subject: Subject) -> dict[str, str]:
+    versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
+    with contextlib.suppress(metadata.PackageNotFoundError):  # a plain checkout has no metadata
+        versions["moe-core"] = metadata.version("moe-core")
+    installed = dict(subject.environment.providers or ())
+    return versions | {
+        p.module: installed[p.module] for p in subject.unit.providers if p.module in installed
+    }

@@ -1,0 +1,182 @@
+"""A check, and one attempt at one of its cases."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moe_contracts import MoEImplBase, MoERejectReason, MoERunContext
+from moe_core.config import ModelConfig, QuantConfig
+from moe_core.layer import ConfigurableMoE
+from moe_core.resolution import MoEResolutionError
+
+from .case import Case
+from .catalog import DTYPES
+from .inputs import Batch, make_batch, make_routing_spec, routing_method_for
+from .oracle import Expectation
+from .ranks import RankPool
+from .subject import Subject
+from .weights import Experts, experts_for
+
+
+class Broken(Exception):
+    """The unit broke the check's rule."""
+
+
+class Refused(Exception):
+    """The unit declined the case, with a reason. That is its right."""
+
+
+class Skipped(Exception):
+    """The case could not run here, so it is no evidence."""
+
+
+def require(condition: object, complaint: str) -> None:
+    if not condition:
+        raise Broken(complaint)
+
+
+@contextlib.contextmanager
+def must_raise(
+    kinds: type[Exception] | tuple[type[Exception], ...], what: str, *words: str
+) -> Iterator[None]:
+    try:
+        yield
+    except kinds as error:
+        for word in words:
+            require(word in str(error), f"the error for {what} does not name {word}: {error}")
+    else:
+        raise Broken(f"{what} raised no error")
+
+
+def same_bits(first: Tensor, second: Tensor) -> bool:
+    if (first.shape, first.dtype) != (second.shape, second.dtype):
+        return False
+    ours, theirs = (
+        t.detach().cpu().flatten().clone(memory_format=torch.contiguous_format)
+        for t in (first, second)
+    )
+    return not first.numel() or torch.equal(ours.view(torch.uint8), theirs.view(torch.uint8))
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    rule: str
+    cases: Callable[[Subject], Iterable[Case]]
+    run: Callable[["Trial"], None]
+
+
+class Trial:
+    def __init__(self, subject: Subject, case: Case, pool: RankPool | None = None) -> None:
+        self.subject = subject
+        self.case = case
+        self.pool = pool
+        self.device = subject.device
+        self.problem = case.problem
+        self.output_dtype = DTYPES.get(case.output_dtype)
+
+    def build(
+        self, layer_class: type[ConfigurableMoE] = ConfigurableMoE, **options: Any
+    ) -> ConfigurableMoE:
+        """A layer without weights. `options` are the layer's, or else `ModelConfig`'s."""
+        case, problem = self.case, self.problem
+        arguments: dict[str, Any] = {
+            "device": self.device,
+            "activation": problem.activation,
+            "bias": case.bias,
+            "apply_router_weight_on_input": case.weight_on_input,
+            "communication_method": case.strategy or None,
+            "reduce_results": None,
+            "environment": self.subject.environment,
+        }
+        arguments |= {name: options.pop(name) for name in arguments.keys() & options.keys()}
+        config = ModelConfig(
+            moe_backend=options.pop("moe_backend", self.subject.unit.__name__),
+            quant_config=QuantConfig(
+                weight_format=problem.weight_format, activation_format=problem.activation_format
+            ),
+            moe_max_num_tokens=case.chunk or None,
+            use_low_precision_moe_combine=case.fp8_combine,
+            probe_backends=False,
+            **options,
+        )
+        routing = routing_method_for(make_routing_spec(case))
+        sizes = (case.experts, case.hidden, case.width, problem.dtype)
+        with refusals():
+            return layer_class(routing, *sizes, model_config=config, **arguments)
+
+    def load(self, layer: ConfigurableMoE, seed_offset: int = 0) -> Experts:
+        """Varied scales if the unit takes them, and plain ones otherwise."""
+        settings = (self.problem, self.case.seed + seed_offset, self.case.magnitude)
+        try:
+            layer.load_experts((experts := experts_for(*settings, "varied")).read)
+        except ValueError:
+            layer.load_experts((experts := experts_for(*settings, "plain")).read)
+        return experts
+
+    @functools.cached_property
+    def _loaded(self) -> tuple[ConfigurableMoE, Experts]:
+        layer = self.build()
+        return layer, self.load(layer)
+
+    @property
+    def layer(self) -> ConfigurableMoE:
+        return self._loaded[0]
+
+    @property
+    def experts(self) -> Experts:
+        return self._loaded[1]
+
+    @functools.cached_property
+    def batch(self) -> Batch:
+        return make_batch(self.case)
+
+    @functools.cached_property
+    def expected(self) -> Expectation:
+        return self.expect(self.batch)
+
+    def expect(self, batch: Batch, experts: Experts | None = None) -> Expectation:
+        return (experts or self.experts).oracle(
+            batch.x,
+            batch.ids,
+            batch.weights,
+            output_dtype=self.output_dtype,
+            activation_format=self.case.activation_format,
+            fp8_combine=self.case.fp8_combine,
+        )
+
+    def run(self, batch: Batch, layer: ConfigurableMoE | None = None) -> Tensor:
+        layer = self.layer if layer is None else layer
+        return layer.forward_routed(*batch.on(self.device), output_dtype=self.output_dtype)
+
+    def context(self, unit: MoEImplBase | None, batch: Batch) -> MoERunContext:
+        """What the wrapper would hand over. With no unit, the rows stay as they are."""
+        x, ids, weights = (tensor.contiguous() for tensor in batch.on(self.device))
+        rows, scales = (x, None) if unit is None else unit.quantize_input(x)
+        dtype = self.output_dtype or self.problem.dtype
+        return MoERunContext(x=rows, x_sf=scales, slot_ids=ids, weights=weights, output_dtype=dtype)
+
+    def verify(self, result: Tensor, expected: Expectation, when: str = "") -> None:
+        dtype = self.output_dtype or self.problem.dtype
+        complaint = expected.mismatch(result)
+        if result.dtype != dtype:
+            complaint = f"the result is {result.dtype}, expected {dtype}"
+        require(complaint is None, f"{when}: {complaint}" if when else str(complaint))
+
+
+@contextlib.contextmanager
+def refusals() -> Iterator[None]:
+    """Resolution's refusal is the unit's, unless asking the unit went wrong."""
+    try:
+        yield
+    except MoEResolutionError as error:
+        if error.report is None:  # such as a name that two units have
+            raise Broken(str(error)) from None
+        rejection = error.report.rejected[0]
+        is_fault = rejection.reason is MoERejectReason.PLUGIN_BROKEN
+        raise (Broken if is_fault else Refused)(rejection.detail) from None
