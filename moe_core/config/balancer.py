@@ -1,7 +1,8 @@
 """The settings of expert-parallel load balancing."""
 
+import operator
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass, field
 
 from .files import FilePath, read_yaml, validate
 from .limits import MAX_LAYERS, MAX_SLOTS, check_size
@@ -9,20 +10,63 @@ from .limits import MAX_LAYERS, MAX_SLOTS, check_size
 
 @dataclass(frozen=True)
 class MoeLoadBalancerConfig:
+    """How many slots a layer has over all ranks, and what is in them at first.
+
+    `initial_global_assignments` maps each layer's index to the expert of each slot.
+    `layer_updates_per_iter` is how many layers a `MoeLoadBalancer` may move at once; with 0 it
+    moves none unasked. `split_tokens` divides each batch among replicas by the ranks' loads.
+    """
+
     num_slots: int
-    initial_global_assignments: Mapping[int, Sequence[int]] | None = None
+    initial_global_assignments: Mapping[int, Sequence[int]] | None = field(default=None, hash=False)
     layer_updates_per_iter: int = 0
+    _: KW_ONLY
+    split_tokens: bool = False
 
     __pydantic_config__ = {"extra": "forbid"}  # noqa: RUF012
 
     def __post_init__(self) -> None:
         check_size("num_slots", self.num_slots, MAX_SLOTS)
         check_size("layer_updates_per_iter", self.layer_updates_per_iter, MAX_LAYERS, least=0)
+        if not isinstance(self.split_tokens, bool):
+            raise TypeError(f"split_tokens must be True or False, got {self.split_tokens!r}")
+        if self.initial_global_assignments is not None:
+            assignments = {
+                int(layer): checked_assignment(layer, experts, self.num_slots)
+                for layer, experts in self.initial_global_assignments.items()
+            }
+            if len(assignments) < len(self.initial_global_assignments):
+                raise ValueError("initial_global_assignments names a layer twice")
+            object.__setattr__(self, "initial_global_assignments", assignments)
 
     @classmethod
     def from_dict(cls, data: object, source: FilePath) -> "MoeLoadBalancerConfig":
+        """Read parsed YAML. `source` names it in errors."""
+        if isinstance(data, dict):
+            # Some TensorRT-LLM planners note the ranks they planned for. A Mapping decides that.
+            data = {key: value for key, value in data.items() if key != "ep_size"}
         return validate(cls, data, source)
 
     @classmethod
     def from_yaml(cls, path: FilePath) -> "MoeLoadBalancerConfig":
         return cls.from_dict(read_yaml(path), path)
+
+
+def checked_assignment(
+    layer: int, given: Sequence[int], num_slots: int, num_experts: int | None = None
+) -> list[int]:
+    """One layer's experts by slot. Without `num_experts`, the highest id is taken as the last."""
+    try:
+        experts = [operator.index(expert) for expert in given]
+    except TypeError:
+        raise ValueError(f"layer {layer}: the placement must be a list of expert ids") from None
+    if len(experts) != num_slots:
+        raise ValueError(f"layer {layer} lists {len(experts)} slots, but num_slots is {num_slots}")
+    limit = num_experts or num_slots
+    for slot, expert in enumerate(experts):
+        if not 0 <= expert < limit:
+            raise ValueError(f"layer {layer}, slot {slot}: there is no expert {expert}")
+    if absent := sorted(set(range(num_experts or max(experts))) - set(experts)):
+        names = ", ".join(map(str, absent[:8])) + (", ..." if len(absent) > 8 else "")
+        raise ValueError(f"layer {layer} has no slot for expert {names}")
+    return experts

@@ -1,16 +1,55 @@
-"""One layer's map from experts to slots."""
+"""One layer's map from experts to slots, and its count of each expert's tokens.
+
+Shapes: T tokens, K experts per token, E experts, S slots, L slots on one rank.
+"""
+
+from collections.abc import Sequence
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from moe_core.config import Mapping, MoeLoadBalancerConfig
+from moe_core.config.balancer import checked_assignment
+
+from .arrays import check_slots
+from .split import split_tokens
+
+
+def unbalanced_placement(num_experts: int, num_ranks: int) -> list[int]:
+    """Experts in order, without replicas. An empty slot holds -1.
+
+    >>> unbalanced_placement(7, 3)
+    [0, 1, 2, 3, 4, -1, 5, 6, -1]
+    """
+    width = -(-num_experts // num_ranks)
+    shares = torch.arange(num_experts, device="cpu").tensor_split(num_ranks)
+    return [e for share in shares for e in share.tolist() + [-1] * (width - len(share))]
+
+
+def initial_placement(
+    config: MoeLoadBalancerConfig | None, layer_idx: int, num_experts: int, num_ranks: int
+) -> list[int]:
+    if config is None:
+        return unbalanced_placement(num_experts, num_ranks)
+    check_slots(config.num_slots, num_experts, num_ranks)
+    assignments = config.initial_global_assignments
+    if assignments is None:
+        # Each rank's spare slots repeat the first experts of the next.
+        width = config.num_slots // num_ranks
+        firsts = (rank * num_experts // num_ranks for rank in range(num_ranks))
+        return [(first + slot) % num_experts for first in firsts for slot in range(width)]
+    if layer_idx not in assignments:
+        raise ValueError(f"initial_global_assignments has no entry for layer {layer_idx}")
+    return checked_assignment(layer_idx, assignments[layer_idx], config.num_slots, num_experts)
 
 
 class SlotTable:
-    """Slot j lives on expert-parallel rank j // L. An empty slot holds expert -1.
+    """Slot j lives on expert-parallel rank j // L.
 
-    7 experts on 3 ranks are placed as [0, 1, 2 | 3, 4, -1 | 5, 6, -1].
+    The tensors are only ever written in place, so a captured graph sees each new placement. Those
+    indexed by expert have E + 1 entries: entry 0 is for the id -1, and entry e + 1 for expert e.
     """
 
     def __init__(
@@ -22,15 +61,17 @@ class SlotTable:
         device: torch.device,
         group: ProcessGroup | None,
     ) -> None:
-        if config is not None:
-            raise ValueError("moe_load_balancer is not supported")
-        ranks = mapping.moe_ep_size
-        self.num_local_slots = -(-num_experts // ranks)
+        self._num_experts, self._num_ranks = num_experts, mapping.moe_ep_size
+        self.placement = initial_placement(config, layer_idx, num_experts, self._num_ranks)
+        self.num_local_slots = len(self.placement) // self._num_ranks
         self.slot_start = mapping.moe_ep_rank * self.num_local_slots
-        self.placement: list[int] = []
-        for share in torch.arange(num_experts, device="cpu").tensor_split(ranks):
-            self.placement += share.tolist() + [-1] * (self.num_local_slots - len(share))
-        self.is_identity = len(self.placement) == num_experts
+        self.counting = config is not None
+        self._is_identity = config is None and len(self.placement) == num_experts
+        self._has_replicas = config is not None and config.num_slots > num_experts
+        self.syncs_host = bool(config and config.split_tokens and self._has_replicas)
+        # Ranks that see the same tokens must pick the same replicas, so only others take turns.
+        self._dp_group = group if mapping.dp_size > 1 else None
+        self._dp_rank = mapping.tp_rank if mapping.dp_size > 1 else 0
         self.to(device)
 
     @property
@@ -38,9 +79,72 @@ class SlotTable:
         return self.placement[self.slot_start : self.slot_start + self.num_local_slots]
 
     def to(self, device: torch.device) -> None:
-        slots = [slot for slot, expert in enumerate(self.placement) if expert >= 0]
-        self._slot_of_expert = torch.tensor([*slots, -1], dtype=torch.int32, device=device)
+        """Make the tensors afresh on `device`. Counts not yet taken are dropped."""
+        with torch.inference_mode(False):
+            self._slots, self._first, self._replicas = (t.to(device) for t in self._tables())
+            self._counts = torch.zeros(self._num_experts + 1, dtype=torch.int64, device=device)
+            self._one = torch.ones(1, dtype=torch.int64, device=device)
+
+    def place(self, placement: Sequence[int]) -> None:
+        """Switch to a checked placement, whose weights are in their slots."""
+        self.placement = list(placement)
+        for own, new in zip(
+            (self._slots, self._first, self._replicas), self._tables(), strict=True
+        ):
+            own.copy_(new)
+
+    def take_counts(self) -> Tensor:
+        """Each expert's tokens since the last call, int64 [E], on the layer's device."""
+        counts = self._counts[1:].clone()
+        self._counts.zero_()
+        return counts
 
     def to_slots(self, expert_ids: Tensor) -> Tensor:
-        """int32 ids in [-1, E) to global slots; -1 stays -1."""
-        return expert_ids if self.is_identity else self._slot_of_expert[expert_ids]
+        """Count int32 [T, K] ids in [-1, E), and turn them into global slots; -1 stays -1."""
+        if self._is_identity and not self.counting:
+            return expert_ids
+        entries = expert_ids.view(-1) + 1
+        if self.counting:
+            self._counts.index_add_(0, entries, self._one.expand_as(entries))
+        if self._is_identity:
+            return expert_ids
+        if not self._has_replicas:
+            return self._slots.index_select(0, entries).view_as(expert_ids)
+        entries, order = entries.sort(stable=True)
+        slots = self._split_by_load(entries) if self.syncs_host else self._take_turns(entries)
+        return torch.empty_like(slots).index_copy_(0, order, slots).view_as(expert_ids)
+
+    def _take_turns(self, entries: Tensor) -> Tensor:
+        """Slots for sorted entries: an expert's replicas get equal shares, to within one token."""
+        start = self._dp_rank
+        turn = torch.arange(start, start + len(entries), dtype=torch.int32, device=entries.device)
+        replica = turn % self._replicas.index_select(0, entries)
+        return self._slots.index_select(0, self._first.index_select(0, entries) + replica)
+
+    def _split_by_load(self, entries: Tensor) -> Tensor:
+        """Slots for sorted entries: this rank's part of what `split_tokens` gives for all."""
+        own = entries.bincount(minlength=self._num_experts + 1)
+        by_rank = own.new_empty(self._dp_group.size() if self._dp_group else 1, len(own))
+        if self._dp_group:
+            dist.all_gather(list(by_rank), own, group=self._dp_group)
+        else:
+            by_rank[0] = own
+        by_rank, slots = by_rank.cpu(), self._slots.cpu()
+        totals = by_rank.sum(dim=0)
+        quotas = split_tokens(totals[1:], self.placement, self._num_ranks)
+        quotas = torch.cat([totals[:1], quotas[slots[1:]]])
+        # Line up all ranks' tokens by expert and then by rank. Each slot takes the next stretch.
+        own_start = totals.cumsum(0) - by_rank[self._dp_rank :].sum(dim=0)
+        stretch = torch.stack([own_start, own_start + by_rank[self._dp_rank]])
+        start, stop = stretch.repeat_interleave(self._replicas.cpu(), dim=1)
+        ends = quotas.cumsum(0)
+        shares = (ends.minimum(stop) - (ends - quotas).maximum(start)).clamp(min=0)
+        return slots.repeat_interleave(shares).to(entries.device)
+
+    def _tables(self) -> tuple[Tensor, Tensor, Tensor]:
+        """-1 and then the slots, grouped by expert; where each group starts; and its length."""
+        experts = torch.tensor(self.placement, device="cpu")
+        slots = experts.argsort(stable=True)[self.placement.count(-1) :]
+        replicas = torch.cat([slots.new_ones(1), experts[slots].bincount()])
+        slots = torch.cat([slots.new_full((1,), -1), slots])
+        return slots.int(), (replicas.cumsum(0) - replicas).int(), replicas.int()
