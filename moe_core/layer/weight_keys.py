@@ -1,23 +1,33 @@
 """The key forms that `load_weights` takes, read as canonical tensors of one expert at a time."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 
+import torch
 from torch import Tensor
 
-from moe_contracts import MoEProblem
+from moe_contracts import IntFormat, MoEProblem, UnquantizedFormat
+from moe_core.dialects.encoding import Encoding
+from moe_core.dialects.experts import FusedLayout, StoredExperts
+from moe_core.dialects.floats import FloatCodes
+from moe_core.dialects.integers import SignedBytes, SignedColumnPairs, SignedRowPairs
+from moe_core.dialects.stored import StoredTensor, in_memory
 
 # A global expert id -> its tensors under keys such as "w1.weight"
 ExpertReader = Callable[[int], Mapping[str, Tensor]]
 
 _PER_EXPERT_KEY = re.compile(r"(0|[1-9][0-9]{0,9})\.(.+)")
+_DIALECT_SUFFIXES = ("weight", "weight_scale", "weight_scale_inv", "input_scale")
 
 
 def expert_reader(problem: MoEProblem, weights: Mapping[str, Tensor]) -> ExpertReader:
     """Raises for any key that nothing would consume. The caller checks what an expert holds."""
-    if "gate_up_proj" in weights or "down_proj" in weights:
-        return _fused_reader(problem, weights)
     known = problem.canonical_specs(problem.intermediate_size)
+    is_fused = "gate_up_proj" in weights or "down_proj" in weights
+    if problem.weight_format != UnquantizedFormat() and (is_fused or _is_dialect(known, weights)):
+        return _dialect_reader(problem, weights)
+    if is_fused:
+        return _fused_reader(problem, weights)
     experts: dict[int, dict[str, Tensor]] = {}
     for key, tensor in weights.items():
         match = _PER_EXPERT_KEY.fullmatch(str(key))
@@ -34,6 +44,54 @@ def expert_reader(problem: MoEProblem, weights: Mapping[str, Tensor]) -> ExpertR
             f"for experts 0 to {problem.num_experts - 1}"
         )
     return lambda expert: experts.get(expert, {})
+
+
+def _is_dialect(known: Collection[str], weights: Mapping[str, Tensor]) -> bool:
+    """Whether some key is one that TensorRT-LLM has, and the canonical format has not."""
+    foreign = {f"w2.{suffix}" for suffix in _DIALECT_SUFFIXES}.difference(known)
+    return any(str(key).partition(".")[2] in foreign for key in weights)
+
+
+def _dialect_reader(problem: MoEProblem, weights: Mapping[str, Tensor]) -> ExpertReader:
+    """TensorRT-LLM's quantized keys, per expert or fused."""
+    stored = {}
+    for key, value in weights.items():
+        tensor = _stacked(key, value)
+        if tensor.is_meta:
+            raise ValueError(f"{key} is a meta tensor, which holds no values")
+        if tensor.numel() or ".w3." not in str(key):
+            stored[str(key)] = in_memory(str(key), tensor)
+    weight_format, layout = problem.weight_format, FusedLayout(transposed=True)
+
+    def encoding_of(module: str, tensors: Mapping[str, StoredTensor], is_stack: bool) -> Encoding:
+        if not isinstance(weight_format, IntFormat):
+            return FloatCodes(weight_format=weight_format)
+        if weight_format.bits == 8:
+            return SignedBytes(weight_format=weight_format)
+        is_custom = "weight_scale_inv" in tensors  # W4A8_CUSTOM packs along the other axis
+        return (SignedColumnPairs if is_custom else SignedRowPairs)(weight_format=weight_format)
+
+    if isinstance(weight_format, IntFormat):
+        scaled = next((key for key in stored if key.endswith("pre_quant_scale")), None)
+        if scaled and not weight_format.has_pre_quant_scale:
+            raise ValueError(
+                f"unexpected tensor {scaled}: it needs QuantConfig(pre_quant_scale=True)"
+            )
+        if not scaled and weight_format.has_pre_quant_scale:
+            raise ValueError("missing tensor pre_quant_scale, which the QuantConfig asks for")
+    experts = StoredExperts(stored, problem, layout, encoding_of, "the weights")
+    return lambda expert: experts.read(expert, weight_format)
+
+
+def _stacked(key: str, value: object) -> Tensor:
+    """A fused value may be a list with one tensor for each expert."""
+    if isinstance(value, Tensor):
+        return value
+    if not isinstance(value, list | tuple) or not all(isinstance(one, Tensor) for one in value):
+        raise TypeError(f"{key} must be a tensor, got {type(value).__name__}")
+    if len({(one.shape, one.dtype) for one in value}) != 1:
+        raise ValueError(f"the tensors in {key} must have one shape and one dtype")
+    return torch.stack(value)
 
 
 def _fused_reader(problem: MoEProblem, weights: Mapping[str, Tensor]) -> ExpertReader:

@@ -1,0 +1,141 @@
+"""A whole MoE block: router, routed experts and shared expert."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from moe_contracts import Activation
+from moe_core.layer import ConfigurableMoE
+
+
+class Router(nn.Module):
+    """fp32 logits, whatever the dtype of the tokens.
+
+    With `input_scale`, tokens are first normalized to unit RMS and multiplied by it.
+    """
+
+    def __init__(
+        self,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        *,
+        softcap: float = 0.0,
+        input_scale: Tensor | None = None,
+        norm_epsilon: float = 0.0,
+    ) -> None:
+        super().__init__()
+        self.weight: Tensor
+        self.bias: Tensor | None
+        self.input_scale: Tensor | None
+        for name, tensor in (("weight", weight), ("bias", bias), ("input_scale", input_scale)):
+            self.register_buffer(name, None if tensor is None else tensor.float().clone())
+        self.softcap = softcap
+        self.norm_epsilon = norm_epsilon
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x.float()
+        if self.input_scale is not None:
+            x = F.rms_norm(x, x.shape[-1:], self.input_scale, self.norm_epsilon)
+        logits = F.linear(x, self.weight, self.bias)
+        return self.softcap * torch.tanh(logits / self.softcap) if self.softcap > 0 else logits
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        # It follows the block to another device, but `.half()` must not round it.
+        super()._apply(lambda tensor: tensor.to(fn(tensor.new_empty(0)).device), recurse)
+        return self
+
+
+class SharedExpert(nn.Module):
+    """`w1` is the gate, `w3` up and `w2` down. The sigmoid of `gate` weighs the output."""
+
+    def __init__(
+        self,
+        w1: nn.Linear,
+        w3: nn.Linear | None,
+        w2: nn.Linear,
+        activation: Activation,
+        gate: nn.Linear | None,
+    ) -> None:
+        super().__init__()
+        self.w1, self.w3, self.w2, self.gate = w1, w3, w2, gate
+        self.activation = activation
+
+    def forward(self, x: Tensor) -> Tensor:
+        up = None if self.w3 is None else self.w3(x)
+        y: Tensor = self.w2(self.activation.apply(self.w1(x), up))
+        return y if self.gate is None else y * torch.sigmoid(self.gate(x))
+
+
+class MoEBlock(nn.Module):
+    """after_experts(experts(before_experts(x), router(x))) + shared_expert(x)
+
+    Only `experts` is divided among ranks. It returns whole sums, so each rank adds the shared
+    expert to the tokens that it holds, and no sum over ranks can count that twice.
+    """
+
+    def __init__(
+        self,
+        router: Router,
+        experts: ConfigurableMoE,
+        shared_expert: nn.Module | None = None,
+        before_experts: nn.Module | None = None,
+        after_experts: nn.Module | None = None,
+    ) -> None:
+        super().__init__()
+        self.router = router
+        self.before_experts = before_experts
+        self.experts = experts
+        self.after_experts = after_experts
+        self.shared_expert = shared_expert
+
+    def forward(
+        self,
+        x: Tensor,
+        input_ids: Tensor | None = None,
+        *,
+        all_rank_num_tokens: Sequence[int] | None = None,
+        use_dp_padding: bool = False,
+    ) -> Tensor:
+        def routed() -> Tensor:
+            y: Tensor = self.experts(
+                x if self.before_experts is None else self.before_experts(x),
+                self.router(x),
+                input_ids=input_ids,
+                all_rank_num_tokens=all_rank_num_tokens,
+                use_dp_padding=use_dp_padding,
+            )
+            return y if self.after_experts is None else self.after_experts(y)
+
+        if self.shared_expert is None:
+            return routed()
+        real = x
+        if use_dp_padding and all_rank_num_tokens is not None:
+            # The routed experts leave the padding rows out of their result.
+            mapping = self.experts.model_config.mapping
+            count = all_rank_num_tokens[mapping.tp_rank if mapping.dp_size > 1 else 0]
+            real = x if count == max(all_rank_num_tokens) else x.flatten(0, -2)[:count]
+        if not x.is_cuda or torch.compiler.is_compiling():
+            y = routed()
+            shared: Tensor = self.shared_expert(real)
+            return y + shared
+        main, side = torch.cuda.current_stream(x.device), _side_stream(x.device)
+        # Each stream waits for the other, so neither reuses memory that the other still reads.
+        side.wait_stream(main)
+        try:
+            with torch.cuda.stream(side):
+                shared = self.shared_expert(real)
+            y = routed()
+        finally:
+            main.wait_stream(side)
+        shared.record_stream(main)
+        return y + shared
+
+
+@functools.cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    """Kept outside the block, which could not be copied with a stream in it."""
+    return torch.cuda.Stream(device)

@@ -1,0 +1,165 @@
+"""What a model's config alone says about its MoE layers."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from moe_contracts import MoEProblem
+from moe_core.config.limits import MAX_EXPERTS, MAX_LAYERS, MAX_WIDTH
+from moe_core.dialects.methods import read_scheme
+from moe_core.dialects.scheme import QuantScheme
+from moe_core.dialects.settings import Settings
+from moe_core.routing import BaseMoeRoutingMethod
+
+from .families import get_family
+from .family import LayerInfo, MoEFamily, TensorReader
+from .files import ModelFiles, ModelName, read_settings
+
+_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+_DTYPE_KEYS = ("dtype", "torch_dtype")
+
+
+def _zeros(names: tuple[str, ...], shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    return torch.zeros(shape, dtype=dtype)
+
+
+class ModelDescription:
+    """`layer_indices` are the MoE layers. Methods that take one of them default to the first."""
+
+    def __init__(self, config: Settings, scheme: QuantScheme) -> None:
+        text = config.section("text_config") if config.has("text_config") else config
+        self.model_type = text.text("model_type", config.values.get("model_type"))
+        self.family = _family(self.model_type, text)
+        given = {key: value for key, value in text.values.items() if value is not None}
+        self.config = replace(text, values={**self.family.defaults, **given})
+        self.scheme = scheme
+        self.dtype = _dtype(config) or _dtype(text)  # None if the config does not say
+        if self.config.integer("num_hidden_layers", 1) > MAX_LAYERS:
+            raise text.error(f"num_hidden_layers is over the limit of {MAX_LAYERS}")
+        has_experts = any(
+            self.config.values.get(key) != 0 for key in given.keys() & self.family.num_experts
+        )
+        is_moe = self.family.moe_layers(self.config)
+        self.num_layers = len(is_moe)
+        self.layer_indices = tuple(i for i, flag in enumerate(is_moe) if flag)
+        if self.layer_indices and not has_experts:
+            self.config.integer(self.family.num_experts, least=0)
+        if not (self.layer_indices and has_experts):
+            raise text.error(f"this {self.model_type} model has no experts")
+
+    def problem(self, layer_idx: int | None = None, dtype: torch.dtype | None = None) -> MoEProblem:
+        """The routed experts. The dtype of integer formats' scales is the dialect's usual one."""
+        layer_idx, family = self.check_layer(layer_idx), self.family
+        width = family.latent_size if self.config.has(family.latent_size) else ("hidden_size",)
+        problem = MoEProblem(
+            num_experts=self._size(family.num_experts, layer_idx, MAX_EXPERTS),
+            top_k=self._size(family.top_k, layer_idx, MAX_EXPERTS),
+            hidden_size=self._size(width, layer_idx, MAX_WIDTH),
+            intermediate_size=self._size(family.intermediate_size, layer_idx, MAX_WIDTH),
+            dtype=dtype or self.dtype or torch.bfloat16,
+            activation=family.activation(self.config),
+            bias=family.experts_have_bias,
+            apply_router_weight_on_input=family.apply_router_weight_on_input,
+        )
+        rule = self.scheme.rule_for(self.spellings(layer_idx, "experts.0.down_proj"))
+        if rule is None:
+            return problem
+        weight_format = rule.encoding.weight_format
+        return replace(
+            problem, weight_format=weight_format, activation_format=rule.activation_format
+        )
+
+    def routing_method(
+        self, layer_idx: int | None = None, tensor: TensorReader = _zeros
+    ) -> BaseMoeRoutingMethod:
+        """Without `tensor` to read them, its selection bias and other tensors are zeros."""
+        layer_idx = self.check_layer(layer_idx)
+        problem = self.problem(layer_idx)
+        method = self.family.routing(
+            LayerInfo(
+                config=self.config,
+                layer_idx=layer_idx,
+                num_experts=problem.num_experts,
+                top_k=problem.top_k,
+                tensor=tensor,
+            )
+        )
+        try:
+            method.check_num_experts(problem.num_experts)
+        except ValueError as error:
+            raise self.config.error(str(error)) from None
+        return method
+
+    def check_layer(self, layer_idx: int | None) -> int:
+        if layer_idx is None:
+            return self.layer_indices[0]
+        if layer_idx not in self.layer_indices:
+            raise self.config.error(
+                f"layer {layer_idx!r} is no MoE layer; those are {list(self.layer_indices)}"
+            )
+        return int(layer_idx)
+
+    def spellings(self, layer_idx: int, module: str) -> list[str]:
+        """The names that a quantization config may use for a module of a block."""
+        in_memory = module
+        for short, long in (("w1", "gate_proj"), ("w3", "up_proj"), ("w2", "down_proj")):
+            in_memory = in_memory.replace(f".{short}", f".{long}")
+        blocks = [f"{block}." for block in self.family.block] or [""]
+        return [
+            f"{prefix}layers.{layer_idx}.{block}{name}"
+            for prefix in ("model.", "model.language_model.", "language_model.model.")
+            for block in blocks
+            for name in {module, in_memory}
+        ]
+
+    def _size(self, keys: tuple[str, ...], layer_idx: int, limit: int) -> int:
+        config = self.config
+        for key in keys:
+            if isinstance(per_layer := config.values.get(key), list):
+                own = per_layer[layer_idx] if layer_idx < len(per_layer) else None
+                config = replace(config, values={key: own})
+        if (size := config.integer(keys)) > limit:
+            raise config.error(f"{keys[0]} = {size} is over the limit of {limit}")
+        return size
+
+
+def describe_model(model: ModelName) -> ModelDescription:
+    """Describe a hub name, a folder or a config.json. No weights are fetched or read."""
+    return describe_files(ModelFiles(model))
+
+
+def describe_files(files: ModelFiles) -> ModelDescription:
+    config = read_settings(files.config_path)
+    if not config.has("model_type") and config.has("experts_per_token"):
+        # OpenAI's own release of gpt-oss names neither its type nor its format.
+        implied = {"model_type": "gpt_oss", "quantization_config": {"quant_method": "mxfp4"}}
+        config = replace(config, values={**implied, **config.values})
+    quantization = quantization_settings(config)
+    if not quantization.values and (path := files.find("hf_quant_config.json")):
+        quantization = read_settings(path).section("quantization")
+    return ModelDescription(config, read_scheme(quantization))
+
+
+def quantization_settings(config: Settings) -> Settings:
+    owner = config if config.has("quantization_config") else config.section("text_config")
+    if not owner.has("quantization_config"):
+        return replace(config, values={})
+    section = owner.section("quantization_config")
+    # DeepSeek-V4 says beside this section, not in it, that its experts have four bits.
+    return replace(
+        section, values={"expert_dtype": owner.values.get("expert_dtype"), **section.values}
+    )
+
+
+def _family(model_type: str, config: Settings) -> MoEFamily:
+    try:
+        return get_family(model_type)
+    except ValueError as error:
+        if any(("expert" in key or "moe" in key) and value for key, value in config.values.items()):
+            raise config.error(str(error)) from None
+        raise config.error(f"this {model_type} model has no experts") from None
+
+
+def _dtype(config: Settings) -> torch.dtype | None:
+    return next((config.choice(key, _DTYPES) for key in _DTYPE_KEYS if config.has(key)), None)

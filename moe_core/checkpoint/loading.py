@@ -1,0 +1,121 @@
+"""Builds a block from a checkpoint."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from moe_core.comm.ranks import Ranks
+from moe_core.config import ModelConfig
+
+from .block import MoEBlock, Router, SharedExpert
+from .dense import WideningLinear
+from .files import ModelName
+from .stored_layer import StoredLayer, open_layer
+
+
+def load_moe_block(
+    model: ModelName,
+    layer_idx: int,
+    dtype: torch.dtype | None = None,
+    device: torch.device | str | None = None,
+    model_config: ModelConfig | None = None,
+) -> MoEBlock:
+    """Read one MoE block of a hub model or a folder, and nothing else of it.
+
+    `dtype` defaults to the checkpoint's. Quantized experts stay packed. If `model_config` names a
+    weight format, unquantized experts are rounded to it.
+    """
+    model_config = model_config or ModelConfig()
+    with Ranks(model_config.mapping).together("reading the checkpoint"):
+        layer = open_layer(model, layer_idx, dtype)
+        router, shared_expert = _router(layer), _shared_expert(layer)
+        before_experts, after_experts = _around_experts(layer)
+        layer.check_all_read()
+    experts = layer.create_experts(device, model_config)
+    for module in (router, shared_expert, before_experts, after_experts):
+        if module is not None:
+            module.to(experts.device).requires_grad_(False)
+    return MoEBlock(router, experts, shared_expert, before_experts, after_experts).eval()
+
+
+def _router(layer: StoredLayer) -> Router:
+    config, family = layer.description.config, layer.description.family
+    hidden_size, input_scale = config.integer("hidden_size"), None
+    if family.has_branch_norms:
+        scale = layer.tensor(("router.scale",), (hidden_size,), torch.float32)
+        input_scale = scale * hidden_size**-0.5
+    weight, bias = layer.matrix(
+        family.router, layer.problem.num_experts, hidden_size, bias=family.router_has_bias
+    )
+    return Router(
+        weight,
+        bias,
+        softcap=config.number(family.router_softcap, 0.0) if family.router_softcap else 0.0,
+        input_scale=input_scale,
+        norm_epsilon=config.number("rms_norm_eps", 1e-6),
+    )
+
+
+def _shared_expert(layer: StoredLayer) -> nn.Module | None:
+    config, family = layer.description.config, layer.description.family
+    hidden_size, width = config.integer("hidden_size"), family.shared_width(config)
+    gate = _linear(layer, family.shared_gate, 1, hidden_size) if family.shared_gate else None
+    if not width:
+        return None
+
+    def names(*projections: str) -> list[str]:
+        return [f"{owner}.{name}" for owner in family.shared_expert for name in projections]
+
+    activation, w3 = layer.problem.activation, None
+    if any(map(layer.has_module, names("input_linear"))):
+        both, _ = layer.matrix(names("input_linear"), 2 * width, hidden_size, bias=False)
+        w1, w3 = (_module(half, None, layer.problem.dtype) for half in both.chunk(2))
+    elif activation.is_gated:
+        w1 = _linear(layer, names("gate_proj", "w1"), width, hidden_size)
+        w3 = _linear(layer, names("up_proj", "w3"), width, hidden_size)
+    else:
+        w1 = _linear(layer, names("up_proj", "w1"), width, hidden_size)
+    w2 = _linear(layer, names("down_proj", "w2", "output_linear"), hidden_size, width)
+    expert = SharedExpert(w1, w3, w2, activation, gate)
+    if not family.has_branch_norms:
+        return expert
+    return nn.Sequential(
+        _norm(layer, "pre_feedforward_layernorm"),
+        expert,
+        _norm(layer, "post_feedforward_layernorm_1"),
+    )
+
+
+def _around_experts(layer: StoredLayer) -> tuple[nn.Module | None, nn.Module | None]:
+    config, family = layer.description.config, layer.description.family
+    if family.has_branch_norms:
+        before = _norm(layer, "pre_feedforward_layernorm_2")
+        return before, _norm(layer, "post_feedforward_layernorm_2")
+    if config.has(family.latent_size):
+        hidden_size, latent_size = config.integer("hidden_size"), layer.problem.hidden_size
+        before = _linear(layer, ["fc1_latent_proj"], latent_size, hidden_size)
+        return before, _linear(layer, ["fc2_latent_proj"], hidden_size, latent_size)
+    return None, None
+
+
+def _linear(layer: StoredLayer, names: Sequence[str], n: int, k: int) -> nn.Linear:
+    config, family = layer.description.config, layer.description.family
+    has_bias = any(config.flag(key, False) for key in family.dense_bias)
+    return _module(*layer.matrix(names, n, k, bias=has_bias), layer.problem.dtype)
+
+
+def _module(weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> nn.Linear:
+    linear = WideningLinear(weight.shape[1], weight.shape[0], bias=False, device="meta")
+    linear.weight = nn.Parameter(weight.to(dtype, copy=True))
+    if bias is not None:
+        linear.bias = nn.Parameter(bias.to(dtype, copy=True))
+    return linear
+
+
+def _norm(layer: StoredLayer, name: str) -> nn.Module:
+    config = layer.description.config
+    shape = (config.integer("hidden_size"),)
+    norm = nn.RMSNorm(shape, config.number("rms_norm_eps", 1e-6), device="meta")
+    norm.weight = nn.Parameter(layer.tensor((f"{name}.weight",), shape, layer.problem.dtype))
+    return norm

@@ -1,0 +1,232 @@
+"""One MoE block of a checkpoint, checked against its config and ready to be read."""
+
+import re
+import warnings
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from moe_contracts import ActivationFormat, UnquantizedFormat, WeightFormat
+from moe_core.config import ModelConfig, QuantConfig
+from moe_core.dialects.encoding import PLAIN, Encoding, squeezed
+from moe_core.dialects.experts import StoredExperts
+from moe_core.dialects.stored import StoredTensor
+from moe_core.factory import create_moe
+from moe_core.layer import ConfigurableMoE
+
+from .description import ModelDescription, describe_files
+from .files import CheckpointTensors, ModelFiles, ModelName
+
+# The text model's layers, but not those of a vision tower or of a draft head.
+LAYER_KEY = re.compile(r"(?:(?:model|language_model|backbone)\.)*(?:layers|block)\.(\d+)\.(.+)")
+_EXPERT_PREFIXES = ("experts.", "input_linear.", "output_linear.", "mlp1_", "mlp2_")
+
+
+class Checkpoint:
+    """A model's tensors, in files or in memory, sorted into MoE blocks."""
+
+    def __init__(
+        self, description: ModelDescription, tensors: Mapping[str, StoredTensor], where: str
+    ) -> None:
+        self.description, self.tensors, self.where = description, tensors, where
+        # layer -> a tensor's name within the block -> its key
+        self.block_keys: dict[int, dict[str, str]] = defaultdict(dict)
+        family = description.family
+        for key in tensors:
+            if not (match := LAYER_KEY.fullmatch(key)):
+                continue
+            module, _, inner = match[2].partition(".")
+            if module in family.block or module in family.beside_block:
+                name = inner if module in family.block else match[2]
+                if (first := self.block_keys[int(match[1])].setdefault(name, key)) != key:
+                    raise ValueError(f"{where} holds one tensor twice: {first} and {key}")
+
+    @classmethod
+    def open(cls, files: ModelFiles) -> "Checkpoint":
+        return cls(describe_files(files), CheckpointTensors(files), str(files.folder))
+
+    def expert_keys(self, layer_idx: int) -> dict[str, str]:
+        keys = self.block_keys.get(layer_idx, {})
+        return {name: key for name, key in keys.items() if name.startswith(_EXPERT_PREFIXES)}
+
+    def default_dtype(self, layer_idx: int) -> torch.dtype:
+        """The config's, or else the narrowest that this block has."""
+        if self.description.dtype is not None:
+            return self.description.dtype
+        dtypes = {self.tensors[key].dtype for key in self.block_keys[layer_idx].values()}
+        return next((d for d in (torch.bfloat16, torch.float16) if d in dtypes), torch.float32)
+
+    def has_quantized_tensors(self) -> bool:
+        marks = ("_scale", "_scale_inv", "scales", "weight_packed", "qweight", ".w1.scale")
+        return any(key.endswith(marks) and "per_expert" not in key for key in self.tensors)
+
+
+class StoredLayer:
+    """`problem` and `routing_method` describe the routed experts as they are stored."""
+
+    def __init__(
+        self, checkpoint: Checkpoint, layer_idx: int, dtype: torch.dtype | None = None
+    ) -> None:
+        self.description = description = checkpoint.description
+        self.layer_idx = layer_idx = description.check_layer(layer_idx)
+        self._checkpoint = checkpoint
+        self._where = f"{checkpoint.where}, layer {layer_idx}"
+        self._unread = dict(checkpoint.block_keys[layer_idx])
+        self._activation_formats: set[ActivationFormat | None] = set()
+        problem = description.problem(layer_idx, dtype or checkpoint.default_dtype(layer_idx))
+        self.routing_method = description.routing_method(layer_idx, self.tensor)
+
+        names = [name for name in checkpoint.expert_keys(layer_idx) if name in self._unread]
+        self.expert_keys = frozenset(self._unread[name] for name in names)
+        self._block_prefix = self._unread[names[0]].removesuffix(names[0]) if names else ""
+        self._experts = StoredExperts(
+            {name: self._take(name) for name in names},
+            problem,
+            description.family.fused_layout,
+            self._expert_encoding,
+            self._where,
+        )
+        self._experts.check_complete()
+        activations = self._activation_formats
+        self.problem = replace(
+            problem,
+            weight_format=self._experts.weight_format or self._mixed_formats(),
+            activation_format=activations.pop() if len(activations) == 1 else None,
+        )
+
+    def read_expert(
+        self, expert: int, weight_format: WeightFormat | None = None
+    ) -> dict[str, Tensor]:
+        """One expert's canonical tensors, rounded to `weight_format` if that is given."""
+        problem = replace(self.problem, weight_format=self._target(weight_format))
+        tensors = self._experts.read(expert, problem.weight_format)
+        specs = problem.canonical_specs(problem.intermediate_size)
+        absent = torch.zeros(())  # only input_scale may be, and 0 says that there is none
+        return {key: tensors.get(key, absent).to(spec.dtype) for key, spec in specs.items()}
+
+    def create_experts(
+        self, device: torch.device | str | None, model_config: ModelConfig
+    ) -> ConfigurableMoE:
+        """The routed experts, loaded. A weight format in `model_config` rounds them."""
+        problem = self.problem
+        wanted, activations = (model_config.quant_config or QuantConfig()).formats()
+        weight_format = self._target(None if wanted == UnquantizedFormat() else wanted)
+        moe = create_moe(
+            self.routing_method,
+            num_experts=problem.num_experts,
+            hidden_size=problem.hidden_size,
+            intermediate_size=problem.intermediate_size,
+            dtype=problem.dtype,
+            device=device,
+            model_config=model_config,
+            activation=problem.activation,
+            bias=problem.bias,
+            layer_idx=self.layer_idx,
+            apply_router_weight_on_input=problem.apply_router_weight_on_input,
+            override_quant_config=QuantConfig(
+                weight_format=weight_format,
+                activation_format=activations or problem.activation_format,
+            ),
+            reduce_results=True,
+        )
+        moe.load_experts(lambda expert: self._experts.read(expert, weight_format))
+        return moe
+
+    def tensor(self, names: tuple[str, ...], shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """A copy of the block's tensor that has one of these names."""
+        name = next((name for name in names if name in self._unread), None)
+        if name is None:
+            raise ValueError(f"{self._where}: {names[0]} is missing")
+        stored = self._take(name)
+        is_same_kind = stored.dtype.is_floating_point == dtype.is_floating_point
+        if squeezed(stored.shape) != squeezed(shape) or not is_same_kind:
+            raise ValueError(
+                f"{stored.origin} is {stored.dtype} {list(stored.shape)}, "
+                f"but the config asks for {dtype} {list(shape)}"
+            )
+        return stored.read().to(dtype, copy=True).reshape(shape)
+
+    def matrix(
+        self, modules: Iterable[str], n: int, k: int, *, bias: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        """The fp32 weight and bias of the block's linear layer that has one of these names."""
+        modules = list(modules)
+        for module in modules:
+            names = [name for name in self._unread if name.rpartition(".")[0] == module]
+            if not names:
+                continue
+            on_disk = self._unread[names[0]].rpartition(".")[0]
+            stored = {name.rpartition(".")[2]: self._take(name) for name in names}
+            spellings = [on_disk, *self.description.spellings(self.layer_idx, module)]
+            rule = self.description.scheme.rule_for_stored(spellings, stored)
+            matrix = rule.encoding.bind(stored, n, k)
+            tensors = matrix.read()
+            if bias and "bias" not in tensors:
+                raise ValueError(f"{matrix.origin}: its module is missing bias")
+            if not bias and "bias" in tensors and tensors["bias"].any():
+                raise ValueError(f"{stored['bias'].origin} is unexpected: the config has no bias")
+            weight = matrix.weight_format.dequantize(tensors)
+            return weight, tensors["bias"].float() if bias else None
+        raise ValueError(f"{self._where}: {modules[0]}.weight is missing")
+
+    def has_module(self, module: str) -> bool:
+        return any(name.startswith(f"{module}.") for name in self._unread)
+
+    def check_all_read(self) -> None:
+        for name in list(self._unread):
+            # A shared expert of width 0 is saved as empty tensors.
+            if 0 not in (stored := self._take(name)).shape:
+                raise ValueError(
+                    f"{stored.origin} is unexpected: "
+                    f"a {self.description.model_type} block has no use for it"
+                )
+
+    def _take(self, name: str) -> StoredTensor:
+        return self._checkpoint.tensors[self._unread.pop(name)]
+
+    def _target(self, wanted: WeightFormat | None) -> WeightFormat:
+        stored = self.problem.weight_format
+        if wanted in (None, stored):
+            return stored
+        if wanted is None or self._experts.formats != {UnquantizedFormat()}:
+            raise ValueError(
+                f"{self._where}: the experts are quantized already, as {stored}, "
+                f"and would lose more if they were rounded again to {wanted}"
+            )
+        return wanted
+
+    def _expert_encoding(
+        self, module: str, stored: Mapping[str, StoredTensor], is_stacked: bool
+    ) -> Encoding:
+        scheme = self.description.scheme
+        if not scheme.rules:
+            return scheme.rule_for_stored((), stored).encoding
+        names = [self._block_prefix + module, *self.description.spellings(self.layer_idx, module)]
+        rule = scheme.rule_for_stored(names, stored)
+        self._activation_formats.add(rule.activation_format)
+        if rule.encoding == PLAIN and (claim := scheme.rule_for(names)):
+            # Quantizers pass over experts that are no linear layers, and need not say so.
+            may_be_skipped = is_stacked or not claim.is_binding
+            if not (may_be_skipped and self._checkpoint.has_quantized_tensors()):
+                raise ValueError(
+                    f"{next(iter(stored.values())).origin} is not quantized, "
+                    f"but {scheme.origin} says {claim.encoding.weight_format.name}"
+                )
+        return rule.encoding
+
+    def _mixed_formats(self) -> WeightFormat:
+        names = sorted({weight_format.name for weight_format in self._experts.formats})
+        warnings.warn(
+            f"{self._where}: the experts mix {' and '.join(names)}. A layer has one format, "
+            "so these are dequantized",
+            stacklevel=2,
+        )
+        return UnquantizedFormat()
+
+
+def open_layer(model: ModelName, layer_idx: int, dtype: torch.dtype | None = None) -> StoredLayer:
+    """One layer's experts as they are stored, without building a layer from them."""
+    return StoredLayer(Checkpoint.open(ModelFiles(model)), layer_idx, dtype)

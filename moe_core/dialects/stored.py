@@ -1,0 +1,46 @@
+"""Tensors that are known by shape and dtype, and read only when they are needed."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class StoredTensor(ABC):
+    origin: str  # names the tensor, and its file if it has one, in errors
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    @abstractmethod
+    def read(self) -> Tensor:
+        """The values, possibly as a view of their source. Nobody may write to it."""
+
+    def select(self, index: int) -> "StoredTensor":
+        """One entry of the leading axis."""
+        return self.view(self.shape[1:], lambda tensor: tensor[index])
+
+    def view(self, shape: Sequence[int], change: Callable[[Tensor], Tensor]) -> "StoredTensor":
+        """What `change` makes of this tensor, which has to come out in `shape`."""
+        return _Derived(
+            origin=self.origin,
+            shape=tuple(shape),
+            dtype=self.dtype,
+            compute=lambda: change(self.read()),
+        )
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class _Derived(StoredTensor):
+    compute: Callable[[], Tensor]
+
+    def read(self) -> Tensor:
+        return self.compute()
+
+
+def in_memory(origin: str, tensor: Tensor) -> StoredTensor:
+    return _Derived(
+        origin=origin, shape=tuple(tensor.shape), dtype=tensor.dtype, compute=tensor.detach
+    )

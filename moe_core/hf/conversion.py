@@ -1,0 +1,138 @@
+"""Puts packed experts into a transformers model. Its routers and shared experts stay its own."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NoReturn, TypeVar
+
+from torch import nn
+from transformers import PreTrainedModel
+from transformers.utils.logging import tqdm
+
+from moe_contracts import Nvfp4Format
+from moe_core.checkpoint.description import ModelDescription, quantization_settings
+from moe_core.checkpoint.stored_layer import LAYER_KEY, Checkpoint, StoredLayer
+from moe_core.config import ModelConfig
+from moe_core.dialects.methods import read_scheme
+from moe_core.dialects.scheme import QuantScheme
+from moe_core.dialects.settings import Settings
+from moe_core.dialects.stored import in_memory
+
+from .cpu import widen_dense_products
+from .packed import InputWeightedBlock, PackedExperts
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def convert(model: Model, model_config: ModelConfig | None = None) -> Model:
+    """Pack the experts of a loaded model in place, a layer at a time, and return the model."""
+    if not isinstance(model, PreTrainedModel):
+        raise TypeError(
+            f"convert takes a transformers model, not {type(model).__name__}. "
+            "For a PEFT model, call merge_and_unload first"
+        )
+    description = _describe(model)
+    paths = find_experts(model, description)
+    model_config = check_model_config(model_config)
+    pending = [
+        i for i, path in paths.items() if not isinstance(model.get_submodule(path), PackedExperts)
+    ]
+    # Every layer is checked before the first is changed.
+    for layer_idx in pending:
+        _as_stored(model, description, layer_idx, paths[layer_idx])
+    for layer_idx in progress(pending):
+        layer = _as_stored(model, description, layer_idx, paths[layer_idx])
+        device = next(model.get_submodule(paths[layer_idx]).parameters()).device
+        install(model, paths[layer_idx], layer, device, model_config)
+    widen_dense_products(model)
+    return model
+
+
+def progress(layers: Sequence[object]) -> Any:
+    return tqdm(layers, desc="Packing experts", unit="layer")
+
+
+def check_model_config(model_config: ModelConfig | None) -> ModelConfig:
+    model_config = model_config or ModelConfig()
+    if model_config.mapping.pp_size > 1:
+        raise ValueError("every rank runs all of a transformers model, so pp_size must be 1")
+    return model_config
+
+
+def find_experts(model: nn.Module, description: ModelDescription) -> dict[int, str]:
+    """The path of each MoE layer's experts module."""
+    wanted = {f"{block}.experts" for block in description.family.block} or {"experts"}
+    matches = (LAYER_KEY.fullmatch(path) for path, _ in model.named_modules())
+    paths = {int(match[1]): match[0] for match in matches if match and match[2] in wanted}
+    if tuple(paths) != description.layer_indices:
+        raise ValueError(
+            f"{type(model).__name__} has experts in layers {list(paths)}, but as a "
+            f"{description.model_type} model it should in {list(description.layer_indices)}"
+        )
+    return paths
+
+
+def install(
+    model: nn.Module, path: str, layer: StoredLayer, device: Any, model_config: ModelConfig
+) -> None:
+    """Replace the experts at `path` with those of `layer`."""
+    family, block_path = layer.description.family, path.removesuffix(".experts")
+    block = model.get_submodule(block_path)
+    names = [name for name, _ in block.get_submodule("experts").named_parameters(recurse=False)]
+    experts = PackedExperts(layer.create_experts(device, model_config), names, family.fused_layout)
+    router = router_of(block, layer.description)
+    router.float().register_forward_pre_hook(_widen_tokens)
+    if family.apply_router_weight_on_input:
+        replacement = InputWeightedBlock(router, experts, block.get_submodule("shared_expert"))
+        model.set_submodule(block_path, replacement.train(block.training))
+    else:
+        model.set_submodule(path, experts.train(block.training))
+    if family.fused_layout.transposed is None:
+        # Saving would look up the packed parameters, only to find that they need no transposing.
+        model._weight_conversions = []  # type: ignore[assignment]
+    if reason := experts.why_not_savable:
+        for module in model.modules():
+            if isinstance(module, PreTrainedModel):
+                # transformers would write a checkpoint that loads with random experts.
+                module.save_pretrained = functools.partial(_refuse_saving, reason)  # type: ignore[method-assign]
+
+
+def router_of(block: nn.Module, description: ModelDescription) -> nn.Module:
+    children = dict(block.named_children())
+    for name in description.family.router:
+        if (router := children.get(name.partition(".")[0])) is not None:
+            return router
+    raise ValueError(f"{type(block).__name__} has no router named {description.family.router[0]}")
+
+
+def _widen_tokens(router: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    return (args[0].to(next(router.parameters()).dtype), *args[1:])
+
+
+def _refuse_saving(reason: str, *args: object, **kwargs: object) -> NoReturn:
+    raise ValueError(f"transformers could not load this model again, since {reason}")
+
+
+def _describe(model: PreTrainedModel) -> ModelDescription:
+    config = Settings(model.config.to_dict(), f"the config of {type(model).__name__}")
+    quantization = quantization_settings(config)
+    scheme = read_scheme(quantization)
+    if any(rule.encoding.weight_format == Nvfp4Format() for rule in scheme.rules):
+        raise ValueError("transformers misreads NVFP4 experts: use moe_core.hf.load_model instead")
+    # transformers expands most formats on loading, and leaves their config in place.
+    is_packed = any(p.dtype.itemsize == 1 for n, p in model.named_parameters() if ".experts." in n)
+    return ModelDescription(config, scheme if is_packed else QuantScheme(origin=config.origin))
+
+
+def _as_stored(
+    model: PreTrainedModel, description: ModelDescription, layer_idx: int, path: str
+) -> StoredLayer:
+    block_path = path.removesuffix(".experts")
+    state = model.get_submodule(block_path).state_dict(prefix=f"{block_path}.")
+    if any(key.startswith(f"{path}.base_layer.") for key in state):
+        raise ValueError(f"{path} has a LoRA adapter, which packing would drop: merge it first")
+    if any(tensor.is_meta for tensor in state.values()):
+        raise ValueError(f"{path} is offloaded or on the meta device, so it has no weights to pack")
+    tensors = {key: in_memory(key, tensor) for key, tensor in state.items()}
+    experts = next(model.get_submodule(path).parameters())
+    dtype = experts.dtype if experts.dtype.itemsize > 1 else model.dtype
+    return StoredLayer(Checkpoint(description, tensors, type(model).__name__), layer_idx, dtype)

@@ -1,0 +1,165 @@
+"""Greedy generation, timed: the work behind `moe-core generate`."""
+
+import sys
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from transformers import AutoTokenizer, TextStreamer
+from transformers.generation.streamers import BaseStreamer
+from transformers.utils import logging
+
+from moe_core.checkpoint.description import describe_files
+from moe_core.checkpoint.files import ModelFiles
+from moe_core.config import ModelConfig
+from moe_core.layer import ConfigurableMoE
+
+from .loading import load_model
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerationReport:
+    text: str
+    token_ids: list[int]
+    prompt_tokens: int
+    units: list[str]  # each distinct one, with the formats that it runs
+    expert_bytes: list[int]  # on each rank
+    prompt_tokens_per_second: float
+    tokens_per_second: float | None  # after the first token
+
+    def summary(self) -> str:
+        sizes = " + ".join(f"{size / 2**20:,.0f}" for size in self.expert_bytes)
+        ranks = f" on {len(self.expert_bytes)} ranks" if len(self.expert_bytes) > 1 else ""
+        speed = f", {self.tokens_per_second:.1f} tokens/s" if self.tokens_per_second else ""
+        return (
+            f"Unit: {'; '.join(self.units)}. Experts: {sizes} MiB{ranks}.\n"
+            f"Prompt: {self.prompt_tokens} tokens, {self.prompt_tokens_per_second:.1f} tokens/s. "
+            f"Generated: {len(self.token_ids)} tokens{speed}."
+        )
+
+
+class _Steps(BaseStreamer):
+    """`generate` hands it the prompt, and then each token."""
+
+    def __init__(self, printer: TextStreamer | None, between: Callable[[], object] | None) -> None:
+        self.times: list[float] = []
+        self._printer, self._between = printer, between
+
+    def put(self, value: Tensor) -> None:
+        self.times.append(time.perf_counter())
+        if self._printer is not None:
+            self._printer.put(value)
+        if self._between is not None and len(self.times) > 1:
+            self._between()
+
+    def end(self) -> None:
+        if self._printer is not None:
+            self._printer.end()
+
+
+def generate_text(
+    name: str,
+    prompt: str,
+    *,
+    max_new_tokens: int,
+    use_chat_template: bool,
+    dtype: torch.dtype | None,
+    device: torch.device,
+    model_config: ModelConfig,
+    quantize: str | None,
+    stream: bool,
+) -> GenerationReport:
+    files = ModelFiles(name)
+    description = describe_files(files)
+    tokenizer = _tokenizer(files)
+    inputs = _encode(tokenizer, prompt, use_chat_template)
+    prompt_tokens = inputs["input_ids"].shape[1]
+    if prompt_tokens >= (
+        limit := description.config.integer("max_position_embeddings", sys.maxsize)
+    ):
+        raise ValueError(
+            f"the prompt has {prompt_tokens} tokens, and the model takes {limit} in all"
+        )
+    logging.set_verbosity_error()
+    if model_config.mapping.rank > 0:
+        logging.disable_progress_bar()
+    model: Any = load_model(name, dtype, device, model_config, quantize)
+
+    with ExitStack() as stack:
+        between = None
+        balancing = model_config.moe_load_balancer
+        if balancing is not None and balancing.layer_updates_per_iter > 0:
+            from moe_core.eplb import MoeLoadBalancer
+
+            between = stack.enter_context(closing(MoeLoadBalancer(model))).step
+        printer = TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
+        steps = _Steps(printer if stream else None, between)
+        with torch.inference_mode():
+            output = model.generate(
+                input_ids=inputs["input_ids"].to(device),
+                attention_mask=torch.ones_like(inputs["input_ids"], device=device),
+                max_new_tokens=min(max_new_tokens, limit - prompt_tokens),
+                do_sample=False,
+                num_beams=1,
+                streamer=steps,
+            )
+
+    token_ids = output[0, prompt_tokens:].tolist()
+    layers = [module for module in model.modules() if isinstance(module, ConfigurableMoE)]
+    start, first, last = steps.times[0], steps.times[1], steps.times[-1]
+    return GenerationReport(
+        text=tokenizer.decode(token_ids, skip_special_tokens=True),
+        token_ids=token_ids,
+        prompt_tokens=prompt_tokens,
+        units=list(dict.fromkeys(map(_describe_unit, layers))),
+        expert_bytes=_expert_bytes(layers, model_config.mapping.world_size),
+        prompt_tokens_per_second=prompt_tokens / (first - start),
+        tokens_per_second=(len(token_ids) - 1) / (last - first) if last > first else None,
+    )
+
+
+def _tokenizer(files: ModelFiles) -> Any:
+    if not any(map(files.find, ("tokenizer_config.json", "tokenizer.json"))):
+        raise files.missing("tokenizer.json", "generating text needs the model's tokenizer")
+    try:
+        return AutoTokenizer.from_pretrained(
+            files.folder if files.is_local else files.name, trust_remote_code=False
+        )
+    except Exception as error:  # the tokenizers package raises bare Exceptions
+        raise ValueError(f"{files.folder}: the tokenizer cannot be read: {error}") from error
+
+
+def _encode(tokenizer: Any, prompt: str, use_chat_template: bool) -> Any:
+    if not prompt:
+        raise ValueError("the prompt is empty")
+    try:
+        prompt.encode()
+    except UnicodeEncodeError:
+        raise ValueError("the prompt is not valid UTF-8") from None
+    if not (use_chat_template and tokenizer.chat_template):
+        return tokenizer(prompt, return_tensors="pt")
+    messages = [{"role": "user", "content": prompt}]
+    return tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+
+
+def _describe_unit(layer: ConfigurableMoE) -> str:
+    setup = layer.backend.setup
+    dtype = str(layer.dtype).removeprefix("torch.")
+    weights = setup.problem.weight_format.name.replace("unquantized", dtype)
+    activations = setup.activation_format or dtype
+    return f"{type(layer.backend).__name__} ({weights} weights, {activations} activations)"
+
+
+def _expert_bytes(layers: list[ConfigurableMoE], world_size: int) -> list[int]:
+    own = sum(tensor.nbytes for layer in layers for tensor in layer.backend.weights.values())
+    if world_size == 1:
+        return [own]
+    sizes = torch.zeros(world_size, dtype=torch.int64, device=layers[0].device)
+    sizes[dist.get_rank()] = own
+    dist.all_reduce(sizes)
+    return sizes.tolist()

@@ -1,0 +1,185 @@
+"""Loads a whole model: the experts straight into their packed form, the rest by transformers."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
+
+from moe_contracts import (
+    Fp8ChannelFormat,
+    Int4Format,
+    Int8Format,
+    Mxfp4Format,
+    Nvfp4Format,
+    UnquantizedFormat,
+    WeightFormat,
+)
+from moe_core.checkpoint.files import ModelFiles, ModelName, read_settings
+from moe_core.checkpoint.stored_layer import Checkpoint, StoredLayer
+from moe_core.comm.ranks import Ranks
+from moe_core.config import ModelConfig, QuantConfig
+
+from .conversion import check_model_config, find_experts, install, progress, router_of
+from .cpu import widen_dense_products
+from .dense_weights import read_dense_weights
+
+QUANTIZE_FORMATS: dict[str, WeightFormat] = {
+    "int8": Int8Format(),
+    "int4": Int4Format(group_size=32, scale_dtype=torch.float16),
+    "fp8": Fp8ChannelFormat(),
+    "mxfp4": Mxfp4Format(),
+    "nvfp4": Nvfp4Format(),
+}
+
+
+def load_model(
+    name: ModelName,
+    dtype: torch.dtype | None = None,
+    device: torch.device | str | None = None,
+    model_config: ModelConfig | None = None,
+    quantize: str | None = None,
+) -> PreTrainedModel:
+    """A transformers model, from a hub name or a folder, whose experts run on moe-core.
+
+    Quantized experts stay packed, and other quantized layers are dequantized. `quantize` rounds
+    unquantized experts to "int8", "int4", "fp8", "mxfp4" or "nvfp4".
+    """
+    model_config = _with_format(check_model_config(model_config), quantize)
+    device = torch.get_default_device() if device is None else torch.device(device)
+    with Ranks(model_config.mapping).together("reading the checkpoint"):
+        model, layers = _load_all_but_experts(name, dtype)
+    for path, layer in progress(layers):
+        install(model, path, layer, device, model_config)
+    model.to(device)  # type: ignore[arg-type]
+    widen_dense_products(model)
+    return model
+
+
+def _load_all_but_experts(
+    name: ModelName, dtype: torch.dtype | None
+) -> tuple[PreTrainedModel, list[tuple[str, StoredLayer]]]:
+    """The model, and the path of each experts module with what is to go there."""
+    files = ModelFiles(name)
+    checkpoint = Checkpoint.open(files)
+    description = checkpoint.description
+    dtype = dtype or checkpoint.default_dtype(description.layer_indices[0])
+    layers = {i: StoredLayer(checkpoint, i, dtype) for i in description.layer_indices}
+    expert_keys = {key for layer in layers.values() for key in layer.expert_keys}
+
+    model_class, config = _architecture(files)
+    with torch.device("meta"):
+        skeleton = model_class(config)
+    paths = find_experts(skeleton, description)
+    state = read_dense_weights(checkpoint, expert_keys, dtype)
+    _check_no_adapter(files)
+    # One number stands in for each tensor of experts, so that transformers never allocates them.
+    for path in paths.values():
+        for key, parameter in skeleton.get_submodule(path).named_parameters(prefix=path):
+            state[key] = torch.zeros((), dtype=dtype, device="cpu").expand(parameter.shape)
+    model = _from_state(model_class, config, state, dtype, files)
+    for layer_idx, path in paths.items():
+        _restore_router(model.get_submodule(path.removesuffix(".experts")), layers[layer_idx])
+    return model, [(paths[layer_idx], layer) for layer_idx, layer in layers.items()]
+
+
+def _with_format(model_config: ModelConfig, quantize: str | None) -> ModelConfig:
+    if quantize is None:
+        return model_config
+    if quantize not in QUANTIZE_FORMATS:
+        raise ValueError(f"quantize must be one of {', '.join(QUANTIZE_FORMATS)}, got {quantize!r}")
+    named, activations = (model_config.quant_config or QuantConfig()).formats()
+    if named != UnquantizedFormat():
+        raise ValueError(f"quantize={quantize!r} and quant_config's {named.name}: give only one")
+    quant = QuantConfig(weight_format=QUANTIZE_FORMATS[quantize], activation_format=activations)
+    return replace(model_config, quant_config=quant)
+
+
+def _check_no_adapter(files: ModelFiles) -> None:
+    if (path := files.folder / "adapter_config.json").is_file():
+        raise ValueError(f"{path}: load_model would drop this adapter, so merge it first")
+
+
+def _architecture(files: ModelFiles) -> tuple[type[PreTrainedModel], PreTrainedConfig]:
+    """Always a class of transformers itself: code that comes with a checkpoint is never run."""
+    settings = read_settings(files.config_path)
+    model_type = settings.text("model_type", "")
+    model_type = "deepseek_v3" if model_type == "kimi_k2" else model_type
+    if model_type not in transformers.CONFIG_MAPPING:
+        raise settings.error(f"transformers has no model of model_type {model_type!r}")
+    config_class = transformers.CONFIG_MAPPING[model_type]
+    try:
+        values, _ = config_class.get_config_dict(files.config_path)
+        config = config_class.from_dict(_without_quantization(values | {"model_type": model_type}))
+    except Exception as error:  # its validators raise a type of their own
+        raise settings.error(f"transformers refuses it: {error}") from error
+    for name in settings.items("architectures", str, ()):
+        named = getattr(transformers, name, None)
+        is_model = isinstance(named, type) and issubclass(named, PreTrainedModel)
+        if is_model and named.config_class is config_class:
+            return named, config
+    for mapping in (
+        transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+        transformers.MODEL_FOR_CAUSAL_LM_MAPPING,
+    ):
+        if config_class in mapping:
+            return mapping[config_class], config
+    raise settings.error(f"transformers has no language model for {model_type!r}")
+
+
+def _without_quantization(values: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: _without_quantization(value) if key == "text_config" and value else value
+        for key, value in values.items()
+        if key not in ("quantization_config", "auto_map")
+    }
+
+
+def _from_state(
+    model_class: type[PreTrainedModel],
+    config: PreTrainedConfig,
+    state: dict[str, Tensor],
+    dtype: torch.dtype,
+    files: ModelFiles,
+) -> PreTrainedModel:
+    path = files.find("generation_config.json")
+    generation = GenerationConfig.from_dict(dict(read_settings(path).values)) if path else None
+    model, report = model_class.from_pretrained(
+        None,
+        config=config,
+        state_dict=state,
+        dtype=dtype,
+        generation_config=generation or GenerationConfig.from_model_config(config),
+        use_kernels=False,
+        ignore_mismatched_sizes=True,  # to be reported below, by name
+        output_loading_info=True,
+    )
+    for key, found, expected in sorted(report["mismatched_keys"]):
+        raise ValueError(
+            f"{files.folder}: {key} has shape {list(found)}, "
+            f"but {files.config_path.name} asks for {list(expected)}"
+        )
+    if missing := sorted(report["missing_keys"]):
+        raise ValueError(f"{files.folder}: missing {', '.join(missing[:5])}")
+    if surplus := sorted(key for key in report["unexpected_keys"] if "expert" in key):
+        raise ValueError(f"{files.folder}: nothing has a use for {', '.join(surplus[:5])}")
+    model.name_or_path = model.config.name_or_path = files.name
+    # It recorded only the renamings that it used, and would save the experts under mixed names.
+    model._weight_conversions = None
+    return model
+
+
+def _restore_router(block: nn.Module, layer: StoredLayer) -> None:
+    """transformers has rounded the router to the model's dtype; the file may hold more."""
+    config, family = layer.description.config, layer.description.family
+    shape = (layer.problem.num_experts, config.integer("hidden_size"))
+    weight, _ = layer.matrix(family.router, *shape, bias=family.router_has_bias)
+    for name, parameter in router_of(block, layer.description).named_parameters():
+        if name.endswith("weight") and parameter.shape == shape:
+            parameter.data = weight.clone()
+    bias = dict(layer.routing_method.named_buffers()).get("e_score_correction_bias")
+    for name, tensor in (*block.named_parameters(), *block.named_buffers()):
+        if bias is not None and name.endswith("e_score_correction_bias"):
+            tensor.data = bias.to("cpu", copy=True).reshape(tensor.shape)

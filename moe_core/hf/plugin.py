@@ -1,0 +1,68 @@
+"""experts_implementation="moe_core": our kernels on transformers' own tensors.
+
+Nothing is cached. An optimizer, `load_state_dict` or PEFT may change the tensors between calls.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.integrations.finegrained_fp8 import FP8ExpertsInterface
+from transformers.integrations.moe import ExpertsInterface
+
+from moe_contracts import MoEBorrowedWeights
+from moe_core.layer import run_borrowed
+
+from .gates import activation_of, refusal
+
+NAME = "moe_core"
+
+
+def register() -> None:
+    ExpertsInterface.register(NAME, experts_forward)
+    FP8ExpertsInterface.register(NAME, _refuse_fp8)
+
+
+def experts_forward(
+    experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+) -> Tensor:
+    activation, weights = activation_of(experts), borrowed_weights(experts)
+    ids = top_k_index
+    if experts._is_expert_parallel:
+        ids = torch.where(ids == experts.num_experts, -1, ids)  # a route to another rank
+    if not experts.has_post_expert_norm:
+        return run_borrowed(weights, hidden_states, ids, top_k_weights, activation)
+
+    # The norm comes before the weighted sum, so each route is computed as a token of its own.
+    routes = ids.reshape(-1, 1)
+    tokens = hidden_states.repeat_interleave(ids.shape[1], dim=0)
+    ones = torch.ones_like(routes, dtype=torch.float32)
+    rows = run_borrowed(weights, tokens, routes, ones, activation)
+    rows = experts._apply_post_expert_norm(rows, routes[:, 0].clamp(min=0))
+    rows = torch.where(routes >= 0, rows.float() * top_k_weights.reshape(-1, 1), 0)
+    return rows.unflatten(0, ids.shape).sum(dim=1).to(hidden_states.dtype)
+
+
+def borrowed_weights(experts: Any) -> MoEBorrowedWeights:
+    first = experts.gate_up_proj if experts.has_gate else experts.up_proj
+    w2, first_bias, b2 = experts.down_proj, None, None
+    if first.dtype.itemsize == 1 or not first.is_floating_point():
+        raise refusal(experts, f"{first.dtype} weights; moe_core.hf.load_model does")
+    if experts.is_transposed:
+        first, w2 = first.mT, w2.mT
+    if experts.has_bias:
+        first_bias = experts.gate_up_proj_bias if experts.has_gate else experts.up_proj_bias
+        b2 = experts.down_proj_bias
+    if not experts.has_gate:
+        return MoEBorrowedWeights(w1=first, w3=None, w2=w2, b1=first_bias, b2=b2)
+
+    def halves(both: Tensor) -> tuple[Tensor, ...]:
+        return both.chunk(2, dim=1) if experts.is_concatenated else (both[:, 0::2], both[:, 1::2])
+
+    w1, w3 = halves(first)
+    b1, b3 = (None, None) if first_bias is None else halves(first_bias)
+    return MoEBorrowedWeights(w1=w1, w3=w3, w2=w2, b1=b1, b3=b3, b2=b2)
+
+
+def _refuse_fp8(experts: nn.Module, *args: object, **kwargs: object) -> Tensor:
+    raise refusal(experts, "FP8 weights in place; moe_core.hf.load_model does, packed")
