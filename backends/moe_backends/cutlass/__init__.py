@@ -1,0 +1,134 @@
+"""CutlassFusedMoE: CUTLASS's grouped GEMM as torch ships it, between our sort and our sum."""
+
+from collections.abc import Mapping
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from moe_contracts import (
+    ActivationType,
+    MoEDeployment,
+    MoEEligibility,
+    MoEImplBase,
+    MoEProblem,
+    MoEProvider,
+    MoERejectReason,
+    MoERunContext,
+    MoEStaticCapability,
+    UnquantizedFormat,
+)
+
+from ..shared import provider_limits as limits
+from ..shared.fp8_rows import quantize_rows
+from ..shared.packing import PackedQuantMethod, Packing, gate_up, plain_tensors
+from ..shared.sorted_rows import SortedRows, activate, combine, sort_by_slot
+
+__all__ = ["CutlassFusedMoE"]
+
+_MOST_GROUPS = 1023
+_ALIGNMENT_BYTES = 16
+
+
+class CutlassFusedMoE(MoEImplBase):
+    """torch's grouped GEMM: bf16 on SM90 and SM100, and FP8 with row scales on SM90."""
+
+    family = "CUTLASS"
+    auto_priority = 50
+    providers = (MoEProvider(module="torch", versions=">=2.10", install="pip install -U torch"),)
+    capabilities = MoEStaticCapability(
+        device_types={"cuda", "cpu"},
+        dtypes={torch.float32, torch.float16, torch.bfloat16},
+        weight_formats={"unquantized", "fp8_tensor", "fp8_channel"},
+        activations=set(ActivationType),
+        supports_activation_clamp=True,
+        supports_bias=True,
+        supports_eplb=True,
+    )
+    quant_method: PackedQuantMethod
+
+    @classmethod
+    def can_implement(cls, problem: MoEProblem, deployment: MoEDeployment) -> MoEEligibility:
+        is_fp8 = _is_fp8(problem)
+        accepted = _packing(problem).accept(problem, deployment, quantizes_rows=is_fp8)
+        if deployment.env.device_type == "cpu":
+            if is_fp8:
+                return MoEEligibility.refuse(
+                    MoERejectReason.QUANT_UNSUPPORTED, "torch has no scaled grouped GEMM on the CPU"
+                )
+            notes = ("on the CPU, torch loops over the experts without CUTLASS", accepted.detail)
+            return MoEEligibility.accept("; ".join(filter(None, notes)), by_name_only=True)
+        # In all other cases torch reads the offsets back and loops, which no graph can capture.
+        kernel = f"torch's CUTLASS {'FP8 ' if is_fp8 else ''}grouped GEMM"
+        refusal = limits.first_refusal(
+            limits.needs_sm(deployment, (90,) if is_fp8 else (90, *limits.BLACKWELL), kernel),
+            limits.needs_bf16(problem, kernel),
+            limits.needs_rows_in(problem, "fp8") if is_fp8 else None,
+            limits.at_most(_MOST_GROUPS, deployment.num_local_slots, "the experts on a rank"),
+        )
+        return accepted if refusal is None else refusal
+
+    def _get_quant_method(self) -> PackedQuantMethod:
+        return PackedQuantMethod(self.setup, _packing(self.setup.problem))
+
+    def quantize_input(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
+        return quantize_rows(x) if _is_fp8(self.setup.problem) else (x, None)
+
+    def run_moe(self, ctx: MoERunContext) -> Tensor:
+        problem = self.setup.problem
+        # Each expert's row scales are read from an address of their own, so keep those aligned.
+        align = 1 if ctx.x_sf is None else _ALIGNMENT_BYTES
+        rows = sort_by_slot(ctx.slot_ids, self.setup.deployment.num_local_slots, align=align)
+        if ctx.x_sf is None:
+            projected = self._project("1", rows, self.quant_method.pad_rows(ctx.x)[rows.tokens])
+            hidden = activate(projected, problem.activation)
+            outputs = self._project("2", rows, hidden.to(problem.dtype))
+        else:
+            codes = self.quant_method.pad_rows(ctx.x.view(torch.uint8))[rows.tokens]
+            projected = self._project("1", rows, codes.view(ctx.x.dtype), ctx.x_sf[rows.tokens])
+            hidden = activate(projected, problem.activation)
+            outputs = self._project("2", rows, *quantize_rows(hidden))
+        return combine(outputs[:, : problem.hidden_size], rows, ctx)
+
+    def _project(
+        self, stage: str, rows: SortedRows, inputs: Tensor, scales: Tensor | None = None
+    ) -> Tensor:
+        """Rows past the last expert's are left as torch found them, and `combine` skips them."""
+        matrices = self.weights[f"weight{stage}"].mT
+        if scales is None:
+            outputs = F.grouped_mm(inputs, matrices, offs=rows.ends)
+        else:
+            outputs = torch._scaled_grouped_mm(
+                inputs,
+                matrices,
+                scales.flatten(),
+                self.weights[f"scale{stage}"],
+                offs=rows.ends,
+                out_dtype=torch.bfloat16,
+            )
+        if self.setup.problem.bias:
+            return outputs.float() + self.weights[f"bias{stage}"][rows.slots]
+        return outputs
+
+
+def _is_fp8(problem: MoEProblem) -> bool:
+    return not isinstance(problem.weight_format, UnquantizedFormat)
+
+
+def _packing(problem: MoEProblem) -> Packing:
+    def row_scales(expert: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Gate and up keep their own scales, even where each has only one."""
+
+        def of(*keys: str) -> Tensor:
+            return torch.cat([expert[f"{key}_scale"].expand(len(expert[key])) for key in keys])
+
+        return {"scale1": of(*gate_up("weight", problem)), "scale2": of("w2.weight")}
+
+    multiple = _ALIGNMENT_BYTES // (1 if _is_fp8(problem) else problem.dtype.itemsize)
+    suffixes = {"weight": "weight"} | ({"bias": "bias"} if problem.bias else {})
+    return Packing(
+        hidden_multiple=multiple,
+        width_multiple=multiple,
+        stored=plain_tensors(problem, gate_up, **suffixes),
+        derive=row_scales if _is_fp8(problem) else lambda expert: {},
+    )

@@ -1,0 +1,5 @@
+"""TritonFusedMoE: the default on a GPU."""
+
+from .unit import TritonFusedMoE
+
+__all__ = ["TritonFusedMoE"]

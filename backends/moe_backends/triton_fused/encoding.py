@@ -1,0 +1,68 @@
+"""A weight format, reduced to what the kernels need to know about it."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from moe_contracts import (
+    Fp8BlockFormat,
+    Fp8ChannelFormat,
+    Fp8TensorFormat,
+    IntFormat,
+    MoEProblem,
+    Mxfp4Format,
+    Mxfp8Format,
+    Nvfp4Format,
+    UnquantizedFormat,
+    WeightFormat,
+)
+
+WHOLE_ROW = 1 << 30
+FP8_BLOCK = 128  # the one block size at which activations are quantized too
+
+
+@dataclass(frozen=True, kw_only=True)
+class Encoding:
+    """`plain` and `fp8` codes go to the tensor cores as they are; the others are widened."""
+
+    codes: Literal["plain", "fp8", "e4m3", "e2m1", "int4", "int8"] = "plain"
+    scales: Literal["float", "e8m0", "e4m3"] = "float"
+    group: int = WHOLE_ROW  # inputs that share a scale
+    row_block: int = 1  # outputs that share it
+
+    @property
+    def per_element(self) -> int:
+        """Codes in one stored element. Packed codes are stored in 16-bit words."""
+        return {"e2m1": 4, "int4": 4, "e4m3": 2, "int8": 2}.get(self.codes, 1)
+
+    @property
+    def is_grouped(self) -> bool:
+        return self.group != WHOLE_ROW
+
+
+def can_multiply_in_fp8(problem: MoEProblem) -> bool:
+    """Whether the problem allows FP8 activations, and its scales suit them."""
+    weight_format = problem.weight_format
+    return problem.activation_format == "fp8" and (
+        isinstance(weight_format, Fp8TensorFormat | Fp8ChannelFormat)
+        or weight_format == Fp8BlockFormat(block=(FP8_BLOCK, FP8_BLOCK))
+    )
+
+
+def encoding_of(weight_format: WeightFormat, *, fp8_activations: bool) -> Encoding:
+    fp8: Literal["fp8", "e4m3"] = "fp8" if fp8_activations else "e4m3"
+    match weight_format:
+        case UnquantizedFormat():
+            return Encoding()
+        case Fp8TensorFormat() | Fp8ChannelFormat():
+            return Encoding(codes=fp8)
+        case Fp8BlockFormat(block=(rows, inputs)):
+            return Encoding(codes=fp8, group=inputs, row_block=rows)
+        case Mxfp8Format():
+            return Encoding(codes="e4m3", scales="e8m0", group=32)
+        case Mxfp4Format():
+            return Encoding(codes="e2m1", scales="e8m0", group=32)
+        case Nvfp4Format():
+            return Encoding(codes="e2m1", scales="e4m3", group=16)
+        case IntFormat(bits=bits, group_size=group):
+            return Encoding(codes="int4" if bits == 4 else "int8", group=group or WHOLE_ROW)
+    raise ValueError(f"the Triton kernels cannot read {weight_format}")

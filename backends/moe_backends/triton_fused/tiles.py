@@ -1,0 +1,84 @@
+"""Tile shapes, and the choice among them.
+
+Each kind of weight has three, by the number of rows that an expert can expect. A decode tile is
+narrow and deep: one token has to keep every multiprocessor's loads in flight. A prefill tile is
+as large as registers allow. Nothing here depends on the routing, only on the token count.
+"""
+
+from dataclasses import dataclass, replace
+
+import torch
+
+from .experts import Experts
+
+REGIMES = ("decode", "batch", "prefill")
+
+
+@dataclass(frozen=True)
+class Tile:
+    rows: int
+    outputs: int
+    inputs: int
+    warps: int
+    stages: int
+    transposed: bool = False  # weights @ rows.T, in place of rows @ weights.T
+    tma: bool = False  # where strides allow it
+    flatten: bool = False  # load the next tile's operands during this one's epilogue
+    persistent: bool = False  # one program for each multiprocessor
+
+    @property
+    def takes_unsorted(self) -> bool:
+        return self.rows == 16
+
+
+def _family(decode: Tile, batch: Tile, prefill: Tile) -> dict[str, Tile]:
+    return dict(zip(REGIMES, (decode, batch, prefill), strict=True))
+
+
+_FP32 = _family(Tile(16, 32, 32, 4, 3), Tile(32, 64, 16, 4, 3), Tile(32, 64, 16, 4, 3))
+_HALF = _family(Tile(16, 32, 128, 4, 5), Tile(64, 128, 64, 4, 4), Tile(128, 128, 64, 8, 3))
+_FP8 = _family(
+    Tile(16, 64, 128, 4, 6, transposed=True), Tile(64, 128, 128, 4, 4), Tile(128, 128, 128, 8, 3)
+)
+_PACKED = _family(
+    Tile(16, 64, 256, 4, 4, transposed=True),
+    Tile(64, 64, 128, 4, 3, transposed=True),
+    Tile(128, 128, 64, 8, 3, transposed=True),
+)
+# Rows gathered element by element need an address for each.
+_REORDERED = _family(
+    Tile(16, 64, 128, 4, 3, transposed=True),
+    Tile(32, 128, 64, 8, 3, transposed=True),
+    Tile(32, 128, 64, 8, 3, transposed=True),
+)
+
+
+def choose_regime(rows_per_slot: float) -> str:
+    # Routing is uneven, so a tile is chosen while the mean fills only part of it.
+    return "decode" if rows_per_slot <= 8 else "batch" if rows_per_slot <= 64 else "prefill"
+
+
+def choose_tiles(experts: Experts, regime: str, sm: int) -> tuple[Tile, Tile]:
+    """For the first projection and the last. Both have the same number of rows."""
+    encoding = experts.encoding
+    is_packed = encoding.per_element > 1
+    if experts.dtype == torch.float32 and encoding.codes != "fp8":
+        tile = _FP32[regime]
+        return (replace(tile, inputs=32) if is_packed else tile,) * 2
+    if is_packed:
+        tile = (_PACKED if experts.first.input_order is None else _REORDERED)[regime]
+        if encoding.per_element == 2 and regime == "decode":
+            tile = replace(tile, inputs=128)
+        return tile, tile
+
+    tile = (_FP8 if encoding.codes == "fp8" else _HALF)[regime]
+    # The data-centre chips from Hopper on have 227 KiB of shared memory, and the others 99 or more.
+    if regime != "prefill" or sm // 10 not in (9, 10):
+        return tile, tile
+    if encoding.is_grouped or experts.gate is not None:
+        # A block's partial sums, or the gates, take the registers of the second half.
+        tile = replace(tile, stages=4, tma=True, persistent=True)
+        return tile, tile
+    tile = replace(tile, outputs=256, stages=4, tma=True, persistent=True)
+    # The last projection has few inputs, so its epilogue is a large share of each tile.
+    return tile, replace(tile, flatten=True)

@@ -1,0 +1,135 @@
+"""The Triton unit. Its methods import the kernels, so that listing it needs no triton."""
+
+import torch
+from torch import Tensor
+
+from moe_contracts import (
+    ActivationType,
+    MoEBorrowedWeights,
+    MoEDeployment,
+    MoEEligibility,
+    MoEImplBase,
+    MoEProblem,
+    MoEProvider,
+    MoEQuantMethod,
+    MoERejectReason,
+    MoERunContext,
+    MoEStaticCapability,
+    MoEUnitSetup,
+    RoutingSpec,
+)
+
+from .encoding import Encoding, can_multiply_in_fp8, encoding_of
+from .experts import borrowed_experts, stored_experts
+from .packing import TritonQuantMethod
+from .tiles import REGIMES, choose_regime
+
+_MOST_SLOTS = 1024
+
+
+class TritonFusedMoE(MoEImplBase):
+    """Our own GPU kernels, for SM80 and later. Quantized weights stay packed."""
+
+    family = "TRITON"
+    auto_priority = 100
+    providers = (
+        MoEProvider(
+            module="triton",
+            distributions=("triton", "pytorch-triton"),
+            versions=">=3.6",
+            install="pip install 'moe-core[triton]'",
+        ),
+    )
+    capabilities = MoEStaticCapability(
+        device_types={"cuda", "cpu"},
+        dtypes={torch.float32, torch.float16, torch.bfloat16},
+        weight_formats={
+            *("unquantized", "fp8_tensor", "fp8_channel", "fp8_block", "mxfp8", "mxfp4", "nvfp4"),
+            *("int4", "int8", "int_zero_point", "int_input_order", "int_pre_quant_scale"),
+        },
+        activations=set(ActivationType),
+        supports_activation_clamp=True,
+        supports_bias=True,
+        supports_eplb=True,
+        supports_borrowed_weights=True,
+    )
+
+    def __init__(self, setup: MoEUnitSetup) -> None:
+        super().__init__(setup)
+        self._experts = stored_experts(setup.problem, _encoding(setup), self.weights)
+
+    @classmethod
+    def can_implement(cls, problem: MoEProblem, deployment: MoEDeployment) -> MoEEligibility:
+        env = deployment.env
+        if env.device_type == "cpu" and not env.triton_interpreter:
+            return MoEEligibility.refuse(
+                MoERejectReason.DEVICE_UNSUPPORTED,
+                "it needs a CUDA device, or TRITON_INTERPRET=1 to be interpreted on the CPU",
+            )
+        if env.device_type == "cuda" and (env.sm is None or env.sm < 80):
+            return MoEEligibility.refuse(
+                MoERejectReason.SM_UNSUPPORTED, f"it needs SM80 or later, not SM{env.sm}"
+            )
+        if deployment.num_local_slots > _MOST_SLOTS:
+            return MoEEligibility.refuse(
+                MoERejectReason.SHAPE_UNSUPPORTED,
+                f"it holds up to {_MOST_SLOTS} experts on a rank, not {deployment.num_local_slots}",
+            )
+        in_fp8 = can_multiply_in_fp8(problem) and (env.sm is None or env.sm >= 90)
+        return MoEEligibility.accept(
+            "Triton's interpreter runs the kernels, slowly" if env.triton_interpreter else "",
+            by_name_only=env.triton_interpreter,
+            activation_format="fp8" if in_fp8 else None,
+        )
+
+    @classmethod
+    def tuning_choices(cls, problem: MoEProblem, deployment: MoEDeployment) -> tuple[str, ...]:
+        return REGIMES
+
+    def _get_quant_method(self) -> MoEQuantMethod:
+        return TritonQuantMethod(self.setup, _encoding(self.setup))
+
+    def quantize_input(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
+        if self.setup.activation_format is None:
+            return x, None
+        from .device import running_on
+        from .forward import quantize
+
+        with running_on(x.device) as device:
+            return quantize(device, self._experts.encoding, x)
+
+    def route(self, spec: RoutingSpec, logits: Tensor) -> tuple[Tensor, Tensor] | None:
+        from .device import running_on
+        from .routing import route_tokens
+
+        with running_on(logits.device) as device:
+            return route_tokens(device, spec, logits)
+
+    def run_moe(self, ctx: MoERunContext) -> Tensor:
+        from .device import running_on
+        from .forward import run_experts
+
+        deployment, num_tokens = self.setup.deployment, len(ctx.slot_ids)
+        rows_per_slot = ctx.slot_ids.numel() / deployment.num_slots
+        if deployment.use_dp:  # an all-to-all sends only tokens that have an expert here
+            rows_per_slot = max(rows_per_slot, num_tokens / deployment.num_local_slots)
+        regime = self.setup.tuned_choice(num_tokens) or choose_regime(rows_per_slot)
+        with running_on(ctx.x.device) as device:
+            return run_experts(device, self._experts, ctx, regime)
+
+    @classmethod
+    def run_borrowed(
+        cls, problem: MoEProblem, weights: MoEBorrowedWeights, ctx: MoERunContext
+    ) -> Tensor:
+        from .device import running_on
+        from .forward import run_experts
+
+        experts = borrowed_experts(problem, weights, ctx.x.device)
+        regime = choose_regime(ctx.slot_ids.numel() / experts.num_slots)
+        with running_on(ctx.x.device) as device:
+            return run_experts(device, experts, ctx, regime)
+
+
+def _encoding(setup: MoEUnitSetup) -> Encoding:
+    fp8_activations = setup.activation_format == "fp8"
+    return encoding_of(setup.problem.weight_format, fp8_activations=fp8_activations)
