@@ -1,7 +1,8 @@
 """The settings of expert-parallel load balancing."""
 
 import operator
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 
 from .files import FilePath, read_yaml, validate
@@ -31,12 +32,11 @@ class MoeLoadBalancerConfig:
         if not isinstance(self.split_tokens, bool):
             raise TypeError(f"split_tokens must be True or False, got {self.split_tokens!r}")
         if self.initial_global_assignments is not None:
+            _check_distinct_layers(self.initial_global_assignments)
             assignments = {
                 int(layer): checked_assignment(layer, experts, self.num_slots)
                 for layer, experts in self.initial_global_assignments.items()
             }
-            if len(assignments) < len(self.initial_global_assignments):
-                raise ValueError("initial_global_assignments names a layer twice")
             object.__setattr__(self, "initial_global_assignments", assignments)
 
     @classmethod
@@ -45,11 +45,20 @@ class MoeLoadBalancerConfig:
         if isinstance(data, dict):
             # Some TensorRT-LLM planners note the ranks they planned for. A Mapping decides that.
             data = {key: value for key, value in data.items() if key != "ep_size"}
+            if isinstance(assignments := data.get("initial_global_assignments"), dict):
+                _check_distinct_layers(assignments, f"{source}: ")
         return validate(cls, data, source)
 
     @classmethod
     def from_yaml(cls, path: FilePath) -> "MoeLoadBalancerConfig":
         return cls.from_dict(read_yaml(path), path)
+
+
+def _check_distinct_layers(layers: Iterable[object], prefix: str = "") -> None:
+    """3, "3" and "03" are one layer."""
+    names = Counter(str(layer).strip().lstrip("0") or "0" for layer in layers)
+    if repeated := [name for name, count in names.items() if count > 1]:
+        raise ValueError(f"{prefix}initial_global_assignments names layer {repeated[0]} twice")
 
 
 def checked_assignment(

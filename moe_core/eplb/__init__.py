@@ -1,1 +1,19 @@
-"""Expert-parallel load balancing."""
+"""Expert-parallel load balancing: planning placements, and moving to them while a model runs."""
+
+from moe_core.config import MoeLoadBalancerConfig
+from moe_core.placement.split import split_tokens
+
+from .balancer import MoeLoadBalancer
+from .planner import plan_placement, rebalance_experts
+from .report import BalancerReport
+from .resize import transfer_experts
+
+__all__ = [
+    "BalancerReport",
+    "MoeLoadBalancer",
+    "MoeLoadBalancerConfig",
+    "plan_placement",
+    "rebalance_experts",
+    "split_tokens",
+    "transfer_experts",
+]

@@ -9,6 +9,8 @@ from .packing import held_experts, slot_loads
 
 def rank_loads(loads: Floats, placement: Ints, num_ranks: int) -> Floats:
     """[layers, ranks], with each expert's load split evenly over its replicas."""
+    placement = np.where(placement < 0, loads.shape[1], placement)  # an empty slot has no load
+    loads = np.hstack([loads, np.zeros((len(loads), 1))])
     totals: Floats = slot_loads(loads, placement.reshape(len(placement), num_ranks, -1)).sum(axis=2)
     return totals
 

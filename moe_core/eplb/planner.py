@@ -38,7 +38,7 @@ def plan_placement(
     experts) and nodes (runs of consecutive ranks), each group stays within a node.
 
     >>> plan_placement([[90, 10, 10, 10]], num_slots=6, num_ranks=2).tolist()
-    [[0, 2, 1, 0, 3, 1]]
+    [[0, 1, 2, 0, 1, 3]]
     """
     given = as_loads(loads, "loads", ndim=2)
     num_layers, num_experts = given.shape

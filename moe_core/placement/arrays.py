@@ -1,10 +1,13 @@
 """Checked conversion of callers' loads and placements to numpy."""
 
+import operator
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
+
+from moe_core.config.limits import MAX_RANKS, MAX_SLOTS, check_size
 
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
@@ -39,8 +42,8 @@ def as_placement(
 
 
 def check_slots(num_slots: int, num_experts: int, num_ranks: int) -> None:
-    if num_ranks < 1:
-        raise ValueError(f"the number of ranks must be at least 1, got {num_ranks}")
+    check_size("num_ranks", operator.index(num_ranks), MAX_RANKS)
+    check_size("num_slots", operator.index(num_slots), MAX_SLOTS)
     if num_slots < num_experts:
         raise ValueError(f"{num_slots} slots cannot hold {num_experts} experts")
     if num_slots % num_ranks:
