@@ -1,0 +1,120 @@
+"""What is benchmarked: a checkpoint, a config, a built-in shape or four sizes."""
+
+import functools
+import os
+import re
+from dataclasses import dataclass, replace
+
+import torch
+
+from moe_contracts import ActivationFormat, MoEProblem, UnquantizedFormat, WeightFormat
+
+from ..checkpoint import describe_model
+from ..checkpoint.files import ModelFiles
+from ..checkpoint.stored_layer import Checkpoint, StoredLayer
+from ..config import QuantConfig
+from ..config.limits import MAX_EXPERTS, MAX_WIDTH, check_size
+from .peers import GPT_OSS_ACTIVATION
+from .weights import CheckpointWeights, DummyWeights, ExpertWeights, Tensors
+
+# name: (E, K, H, I)
+SHAPES = {
+    "granite-1b": (32, 8, 1024, 512),
+    "qwen3-30b-a3b": (128, 8, 2048, 768),
+    "qwen3-235b-a22b": (128, 8, 4096, 1536),
+    "mixtral-8x7b": (8, 2, 4096, 14336),
+    "gpt-oss-20b": (32, 4, 2880, 2880),
+    "gpt-oss-120b": (128, 4, 2880, 2880),
+    "deepseek-v3": (256, 8, 7168, 2048),
+    "deepseek-v3-ep8": (32, 8, 7168, 2048),
+    "kimi-k2": (384, 8, 7168, 2048),
+}
+_SIZES = re.compile(r"e=(\d+),k=(\d+),h=(\d+),i=(\d+)")
+_LAYERS_OF_A_SHAPE = tuple(range(24))
+
+
+@dataclass(frozen=True, kw_only=True)
+class BenchModel:
+    name: str
+    weights: ExpertWeights
+    layers: tuple[int, ...]  # those asked for, or else all that are like the first
+
+    @property
+    def has_real_weights(self) -> bool:
+        return isinstance(self.weights, CheckpointWeights)
+
+
+def open_model(
+    name: str,
+    layers: tuple[int, ...] | None,
+    dtype: torch.dtype,
+    device: torch.device,
+    *,
+    dummy: bool,
+) -> BenchModel:
+    if not os.path.exists(name) and (problem := _shape(name, dtype)):
+        dummies = DummyWeights(problem, device)
+        return BenchModel(name=name, weights=dummies, layers=layers or _LAYERS_OF_A_SHAPE)
+
+    description = describe_model(name)
+    chosen = layers or description.layer_indices
+    problem = description.problem(chosen[0], dtype)
+    alike = tuple(i for i in chosen if description.problem(i, dtype) == problem)
+    if layers and alike != layers:
+        raise ValueError(f"layers {list(layers)} differ in shape or format; time them separately")
+    if dummy or os.path.isfile(name):
+        return BenchModel(name=name, weights=DummyWeights(problem, device), layers=alike)
+
+    try:
+        checkpoint = Checkpoint.open(ModelFiles(name))
+    except FileNotFoundError as error:
+        raise FileNotFoundError(f"{error}. --load-format DUMMY needs no weights") from None
+    stored = functools.cache(lambda layer: StoredLayer(checkpoint, layer, dtype))
+    as_stored = stored(alike[0]).problem
+
+    def read(layer: int, expert: int) -> Tensors:
+        if stored(layer).problem != as_stored:
+            raise ValueError(f"layers {alike[0]} and {layer} are stored in different formats")
+        return stored(layer).read_expert(expert)
+
+    return BenchModel(name=name, weights=CheckpointWeights(as_stored, read), layers=alike)
+
+
+def parse_format(text: str) -> tuple[WeightFormat, ActivationFormat | None]:
+    """A name of `generate --quantize` or of `QuantConfig`, then maybe ":" and the activations'."""
+    from ..hf.loading import QUANTIZE_FORMATS
+
+    short_names = {"unquantized": UnquantizedFormat(), **QUANTIZE_FORMATS}
+    name, _, activations = text.partition(":")
+    try:
+        return QuantConfig(
+            None if name in short_names else name,
+            weight_format=short_names.get(name),
+            activation_format=activations or None,  # type: ignore[arg-type]  # it is checked there
+        ).formats()
+    except ValueError as error:
+        raise ValueError(f"format {text!r} is none of {', '.join(short_names)}: {error}") from None
+
+
+def _shape(name: str, dtype: torch.dtype) -> MoEProblem | None:
+    key = name.lower().replace(" ", "")
+    if match := _SIZES.fullmatch(key):
+        experts, top_k, hidden, width = map(int, match.groups())
+    elif key in SHAPES:
+        experts, top_k, hidden, width = SHAPES[key]
+    elif "/" not in name and not name.endswith(".json"):
+        raise ValueError(
+            f"model {name!r} is no folder, no hub name (owner/model), no sizes such as "
+            f"E=32,K=8,H=1024,I=512 and none of {', '.join(SHAPES)}"
+        )
+    else:
+        return None
+    check_size("E", experts, MAX_EXPERTS)
+    check_size("K", top_k, experts)
+    check_size("H", hidden, MAX_WIDTH)
+    check_size("I", width, MAX_WIDTH)
+    problem = MoEProblem(
+        num_experts=experts, top_k=top_k, hidden_size=hidden, intermediate_size=width, dtype=dtype
+    )
+    is_gpt_oss = key.startswith("gpt-oss")
+    return replace(problem, activation=GPT_OSS_ACTIVATION, bias=True) if is_gpt_oss else problem

@@ -1,0 +1,141 @@
+"""Our own layer as a candidate, driven through its public calls."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from moe_contracts import ActivationFormat, MoEProblem
+
+from ..config import ModelConfig, QuantConfig
+from ..eplb import MoeLoadBalancer
+from ..factory import create_moe
+from ..layer import ConfigurableMoE
+from ..routing import RenormalizeMoeRoutingMethod
+from .candidate import Batch, Call, Candidate
+from .machine import now
+from .settings import EplbMode
+from .weights import ExpertWeights
+
+_UNCHOSEN_LOGIT = -1e4
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerRecipe:
+    """How one candidate's layers are built."""
+
+    config: ModelConfig
+    device: torch.device
+    format_label: str
+    activation_format: ActivationFormat | None = None
+    communication_method: str | None = None
+    eplb: EplbMode = "off"
+    compile: bool = False
+    routed: bool = False  # call `forward_routed`, for ids that no logits can stand for
+
+    def create(self, problem: MoEProblem, layer: int) -> ConfigurableMoE:
+        quant = QuantConfig(
+            weight_format=problem.weight_format, activation_format=self.activation_format
+        )
+        return create_moe(
+            RenormalizeMoeRoutingMethod(problem.top_k),
+            problem.num_experts,
+            problem.hidden_size,
+            problem.intermediate_size,
+            problem.dtype,
+            device=self.device,
+            model_config=replace(self.config, quant_config=quant),
+            activation=problem.activation,
+            bias=problem.bias,
+            layer_idx=layer,
+            apply_router_weight_on_input=problem.apply_router_weight_on_input,
+            communication_method=self.communication_method,
+            reduce_results=None if self.config.mapping.enable_attention_dp else True,
+        )
+
+    def build(self, weights: ExpertWeights, layer_indices: Sequence[int]) -> "OurCandidate":
+        layers = {index: self.create(weights.problem, index) for index in layer_indices}
+        for index, moe in layers.items():
+            moe.load_experts(partial(weights.canonical, index))
+        first = layers[layer_indices[0]]
+        rounding = first.resolution.activation_format
+        low_precision = self.config.use_low_precision_moe_combine
+        is_balanced, model = self.eplb != "off", nn.ModuleList(layers.values())
+        return OurCandidate(
+            name=type(first.backend).__name__ + (f" eplb {self.eplb}" if is_balanced else ""),
+            weights=weights,
+            format_label=self.format_label + (f":{rounding}" if rounding else ""),
+            group=weights.problem.weight_format.name,
+            is_peer=False,
+            roundings=(rounding, "fp8" if low_precision else None),
+            capturable=not first.backend.capabilities.syncs_host,
+            recipe=self,
+            layers=layers,
+            balancer=MoeLoadBalancer(model, decay=0.0) if is_balanced else None,
+        )
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class OurCandidate(Candidate):
+    recipe: LayerRecipe
+    layers: dict[int, ConfigurableMoE]
+    balancer: MoeLoadBalancer | None
+
+    def prepare(self, batches: Sequence[Batch]) -> list[Call]:
+        calls = [self._bind(batch, compiled=self.recipe.compile) for batch in batches]
+        if self.recipe.compile:
+            calls[0]()  # so that the compiler's memory is not taken for the layer's
+        if self.balancer is not None and self.recipe.eplb == "on":
+            self._settle(self.balancer, calls)
+        return calls
+
+    def phases(self, batches: Sequence[Batch]) -> dict[str, tuple[float, float]]:
+        seconds: dict[str, float] = defaultdict(float)
+        sent: dict[str, int] = defaultdict(int)
+        device, start = self.recipe.device, 0.0
+
+        def note(phase: str, bytes_sent: int) -> None:
+            nonlocal start
+            seconds[phase] += now(device) - start
+            sent[phase] += bytes_sent
+            start = now(device)
+
+        with ExitStack() as hooks:
+            for moe in self.layers.values():
+                hooks.callback(moe.register_phase_hook(note).remove)
+            for call in [self._bind(batch, compiled=False) for batch in batches]:
+                start = now(device)
+                call()
+        return {name: (seconds[name] / len(batches), sent[name] / len(batches)) for name in seconds}
+
+    def close(self) -> None:
+        if self.balancer is not None:
+            self.balancer.close()
+
+    def _bind(self, batch: Batch, *, compiled: bool) -> Call:
+        moe = self.layers[batch.layer]
+        run: Callable[..., Tensor] = moe.forward_routed if self.recipe.routed else moe
+        if compiled:
+            run = torch.compile(run, fullgraph=True, dynamic=True)
+        if self.recipe.routed:
+            return partial(run, batch.x, batch.ids, batch.weights)
+        # The layer routes for itself, on logits that lead to this batch's ids and weights.
+        logits = batch.weights.new_full((len(batch.x), moe.problem.num_experts), _UNCHOSEN_LOGIT)
+        logits.scatter_(1, batch.ids.long(), batch.weights.log())
+        counts = [len(batch.x)] * self.recipe.config.mapping.dp_size
+        if len(counts) > 1:
+            return partial(run, batch.x, logits, all_rank_num_tokens=counts)
+        return partial(run, batch.x, logits)
+
+    def _settle(self, balancer: MoeLoadBalancer, calls: Sequence[Call]) -> None:
+        """Let the balancer see this case's load, and wait until its moves are done."""
+        balancer.step(is_dummy=True)  # drops the counts of the case before
+        balancer.wait()
+        for call in calls:
+            call()
+        balancer.step()
+        balancer.wait()

@@ -1,0 +1,38 @@
+"""Other implementations to time beside ours. None is a dependency."""
+
+from ..candidate import Candidate, CannotRunError
+from . import cuda, ggml, transformers_experts, vllm_cpu
+from .base import GPT_OSS_ACTIVATION, PeerInput
+
+__all__ = ["DEFAULT_PEERS", "GPT_OSS_ACTIVATION", "PeerInput", "build_peer", "has_format"]
+
+# "plugin" is no peer but our own in-place plug-in, timed in transformers' module.
+DEFAULT_PEERS = {
+    "cpu": ("plugin", "eager", "grouped_mm", "vllm", "ggml", "ggml_repacked"),
+    "cuda": ("grouped_mm", "batched_mm", "vllm", "flashinfer", "sonicmoe"),
+}
+
+
+def has_format(name: str, group: str) -> bool:
+    """Whether a peer has a counterpart of the weight format named `group`."""
+    if group == "unquantized":
+        return name != "ggml_repacked"
+    return name.startswith("ggml") and group in ggml.QUANTIZED_TYPES
+
+
+def build_peer(name: str, group: str, source: PeerInput) -> Candidate:
+    try:
+        match name:
+            case "ggml" | "ggml_repacked":
+                return ggml.build(source, group, repack=name == "ggml_repacked")
+            case "vllm":
+                on_cpu = source.device.type == "cpu"
+                return vllm_cpu.build(source) if on_cpu else cuda.build_vllm(source)
+            case "flashinfer":
+                return cuda.build_flashinfer(source)
+            case "sonicmoe":
+                return cuda.build_sonicmoe(source)
+            case _:
+                return transformers_experts.build("moe_core" if name == "plugin" else name, source)
+    except ImportError as error:
+        raise CannotRunError(f"it cannot be imported: {error}") from error

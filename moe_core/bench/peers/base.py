@@ -1,0 +1,85 @@
+"""What the peers share."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from moe_contracts import MoEProblem, SwigluActivation, SwigluBiasActivation
+
+from ..candidate import Batch, Call, Candidate, CannotRunError
+from ..weights import ExpertWeights, stack_experts
+
+GPT_OSS_ACTIVATION = SwigluBiasActivation(1.702, 1.0, clamp=7.0)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class PeerInput:
+    """The unquantized experts that peers are built from."""
+
+    weights: ExpertWeights
+    layers: tuple[int, ...]
+    device: torch.device
+    vllm_library: Path | None = None
+    ggml_library: Path | None = None
+    _kept: dict[tuple[int, tuple[str, ...]], Tensor] = field(default_factory=dict)
+
+    @property
+    def problem(self) -> MoEProblem:
+        return self.weights.problem
+
+    def stack(self, layer: int, *keys: str) -> Tensor:
+        """A new [E, ...] tensor, for a peer that repacks it."""
+        return stack_experts(self.weights, layer, keys, self.device)
+
+    def shared_stack(self, layer: int, *keys: str) -> Tensor:
+        """The same, made once for all peers that read it as it is."""
+        if (layer, keys) not in self._kept:
+            self._kept[layer, keys] = self.stack(layer, *keys)
+        return self._kept[layer, keys]
+
+    def is_gpt_oss(self) -> bool:
+        """Tell apart the two kinds of expert that peers are set up for, and refuse the rest."""
+        kind = (self.problem.activation, self.problem.bias)
+        is_known = kind in ((SwigluActivation(), False), (GPT_OSS_ACTIVATION, True))
+        if not is_known or self.problem.apply_router_weight_on_input:
+            raise CannotRunError("peers are set up for SwiGLU without biases and for gpt-oss only")
+        return self.problem.bias
+
+    def require_device(self, device_type: str) -> None:
+        if self.device.type != device_type:
+            raise CannotRunError(f"it runs on {device_type} only")
+
+    def peer(
+        self,
+        name: str,
+        bind: Callable[[Batch], Call],
+        *,
+        is_peer: bool = True,
+        capturable: bool = True,
+    ) -> Candidate:
+        label = str(self.problem.dtype).removeprefix("torch.")
+        return _Peer(
+            name=name,
+            weights=self.weights,
+            format_label=label,
+            group="unquantized",
+            bind=bind,
+            is_peer=is_peer,
+            capturable=capturable,
+        )
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class _Peer(Candidate):
+    bind: Callable[[Batch], Call]
+
+    def prepare(self, batches: Sequence[Batch]) -> list[Call]:
+        return [self.bind(batch) for batch in batches]
+
+
+def interleave(gate_then_up: Tensor) -> Tensor:
+    """[E, 2I, ...] with the gate's rows first -> gate and up rows in turn."""
+    return gate_then_up.unflatten(1, (2, -1)).transpose(1, 2).flatten(1, 2)

@@ -1,0 +1,148 @@
+"""One rank's share of a job on many, with attention data parallelism and all-to-all.
+
+Shapes: N ranks, T tokens on each, K experts per token, S slots, L slots on one rank.
+"""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from moe_contracts import MoEProblem
+
+from ..eplb import plan_placement
+from ..placement.table import unbalanced_placement
+from .candidate import Batch
+from .report import Projection
+from .routing import RoutingSource
+from .weights import CheckpointWeights, ExpertWeights, Tensors
+from .workload import Case, random_rows
+
+_PLANNING_TOKENS = 8192
+
+
+def count_slots(num_experts: int, ranks: int, eplb: bool, asked: int | None = None) -> int:
+    """With EPLB, an eighth more than the experts unless `asked`; rounded up to fill all ranks."""
+    least = (asked or num_experts + max(num_experts // 8, 1)) if eplb else num_experts
+    return least + -least % ranks
+
+
+class RankShare(CheckpointWeights):
+    """A layer of L experts, which stands for one rank's slots."""
+
+    def __init__(self, whole: ExpertWeights, local_slots: int) -> None:
+        self._whole, problem = whole, whole.problem
+        local = replace(problem, num_experts=local_slots, top_k=min(problem.top_k, local_slots))
+        super().__init__(local, lambda layer, e: whole.canonical(layer, e % problem.num_experts))
+
+    def dense(self, layer: int, expert: int) -> Tensors:
+        return self._whole.dense(layer, expert % self._whole.problem.num_experts)
+
+
+def imitate(
+    case: Case,
+    problem: MoEProblem,
+    layers: tuple[int, ...],
+    routing: RoutingSource,
+    device: torch.device,
+    *,
+    ranks: int,
+    slots: int,
+    eplb: bool,
+    combine_itemsize: int,
+) -> tuple[Case, list[Batch]]:
+    """For each layer, the rows that reach its busiest rank. The case gains the counted bytes."""
+
+    def draw(layer: int, seed: int) -> tuple[Tensor, Tensor]:
+        return routing.draw(
+            layer,
+            sequences=case.batch_size,
+            seq_len=case.seq_len,
+            seed=seed,
+            ratio=case.balance_ratio,
+            token_ranks=ranks,
+            ep_size=ranks,
+        )
+
+    batches, balances, link_rows = [], [], []
+    for layer in layers:
+        if eplb:
+            # The plan comes from other batches than the one that is timed, as in service.
+            earlier = range(1, 2 + _PLANNING_TOKENS // (ranks * case.tokens))
+            seen = torch.cat([draw(layer, seed)[0] for seed in earlier])
+            loads = seen.flatten().bincount(minlength=problem.num_experts)
+            placement = plan_placement(loads[None], slots, ranks)[0]
+        else:
+            placement = torch.tensor(unbalanced_placement(problem.num_experts, ranks))
+        ids, weights = draw(layer, seed=0)
+        slot_ids = spread_over_replicas(ids.long(), placement)
+        targets = slot_ids // (slots // ranks)
+        rank_loads = targets.flatten().bincount(minlength=ranks).double()
+        balances.append(float(rank_loads.mean() / rank_loads.max()))
+        link_rows.append(busiest_link_rows(targets, ranks))
+        local_ids, local_weights = _rows_of_rank(
+            slot_ids, weights, int(rank_loads.argmax()), slots // ranks
+        )
+        batch = Batch(
+            layer=layer,
+            x=random_rows(len(local_ids), problem, device),
+            ids=local_ids.to(device),
+            weights=local_weights.to(device),
+            pairs=float(rank_loads.max()),
+            experts=len(local_ids[local_ids >= 0].unique()),
+        )
+        batches.append(batch)
+
+    row_values = sum(link_rows) / len(layers) * problem.hidden_size
+    projection = Projection(
+        ranks=ranks,
+        eplb=eplb,
+        slots=slots,
+        balance=sum(balances) / len(layers),
+        dispatch_bytes=row_values * problem.dtype.itemsize,
+        combine_bytes=row_values * combine_itemsize,
+    )
+    return replace(case, projection=projection), batches
+
+
+def project(job: Projection, compute_ms: float, tokens: int, link_speed: float) -> Projection:
+    """`link_speed` is in GB/s each way. Nothing overlaps, and a message has no latency."""
+    ms = compute_ms + (job.dispatch_bytes + job.combine_bytes) / (link_speed * 1e6)
+    return replace(job, ms=ms, tokens_per_s=1e3 * job.ranks * tokens / ms)
+
+
+def spread_over_replicas(ids: Tensor, placement: Tensor) -> Tensor:
+    """Expert ids to slot ids: an expert's tokens go to its replicas in turn.
+
+    >>> spread_over_replicas(torch.tensor([[0], [1], [0], [0]]), torch.tensor([0, 1, 0])).tolist()
+    [[0], [1], [2], [0]]
+    """
+    experts, order = ids.flatten().sort(stable=True)
+    turn = torch.arange(len(experts)) - torch.searchsorted(experts, experts)
+    held, slots = placement.long().sort(stable=True)
+    first = torch.searchsorted(held, experts)
+    replicas = torch.searchsorted(held, experts, right=True) - first
+    return torch.empty_like(experts).scatter_(0, order, slots[first + turn % replicas]).view_as(ids)
+
+
+def busiest_link_rows(targets: Tensor, ranks: int) -> int:
+    """The most rows that one rank sends or receives, given each pair's rank, [N * T, K].
+
+    A token travels once to each other rank that it needs.
+    """
+    sources = (torch.arange(len(targets)) // (len(targets) // ranks))[:, None].expand_as(targets)
+    targets = targets.sort(dim=1).values
+    travels = (targets != sources) & (targets.diff(dim=1, prepend=targets[:, :1] - 1) != 0)
+    return max(int(ends[travels].bincount(minlength=ranks).max()) for ends in (sources, targets))
+
+
+def _rows_of_rank(
+    slot_ids: Tensor, weights: Tensor, rank: int, local_slots: int
+) -> tuple[Tensor, Tensor]:
+    """The local ids of the tokens that reach `rank`, in at most L columns, and their weights."""
+    is_here = slot_ids // local_slots == rank
+    arrives = is_here.any(dim=1)
+    ids, columns = torch.where(is_here, slot_ids % local_slots, -1)[arrives].topk(
+        min(slot_ids.shape[1], local_slots)
+    )
+    return ids.int(), weights[arrives].gather(1, columns)

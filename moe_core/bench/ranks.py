@@ -1,0 +1,32 @@
+"""The processes of a run. Whatever steers the run is agreed on, so no rank is left waiting."""
+
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+
+_T = TypeVar("_T")
+
+
+@dataclass(frozen=True)
+class Ranks:
+    size: int = 1
+    rank: int = 0
+
+    @classmethod
+    def current(cls) -> "Ranks":
+        return cls(dist.get_world_size(), dist.get_rank()) if dist.is_initialized() else cls()
+
+    def gather(self, value: _T) -> list[_T]:
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value)
+        return values
+
+    def first_fault(self, fault: str | None) -> str | None:
+        return next(filter(None, self.gather(fault)), None)
+
+    def barrier(self) -> None:
+        if self.size > 1:
+            dist.barrier()

@@ -1,0 +1,75 @@
+"""A model's own routing, from one run over some text."""
+
+import hashlib
+import os
+from importlib.util import find_spec
+from pathlib import Path
+
+import torch
+from huggingface_hub import cached_assets_path
+
+from ..checkpoint import describe_model
+from ..checkpoint.files import ModelFiles
+from .machine import free_memory
+from .trace import RoutingTrace, record_routing
+from .weights import expert_bytes
+
+_WINDOW = 512
+_MOST_WINDOWS = 16
+_MOST_CHARACTERS = 8 * _WINDOW * _MOST_WINDOWS
+
+
+def built_in_text() -> str:
+    """Prose with some code in it, from the language reference that comes with Python."""
+    from pydoc_data.topics import topics
+
+    return "\n".join(" ".join(topics[name].split())[:1500] for name in ("objects", "for", "types"))
+
+
+def read_text(path: Path) -> str:
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            return file.read(_MOST_CHARACTERS)
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path} is not UTF-8 text: {error}") from None
+
+
+def cache_path(model: str, text: str) -> Path:
+    """Where the routing of these very files on this text is kept."""
+    folder = ModelFiles(model).folder.resolve()
+    files = [(p.name, p.stat().st_mtime_ns) for p in sorted(folder.glob("*.safetensors"))]
+    key = hashlib.sha256(repr((str(folder), files, text)).encode()).hexdigest()[:24]
+    return cached_assets_path("moe-core", "routing") / f"{key}.safetensors"
+
+
+def record(model: str, text: str, device: torch.device) -> RoutingTrace:
+    """Run the whole model over `text`, and keep the result for the next time."""
+    from ..hf import load_model
+    from ..hf.generation import _tokenizer as load_tokenizer
+
+    token_ids = load_tokenizer(ModelFiles(model))(text, return_tensors="pt").input_ids.to(device)
+    if not token_ids.numel():
+        raise ValueError("the text to record the routing on is empty")
+    loaded = load_model(model, device=device)
+    with torch.inference_mode(), record_routing(loaded) as trace:
+        for window in token_ids.split(_WINDOW, dim=1)[:_MOST_WINDOWS]:
+            loaded.base_model(window, use_cache=False)
+    path = cache_path(model, text)
+    draft = path.with_suffix(f".{os.getpid()}")
+    trace.save(draft)
+    draft.replace(path)
+    return trace
+
+
+def obstacle(model: str, device: torch.device) -> str | None:
+    """Why the whole model cannot be run here, if it cannot."""
+    if find_spec("transformers") is None:
+        return 'running the model needs transformers (pip install "moe-core[hf]")'
+    description, files = describe_model(model), ModelFiles(model)
+    problems = map(description.problem, description.layer_indices)
+    size = sum(problem.num_experts * expert_bytes(problem) for problem in problems)
+    if 1.5 * size > free_memory(device):
+        return f"the whole model, with {size / 1e9:.0f} GB of experts, does not fit in memory"
+    if not files.find("tokenizer_config.json") and not files.find("tokenizer.json"):
+        return "the model has no tokenizer"
+    return None

@@ -1,0 +1,231 @@
+"""Running a plan: every format, case and candidate in turn."""
+
+import functools
+import json
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from itertools import chain, product
+from typing import Any
+
+import torch
+
+from moe_contracts import UnquantizedFormat
+
+from ..config.tuning import describe_hardware
+from . import output, recording
+from .candidate import Batch, Candidate, CannotRunError
+from .limit import measure_limit
+from .peers import PeerInput, build_peer
+from .plan import Group, Plan, make_plan
+from .profiling import trace_events
+from .projection import RankShare, count_slots, imitate
+from .reference import expected_rows
+from .report import BenchReport
+from .routing import RoutingSource
+from .rows import make_rows
+from .settings import BenchSettings
+from .timing import Timer, WrongOutputError
+from .trace import RoutingTrace
+from .weights import ExpertWeights
+from .workload import Case, make_batches
+
+OnProgress = Callable[[BenchReport, str], None]
+
+
+def run_benchmark(settings: BenchSettings, on_progress: OnProgress | None = None) -> BenchReport:
+    """Time a few layers. Within a process group, all ranks call this and get the same times.
+
+    `on_progress(report so far, next step)` is called before each step. The files of
+    `settings.output` are rewritten after each case, so an interruption loses only that case.
+    """
+    with using_threads(settings.threads), torch.no_grad():
+        sweep = _Sweep(make_plan(settings), on_progress)
+        try:
+            sweep.run()
+        finally:
+            sweep.save(with_plots=True)
+    return sweep.report
+
+
+@contextmanager
+def using_threads(count: int | None) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count or before)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+class _Sweep:
+    def __init__(self, plan: Plan, on_progress: OnProgress | None) -> None:
+        self._plan, self._on_progress = plan, on_progress
+        self._settings = settings = plan.settings
+        self._timer = Timer(
+            device=plan.device,
+            ranks=plan.ranks,
+            cuda_graph=settings.cuda_graph,
+            run_times=settings.run_times,
+            max_seconds=settings.max_seconds,
+        )
+        self._profile_events: list[Any] = []
+        self._cases_done = 0
+        self.report = BenchReport(
+            settings=settings.model_dump(mode="json"),
+            conditions=_conditions(plan),
+            limit=measure_limit(plan.device, plan.model.weights.problem.dtype, plan.ranks),
+            skipped=dict(plan.skipped),
+        )
+
+    def run(self) -> None:
+        routing = self._routing()
+        for group in self._plan.groups:
+            weights = self._plan.model.weights.in_format(group.problem.weight_format)
+            if self._settings.scaled_from:
+                self._imitate(group, weights, routing)
+                continue
+            where = (self._plan.mapping, self._plan.device, self._plan.cache_flush)
+            cases = {
+                case: make_batches(case, group.problem, group.layers, routing, *where)
+                for case in self._plan.cases
+            }
+            self._measure(group, weights, cases)
+        self.report.complete = True
+
+    def save(self, *, with_plots: bool) -> None:
+        if self._plan.ranks.rank != 0 or not (self.report.rows or self.report.complete):
+            return
+        for path in self._settings.output:
+            if with_plots or path.suffix.lower() not in output.PLOT_SUFFIXES:
+                output.save(self.report, path)
+        if with_plots and self._settings.profile:
+            self._settings.profile.write_text(json.dumps({"traceEvents": self._profile_events}))
+
+    def _routing(self) -> RoutingSource:
+        plan, settings = self._plan, self._settings
+        trace, origin = plan.routing.trace, f"replayed from {settings.replay_file}"
+        if trace is None:
+            # One rank runs the model, and shares what it got.
+            first = self._own_routing() if plan.ranks.rank == 0 else None
+            trace, origin = plan.ranks.gather(first)[0] or (None, "")
+        if settings.balance_method != "NotModified":
+            origin = f"{settings.balance_method} ids; their weights are {origin}"
+        self.report.conditions["routing"] = origin
+        return replace(plan.routing, trace=trace)
+
+    def _own_routing(self) -> tuple[RoutingTrace | None, str]:
+        model, settings = self._plan.model, self._settings
+        if not model.has_real_weights:
+            return None, "synthetic and skewed"
+        text_file = settings.text_file
+        text = recording.read_text(text_file) if text_file else recording.built_in_text()
+        if (cached := recording.cache_path(model.name, text)).exists():
+            trace = RoutingTrace.load(cached)
+        elif obstacle := recording.obstacle(model.name, self._plan.device):
+            if text_file or settings.record_file:
+                raise ValueError(f"the routing cannot be recorded: {obstacle}")
+            return None, f"synthetic and skewed, since {obstacle}"
+        else:
+            self._announce("Running the model once for its routing")
+            trace = recording.record(model.name, text, self._plan.device)
+        if settings.record_file:
+            trace.save(settings.record_file)
+        return trace, f"the model's own, on {text_file or 'built-in text'}"
+
+    def _imitate(self, group: Group, weights: ExpertWeights, routing: RoutingSource) -> None:
+        settings, problem = self._settings, group.problem
+        itemsize = 1 if settings.use_low_precision_moe_combine else problem.dtype.itemsize
+        for ranks, mode in product(settings.scaled_from or (), settings.eplb_modes):
+            slots = count_slots(problem.num_experts, ranks, mode == "on", settings.num_slots)
+            share = functools.partial(
+                imitate, ranks=ranks, slots=slots, eplb=mode == "on", combine_itemsize=itemsize
+            )
+            cases = dict(
+                share(case, problem, group.layers, routing, self._plan.device)
+                for case in self._plan.cases
+            )
+            self._measure(group, RankShare(weights, slots // ranks), cases)
+
+    def _measure(
+        self, group: Group, weights: ExpertWeights, cases: Mapping[Case, Sequence[Batch]]
+    ) -> None:
+        every_batch = list(chain.from_iterable(cases.values()))
+        layers = tuple(dict.fromkeys(batch.layer for batch in every_batch))
+        expected = functools.cache(lambda source: expected_rows(source, every_batch))
+        with ExitStack() as built:
+            candidates = []
+            for candidate in self._candidates(group, weights, layers):
+                built.callback(candidate.close)
+                candidates.append(candidate)
+            for case, batches in cases.items():
+                self._announce(f"Timing {group.problem.weight_format.name}, {case}")
+                measurements = []
+                for candidate in candidates:
+                    with self._noting(f"{candidate.name}, {candidate.format_label}, {case}"):
+                        measurements.append(self._timer.check(candidate, batches, expected))
+                self._timer.time(measurements, len(batches))
+                plan, limit = self._plan, self.report.limit
+                self.report.rows += make_rows(plan, limit, case, batches, measurements)
+                if self._settings.profile:
+                    self._profile_events += trace_events(measurements, str(case))
+                self._cases_done += 1
+                self.save(with_plots=False)
+
+    def _candidates(
+        self, group: Group, weights: ExpertWeights, layers: tuple[int, ...]
+    ) -> Iterator[Candidate]:
+        for recipe in group.recipes:
+            self._announce(f"Loading {recipe.config.moe_backend}, {recipe.format_label}")
+            yield recipe.build(weights, layers)
+        is_unquantized = group.problem.weight_format == UnquantizedFormat()
+        model_weights = self._plan.model.weights
+        source = PeerInput(
+            weights=weights if is_unquantized else model_weights.in_format(UnquantizedFormat()),
+            layers=layers,
+            device=self._plan.device,
+            vllm_library=self._settings.vllm_library,
+            ggml_library=self._settings.ggml_library,
+        )
+        for name in group.peers:
+            self._announce(f"Loading {name}")
+            peer, kind = None, group.problem.weight_format.name
+            with self._noting(name if is_unquantized else f"{name}, {kind}"):
+                peer = build_peer(name, kind, source)
+            if peer:
+                yield peer
+
+    @contextmanager
+    def _noting(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except CannotRunError as reason:
+            self.report.skipped[name] = str(reason)
+        except WrongOutputError as fault:
+            self.report.failed[name] = str(fault)
+
+    def _announce(self, step: str) -> None:
+        plan, settings = self._plan, self._settings
+        jobs = len(settings.scaled_from) * len(settings.eplb_modes) if settings.scaled_from else 1
+        total = len(plan.groups) * len(plan.cases) * jobs
+        if self._on_progress:
+            self._on_progress(self.report, f"[{self._cases_done}/{total}] {step}")
+
+
+def _conditions(plan: Plan) -> dict[str, str]:
+    problem, mapping = plan.model.weights.problem, plan.mapping
+    threads = f", {torch.get_num_threads()} threads" if plan.device.type == "cpu" else ""
+    conditions = {
+        "model": (
+            f"{plan.model.name} (E={problem.num_experts} K={problem.top_k} "
+            f"H={problem.hidden_size} I={problem.intermediate_size}), "
+            f"{'real' if plan.model.has_real_weights else 'dummy'} weights"
+        ),
+        "layers": "; ".join(dict.fromkeys(" ".join(map(str, g.layers)) for g in plan.groups)),
+        "hardware": f"{describe_hardware(plan.device)}{threads}, torch {torch.__version__}",
+    }
+    if mapping.world_size > 1:
+        tokens = "its own tokens" if mapping.enable_attention_dp else "the same tokens"
+        sizes = f"EP {mapping.moe_ep_size} x TP {mapping.moe_tp_size}"
+        conditions["layout"] = f"{sizes}, each rank with {tokens}"
+    return conditions

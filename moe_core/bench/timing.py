@@ -1,0 +1,96 @@
+"""Checking, then timing, the candidates of one case.
+
+A pass is one call for each batch, back to back. Its mean time per call is one sample.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from .candidate import Batch, Call, Candidate, CannotRunError
+from .machine import now, with_peak_memory
+from .ranks import Ranks
+from .reference import check_output
+from .weights import ExpertWeights
+
+_LEAST_PASSES = 3
+
+
+class WrongOutputError(Exception):
+    """A candidate's output failed the check, so it has no time."""
+
+
+@dataclass(kw_only=True)
+class Measurement:
+    candidate: Candidate
+    run_pass: Callable[[], list[Tensor]]
+    error: float
+    peak_bytes: int | None
+    seconds: list[float] = field(default_factory=list)  # per call
+
+
+@dataclass(frozen=True, kw_only=True)
+class Timer:
+    device: torch.device
+    ranks: Ranks
+    cuda_graph: bool
+    run_times: int
+    max_seconds: float
+
+    def check(
+        self,
+        candidate: Candidate,
+        batches: Sequence[Batch],
+        expected: Callable[[ExpertWeights], Mapping[Batch, Tensor]],
+    ) -> Measurement:
+        """Run one pass as it will be timed, which also warms up, and check all its outputs."""
+        if self.cuda_graph and not candidate.capturable:
+            raise CannotRunError("it waits for the device, so a CUDA graph cannot capture it")
+        calls = candidate.prepare(batches)
+        first, peak_bytes = with_peak_memory(calls[0], self.device)
+        outputs = [first, *(call() for call in calls[1:])]
+        run_pass = _captured(calls) if self.cuda_graph else lambda: [call() for call in calls]
+        if self.cuda_graph:
+            outputs = run_pass()
+        rows = expected(candidate.weights)
+        results = [
+            check_output(output, batch, rows[batch], candidate.tolerance)
+            for output, batch in zip(outputs, batches, strict=True)
+        ]
+        if fault := self.ranks.first_fault(next((f for _, f in results if f), None)):
+            raise WrongOutputError(fault)
+        return Measurement(
+            candidate=candidate,
+            run_pass=run_pass,
+            error=max(self.ranks.gather(max(error for error, _ in results))),
+            peak_bytes=peak_bytes,
+        )
+
+    def time(self, measurements: Sequence[Measurement], calls: int) -> None:
+        """Let the candidates take turns, so that a slow spell of the machine meets them all."""
+        for _ in range(self.run_times):
+            for measurement in measurements:
+                spent = calls * sum(measurement.seconds)
+                if len(measurement.seconds) < _LEAST_PASSES or spent < self.max_seconds:
+                    self.ranks.barrier()
+                    start = now(self.device)
+                    measurement.run_pass()
+                    seconds = now(self.device) - start
+                    measurement.seconds.append(max(self.ranks.gather(seconds)) / calls)
+
+
+def _captured(calls: Sequence[Call]) -> Callable[[], list[Tensor]]:
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        outputs = [call() for call in calls]
+    for output in outputs:
+        output.zero_()  # so that what is checked comes from a replay
+
+    # The graph holds only addresses. `inputs` keeps the tensors behind them alive.
+    def replay(inputs: Sequence[Call] = calls) -> list[Tensor]:
+        graph.replay()
+        return outputs
+
+    return replay

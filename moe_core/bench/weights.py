@@ -1,0 +1,166 @@
+"""Where the experts of a benchmark come from: random numbers, a checkpoint, or either, rounded."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from moe_contracts import MoEProblem, UnquantizedFormat, WeightFormat, projection_tensors
+
+Tensors = Mapping[str, Tensor]
+
+
+class ExpertWeights(ABC):
+    """The experts of every layer, in the format of `problem`."""
+
+    def __init__(self, problem: MoEProblem) -> None:
+        self.problem = problem
+
+    @abstractmethod
+    def canonical(self, layer: int, expert: int) -> Tensors:
+        """The tensors that a layer loads, under keys such as "w1.weight"."""
+
+    def dense(self, layer: int, expert: int) -> Tensors:
+        """What those tensors stand for: fp32 "w1.weight", "w1.bias" and so on."""
+        return _dequantize(self.problem, self.canonical(layer, expert))
+
+    def in_format(self, weight_format: WeightFormat) -> "ExpertWeights":
+        if weight_format == self.problem.weight_format:
+            return self
+        return _RoundedWeights(self, weight_format)
+
+    @property
+    def expert_bytes(self) -> int:
+        return expert_bytes(self.problem)
+
+
+class CheckpointWeights(ExpertWeights):
+    def __init__(self, problem: MoEProblem, read: Callable[[int, int], Tensors]) -> None:
+        super().__init__(problem)
+        self._read = read
+
+    def canonical(self, layer: int, expert: int) -> Tensors:
+        return self._read(layer, expert)
+
+
+class DummyWeights(ExpertWeights):
+    """Each projection is a window on the rows of one random matrix.
+
+    So experts differ, yet a layer of gigabytes costs one expert's worth of random numbers and of
+    rounding. Whoever runs them makes a copy of each, so memory traffic is as with real weights.
+    """
+
+    _WINDOWS = 61
+
+    def __init__(self, problem: MoEProblem, device: torch.device) -> None:
+        super().__init__(problem)
+        self._device = device
+        self._tensors: Tensors = {}
+        self._dense: Tensors = {}
+        blocks = [tensor.n_block for tensor in problem.canonical_tensors("w1").values()]
+        self._step = math.lcm(*(block for block in blocks if block))
+
+    def canonical(self, layer: int, expert: int) -> Tensors:
+        return {
+            f"{name}.{suffix}": tensor.shard(self._all()[f"{name}.{suffix}"], rows, along_k=False)
+            for name, rows in self._windows(layer, expert).items()
+            for suffix, tensor in self.problem.canonical_tensors(name).items()
+        }
+
+    def dense(self, layer: int, expert: int) -> Tensors:
+        self._dense = self._dense or _dequantize(self.problem, self._all())
+        return {
+            f"{name}.{suffix}": tensor[rows.start : rows.stop]
+            for name, rows in self._windows(layer, expert).items()
+            for suffix, tensor in projection_tensors(self._dense, name).items()
+        }
+
+    def in_format(self, weight_format: WeightFormat) -> ExpertWeights:
+        if weight_format == self.problem.weight_format:
+            return self
+        return DummyWeights(replace(self.problem, weight_format=weight_format), self._device)
+
+    def _windows(self, layer: int, expert: int) -> dict[str, range]:
+        start = (layer + expert) % self._WINDOWS * self._step
+        return {name: range(start, start + n) for name, (n, _) in _shapes(self.problem).items()}
+
+    def _all(self) -> Tensors:
+        if not self._tensors:
+            generator = torch.Generator(self._device).manual_seed(0)
+            dense = {}
+            for name, (n, k) in _shapes(self.problem).items():
+                rows = n + (self._WINDOWS - 1) * self._step
+                noise = torch.randn(rows, k, generator=generator, device=self._device)
+                dense[f"{name}.weight"] = noise.mul_(k**-0.5)
+                if self.problem.bias:
+                    dense[f"{name}.bias"] = noise[:, 0] * (0.1 * k**0.5)
+            self._tensors = _quantize(self.problem, dense)
+        return self._tensors
+
+
+class _RoundedWeights(ExpertWeights):
+    def __init__(self, source: ExpertWeights, weight_format: WeightFormat) -> None:
+        super().__init__(replace(source.problem, weight_format=weight_format))
+        self._source = source
+        self._rounded: dict[tuple[int, int], Tensors] = {}
+
+    def canonical(self, layer: int, expert: int) -> Tensors:
+        if (layer, expert) not in self._rounded:
+            dense = self._source.dense(layer, expert)
+            self._rounded[layer, expert] = _quantize(self.problem, dense)
+        return self._rounded[layer, expert]
+
+
+def expert_bytes(problem: MoEProblem) -> int:
+    specs = problem.canonical_specs(problem.intermediate_size).values()
+    return sum(math.prod(spec.shape) * spec.dtype.itemsize for spec in specs)
+
+
+def expert_parameters(problem: MoEProblem) -> int:
+    return sum(n * k for n, k in _shapes(problem).values())
+
+
+def stack_experts(
+    weights: ExpertWeights, layer: int, keys: tuple[str, ...], device: torch.device
+) -> Tensor:
+    """[E, ...]: the unquantized tensors `keys` of each expert, joined along their rows."""
+    problem = weights.problem
+    if not isinstance(problem.weight_format, UnquantizedFormat):
+        raise ValueError(f"{problem.weight_format.name} weights cannot be stacked")
+    specs = problem.canonical_specs(problem.intermediate_size)
+    rows, *columns = specs[keys[0]].shape
+    shape = (problem.num_experts, len(keys), rows, *columns)
+    stack = torch.empty(shape, dtype=problem.dtype, device=device)
+    for expert in range(problem.num_experts):
+        tensors = weights.canonical(layer, expert)
+        for index, key in enumerate(keys):
+            stack[expert, index].copy_(tensors[key])
+    return stack.flatten(1, 2)
+
+
+def _shapes(problem: MoEProblem) -> dict[str, tuple[int, int]]:
+    return problem.projections(problem.intermediate_size)
+
+
+def _dequantize(problem: MoEProblem, canonical: Tensors) -> Tensors:
+    dense = {}
+    for name in _shapes(problem):
+        tensors = projection_tensors(canonical, name)
+        dense[f"{name}.weight"] = problem.weight_format.dequantize(tensors)
+        if problem.bias:
+            dense[f"{name}.bias"] = tensors["bias"].float()
+    return dense
+
+
+def _quantize(problem: MoEProblem, dense: Tensors) -> Tensors:
+    canonical = {}
+    for name in _shapes(problem):
+        matrix = dense[f"{name}.weight"]
+        tensors = projection_tensors(dense, name) | problem.weight_format.quantize(matrix, name)
+        for suffix, tensor in problem.canonical_tensors(name).items():
+            value = tensors[suffix] if tensor.default is None else matrix.new_tensor(tensor.default)
+            canonical[f"{name}.{suffix}"] = value.to(tensor.dtype)
+    return canonical

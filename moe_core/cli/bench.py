@@ -1,0 +1,142 @@
+"""`moe-core bench`: time a few layers of a model. A flag that is left out is None."""
+
+import signal
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from rich.console import Console
+
+if TYPE_CHECKING:
+    from moe_core.bench import BenchReport
+
+app = typer.Typer()
+
+
+def _flag(panel: str, metavar: str | None, text: str, *names: str) -> Any:
+    return typer.Option(*names, help=text, metavar=metavar, rich_help_panel=panel)
+
+
+_MODEL, _WORK, _WHO, _RANKS, _OUT = "Model", "Workload", "Candidates", "Ranks", "Timing and output"
+_Text, _Switch = str | None, bool | None
+MODEL_HELP = (
+    "A hub name, a folder, a config.json, a built-in shape such as qwen3-30b-a3b, or sizes such as "
+    "E=32,K=8,H=1024,I=512. Default: Granite 3.1 1B."
+)
+
+
+@app.command()
+def bench(
+    context: typer.Context,
+    model: Annotated[_Text, typer.Argument(help=MODEL_HELP)] = None,
+    config: Annotated[Path | None, typer.Option(help="These settings in YAML. Flags win.")] = None,
+    layer_indices: Annotated[
+        _Text, _flag(_MODEL, "LIST", "Default: enough layers to outgrow the caches.")
+    ] = None,
+    load_format: Annotated[_Text, _flag(_MODEL, "AUTO|DUMMY", "DUMMY reads no weights.")] = None,
+    formats: Annotated[
+        _Text, _flag(_MODEL, "LIST", "Such as unquantized,int4,int4:int8. Default: as stored.")
+    ] = None,
+    dtype: Annotated[_Text, _flag(_MODEL, "NAME", "bfloat16 (default), float16, float32.")] = None,
+    device: Annotated[_Text, _flag(_MODEL, "cpu|cuda", "Default: cuda if there is one.")] = None,
+    threads: Annotated[_Text, _flag(_MODEL, "N", "CPU threads. Default: torch's.")] = None,
+    run_type: Annotated[
+        _Text, _flag(_WORK, "CTX|GEN", "Tokens of one sequence (default), or one of each.")
+    ] = None,
+    tokens: Annotated[_Text, _flag(_WORK, "LIST", "On each rank. Default: 1,8,64,512.")] = None,
+    batch_size: Annotated[_Text, _flag(_WORK, "LIST", "Sequences, in place of --tokens.")] = None,
+    seq_len: Annotated[_Text, _flag(_WORK, "LIST", "New tokens in each sequence.")] = None,
+    balance_method: Annotated[
+        _Text, _flag(_WORK, "NAME", "NotModified, Balanced, ImbalancedRanks, ImbalancedExperts.")
+    ] = None,
+    balance_ratio: Annotated[_Text, _flag(_WORK, "LIST", "From 0 (all skewed) to 1.")] = None,
+    replay_file: Annotated[_Text, _flag(_WORK, "FILE", "Run on this recorded routing.")] = None,
+    record_file: Annotated[_Text, _flag(_WORK, "FILE", "Save the model's routing here.")] = None,
+    text_file: Annotated[_Text, _flag(_WORK, "FILE", "The text to get the routing from.")] = None,
+    backends: Annotated[_Text, _flag(_WHO, "LIST", "AUTO (default), families or units.")] = None,
+    tuning_file: Annotated[_Text, _flag(_WHO, "FILE", "From moe-core tune.")] = None,
+    moe_max_num_tokens: Annotated[_Text, _flag(_WHO, "N", "The chunk size.")] = None,
+    cuda_graph: Annotated[_Switch, _flag(_WHO, None, "Time replays of a CUDA graph.")] = None,
+    compile: Annotated[_Switch, _flag(_WHO, None, "Put our layers through torch.compile.")] = None,
+    peers: Annotated[
+        _Text,
+        _flag(
+            _WHO,
+            "LIST",
+            "none, or of plugin, eager, grouped_mm, batched_mm, vllm, ggml, ggml_repacked, "
+            "flashinfer, sonicmoe. Default: those for the device.",
+        ),
+    ] = None,
+    vllm_library: Annotated[_Text, _flag(_WHO, "FILE", "vLLM's _C*.so for CPUs.")] = None,
+    ggml_library: Annotated[_Text, _flag(_WHO, "FILE", "A native libggml-cpu.")] = None,
+    moe_ep_size: Annotated[_Text, _flag(_RANKS, "N", "Default: all of torchrun's ranks.")] = None,
+    moe_tp_size: Annotated[_Text, _flag(_RANKS, "N", "Ranks that split each expert.")] = None,
+    enable_attention_dp: Annotated[
+        _Switch, _flag(_RANKS, None, "Each rank has its own tokens.")
+    ] = None,
+    communication_method: Annotated[_Text, _flag(_RANKS, "NAME", "ALLGATHER, ALLTOALL.")] = None,
+    use_low_precision_moe_combine: Annotated[
+        _Switch, _flag(_RANKS, None, "Rows return in FP8.")
+    ] = None,
+    eplb: Annotated[_Text, _flag(_RANKS, "LIST", "Of off (default), count, on.")] = None,
+    num_slots: Annotated[_Text, _flag(_RANKS, "N", "With EPLB. Default: experts + 1/8.")] = None,
+    scaled_from: Annotated[
+        _Text, _flag(_RANKS, "LIST", "Imitate the busiest rank of a job on this many.")
+    ] = None,
+    link_speed: Annotated[_Text, _flag(_RANKS, "GB/S", "Project that job's time.")] = None,
+    run_times: Annotated[_Text, _flag(_OUT, "N", "The most timed passes. Default: 20.")] = None,
+    max_seconds: Annotated[
+        _Text, _flag(_OUT, "S", "After 3 passes, a candidate stops at this. Default: 1.")
+    ] = None,
+    output: Annotated[
+        list[str] | None, _flag(_OUT, "FILE", "A .json, .csv, .png, .svg or .pdf. May repeat.")
+    ] = None,
+    profile: Annotated[_Text, _flag(_OUT, "FILE", "Write a profiler trace.")] = None,
+    as_json: Annotated[bool, _flag(_OUT, None, "Print JSON, not tables.", "--json")] = False,
+) -> None:
+    """Time MoE layers beside their peers and the machine's limit. A LIST has commas."""
+    from moe_core.bench import run_benchmark
+    from moe_core.bench.output import to_json
+    from moe_core.bench.settings import read_settings
+    from moe_core.bench.table import print_report
+
+    from .generate import _device as choose_device
+    from .generate import _ranks as torchrun_ranks
+
+    flags = {
+        key: value for key, value in context.params.items() if key not in ("config", "as_json")
+    }
+    settings = read_settings(config, flags | {"output": output or None})
+    latest: list[BenchReport] = []
+    with torchrun_ranks(choose_device(settings.device)) as (rank, _), progress(rank) as show:
+
+        def on_progress(report: "BenchReport", step: str) -> None:
+            latest[:] = [report]
+            show(step)
+
+        try:
+            report = run_benchmark(settings, on_progress)
+        except KeyboardInterrupt:
+            if not latest:
+                raise
+            report = latest[0]
+    if rank == 0:
+        print(to_json(report), end="") if as_json else print_report(report)
+    if report.failed or not report.complete:
+        raise typer.Exit(1 if report.complete else 128 + signal.SIGINT)
+
+
+@contextmanager
+def progress(rank: int) -> Iterator[Callable[[str], None]]:
+    """One line on stderr, redrawn only between steps: a spinner's thread would disturb them."""
+    from rich.live import Live
+
+    console = Console(stderr=True, markup=False, highlight=False, quiet=rank != 0)
+    if not sys.stderr.isatty():
+        yield console.print
+        return
+    with Live(console=console, auto_refresh=False, transient=True, redirect_stdout=False) as live:
+        yield lambda step: live.update(step, refresh=True)

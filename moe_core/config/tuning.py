@@ -1,0 +1,98 @@
+"""Tuning files: what `moe-core tune` measured, for AUTO to follow."""
+
+import json
+import os
+import platform
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+
+import torch
+
+from moe_contracts import MoEDeployment, MoEProblem
+
+from .files import FilePath, read_json, validate
+
+_FORMAT = "moe-core tuning"
+_VERSION = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class TuningEntry:
+    """The fastest unit for one kind of layer, and its fastest way to run by token count."""
+
+    layer: str  # see `describe_layer`
+    unit: str
+    choices: tuple[tuple[int, str], ...] = ()  # as `MoEUnitSetup.tuning`
+
+    def __post_init__(self) -> None:
+        bounds = [0, *(most for most, _ in self.choices)]
+        if any(low >= high for low, high in pairwise(bounds)):
+            raise ValueError(f"token counts must be positive and ascend, got {bounds[1:]}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TuningFile:
+    hardware: str  # see `describe_hardware`
+    entries: tuple[TuningEntry, ...]
+
+    def lookup(
+        self, problem: MoEProblem, deployment: MoEDeployment, hardware: str
+    ) -> tuple[TuningEntry | None, str]:
+        """The entry to follow, if any, and a sentence for the report."""
+        if hardware != self.hardware:
+            return None, f"not followed: it was measured on {self.hardware}, and this is {hardware}"
+        layer = describe_layer(problem, deployment)
+        for entry in self.entries:
+            if entry.layer == layer:
+                return entry, f"followed: {entry.unit} was the fastest on {hardware}"
+        return None, f"not followed: it has no entry for {layer}"
+
+    def with_entry(self, entry: TuningEntry) -> "TuningFile":
+        others = tuple(other for other in self.entries if other.layer != entry.layer)
+        return TuningFile(hardware=self.hardware, entries=(*others, entry))
+
+    def save(self, path: FilePath) -> None:
+        entries = [{"layer": e.layer, "unit": e.unit, "choices": e.choices} for e in self.entries]
+        header = {"format": _FORMAT, "version": _VERSION, "hardware": self.hardware}
+        Path(path).write_text(json.dumps(header | {"entries": entries}, indent=1) + "\n")
+
+    @classmethod
+    def load(cls, path: FilePath) -> "TuningFile":
+        data = read_json(path)
+        if not isinstance(data, dict) or data.get("format") != _FORMAT:
+            raise ValueError(f"{path} is not a tuning file; `moe-core tune` writes one")
+        if data.get("version") != _VERSION:
+            raise ValueError(
+                f"{path} is a tuning file of version {data.get('version')!r}, "
+                f"and this release reads version {_VERSION}"
+            )
+        return validate(cls, data, path)
+
+
+def describe_layer(problem: MoEProblem, deployment: MoEDeployment) -> str:
+    """What decides a layer's speed. It is the same on every rank, even with uneven shards."""
+    dtype = str(problem.dtype).removeprefix("torch.")
+    return (
+        f"E={problem.num_experts} K={problem.top_k} H={problem.hidden_size} "
+        f"I={problem.intermediate_size} {dtype} "
+        f"weights={'+'.join(sorted(problem.weight_format.features))} "
+        f"activations={problem.activation_format or dtype} "
+        f"{'gated' if problem.activation.is_gated else 'ungated'} "
+        f"ep={deployment.ep_size} tp={deployment.tp_size}"
+    )
+
+
+def describe_hardware(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    capability = torch.backends.cpu.get_cpu_capability()
+    return f"{_cpu_name()} ({capability}, {os.cpu_count()} logical cores)"
+
+
+def _cpu_name() -> str:
+    cpuinfo = Path("/proc/cpuinfo")
+    for line in cpuinfo.read_text().splitlines() if cpuinfo.exists() else ():
+        if line.startswith("model name"):
+            return line.partition(":")[2].strip()
+    return platform.machine()
