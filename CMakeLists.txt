@@ -1,0 +1,18 @@
+cmake_minimum_required(VERSION 3.18...3.30)
+project(moe_core LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+
+add_subdirectory(backends/moe_backends/cpu/csrc)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+nanobind_add_module(_kernels backends/moe_backends/cpu/csrc/module.cpp)
+target_link_libraries(_kernels PRIVATE moe_kernels)
+if(APPLE)
+  target_link_options(_kernels PRIVATE "LINKER:-undefined,dynamic_lookup")
+endif()
+install(TARGETS _kernels LIBRARY DESTINATION moe_backends/cpu)

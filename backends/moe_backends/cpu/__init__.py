@@ -1,0 +1,90 @@
+"""The CPU unit: one threaded C++ kernel from the sort to the weighted sum."""
+
+from torch import Tensor
+
+from moe_contracts import (
+    ActivationType,
+    MoEBorrowedWeights,
+    MoEDeployment,
+    MoEEligibility,
+    MoEImplBase,
+    MoEProblem,
+    MoEProvider,
+    MoEQuantMethod,
+    MoERejectReason,
+    MoERunContext,
+    MoEStaticCapability,
+    MoEUnitSetup,
+    RoutingSpec,
+)
+
+from .encoding import FLOAT_CODECS, WEIGHT_FORMATS, choose_encoding
+from .packing import PanelQuantMethod
+
+__all__ = ["CpuFusedMoE"]
+
+
+class CpuFusedMoE(MoEImplBase):
+    """Our own vector kernels, on one packed copy of the weights in their own format."""
+
+    family = "CPU"
+    auto_priority = 100
+    capabilities = MoEStaticCapability(
+        device_types={"cpu"},
+        dtypes=set(FLOAT_CODECS),
+        weight_formats=WEIGHT_FORMATS,
+        activations=set(ActivationType),
+        supports_activation_clamp=True,
+        supports_bias=True,
+        supports_eplb=True,
+        supports_borrowed_weights=True,
+        batch_invariant=True,
+    )
+    providers = (
+        MoEProvider(
+            module="moe_backends.cpu._kernels",
+            install="pip install --force-reinstall --no-deps --no-binary moe-core moe-core",
+        ),
+    )
+
+    def __init__(self, setup: MoEUnitSetup) -> None:
+        from . import binding
+
+        super().__init__(setup)
+        self._experts = binding.PackedExperts(setup, self.weights)
+        self._route = binding.route
+
+    @classmethod
+    def can_implement(cls, problem: MoEProblem, deployment: MoEDeployment) -> MoEEligibility:
+        encoding = choose_encoding(problem, problem.activation_format)
+        if encoding.group % encoding.line_inputs:
+            return MoEEligibility.refuse(
+                MoERejectReason.SHAPE_UNALIGNED,
+                f"{problem.weight_format.name} scales must cover a multiple of "
+                f"{encoding.line_inputs} inputs, not {encoding.group}",
+            )
+        if encoding.int8_block:
+            note = f"rounds activations to int8 in blocks of {encoding.int8_block}"
+            return MoEEligibility.accept(note, activation_format="int8")
+        return MoEEligibility.accept()
+
+    def _get_quant_method(self) -> MoEQuantMethod:
+        return PanelQuantMethod(self.setup)
+
+    def quantize_input(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
+        # Any rounding happens in the kernel, after an expert's own input order and scales.
+        return x, None
+
+    def run_moe(self, ctx: MoERunContext) -> Tensor:
+        return self._experts.run(ctx)
+
+    def route(self, spec: RoutingSpec, logits: Tensor) -> tuple[Tensor, Tensor] | None:
+        return self._route(spec, logits)
+
+    @classmethod
+    def run_borrowed(
+        cls, problem: MoEProblem, weights: MoEBorrowedWeights, ctx: MoERunContext
+    ) -> Tensor:
+        from . import binding
+
+        return binding.run_borrowed(problem, weights, ctx)

@@ -1,0 +1,184 @@
+"""Tensors to addresses. The extension trusts what it is given, so the checks are here."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from moe_contracts import (
+    Activation,
+    MoEBorrowedWeights,
+    MoEProblem,
+    MoERunContext,
+    MoEUnitSetup,
+    RoutingSpec,
+    projection_tensors,
+)
+
+from . import _kernels
+from ._kernels import ActivationKind, Codec, Matrix, Operand, Scalar, Scoring
+from .encoding import CODE_SUFFIXES, SCALE_SUFFIXES, Encoding, choose_encoding, float_encoding
+
+BEST_PATH = _kernels.paths()[-1]
+
+_FLOATS = {torch.float32: Scalar.f32, torch.bfloat16: Scalar.bf16, torch.float16: Scalar.f16}
+_SCALES = _FLOATS | {torch.float8_e4m3fn: Scalar.e4m3, torch.uint8: Scalar.e8m0}
+_SCORINGS = dict(Scoring.__members__)
+
+
+class PackedExperts:
+    """A unit's storage, bound once. It is read anew on each call, so it may change in place."""
+
+    def __init__(
+        self, setup: MoEUnitSetup, weights: Mapping[str, Tensor], path: str = BEST_PATH
+    ) -> None:
+        problem, deployment = setup.problem, setup.deployment
+        encoding = choose_encoding(problem, setup.activation_format)
+        matrices = {
+            name: _packed_matrix(projection_tensors(weights, name), n, k, encoding)
+            for name, (n, k) in problem.projections(deployment.local_intermediate_size).items()
+        }
+        self._native = _experts(
+            path, encoding, problem.dtype, problem.activation, deployment.num_local_slots, matrices
+        )
+        self._hidden_size = problem.hidden_size
+        self._kept_alive = tuple(weights.values())
+        for tensor in weights.values():
+            if tensor.is_cpu:
+                _kernels.prefer_huge_pages(tensor.data_ptr(), tensor.nbytes)
+
+    def run(self, ctx: MoERunContext) -> Tensor:
+        return _run(self._native, self._hidden_size, ctx)
+
+
+def run_borrowed(
+    problem: MoEProblem, weights: MoEBorrowedWeights, ctx: MoERunContext, path: str = BEST_PATH
+) -> Tensor:
+    slots, width, hidden_size = weights.w1.shape
+    dtype = weights.w1.dtype
+    encoding = float_encoding(dtype)
+    stacks = {
+        "w1": (weights.w1, weights.b1, (slots, width, hidden_size)),
+        "w2": (weights.w2, weights.b2, (slots, hidden_size, width)),
+    }
+    if problem.activation.is_gated:
+        if weights.w3 is None:
+            raise ValueError(f"{problem.activation} needs w3")
+        stacks["w3"] = (weights.w3, weights.b3, (slots, width, hidden_size))
+    matrices = {}
+    for name, (stack, bias, shape) in stacks.items():
+        if stack.shape != shape or stack.dtype != dtype or not stack.is_cpu:
+            raise ValueError(f"{name} must be {dtype} {list(shape)} on the CPU, got {_show(stack)}")
+        if bias is not None and (bias.shape != shape[:2] or not bias.is_cpu):
+            raise ValueError(f"{name} needs a bias {list(shape[:2])} on the CPU, got {_show(bias)}")
+        _, n, k = shape
+        n_step, k_step = (stride * dtype.itemsize for stride in stack.stride()[1:])
+        matrices[name] = Matrix.borrowed(n, k, encoding.depth(k), _stack(stack), n_step, k_step)
+        _set_bias(matrices[name], bias)
+    experts = _experts(path, encoding, ctx.x.dtype, problem.activation, slots, matrices)
+    return _run(experts, hidden_size, ctx)
+
+
+def route(spec: RoutingSpec, logits: Tensor) -> tuple[Tensor, Tensor] | None:
+    tokens, experts = logits.shape
+    bias = spec.selection_bias
+    if not (logits.is_cpu and logits.is_contiguous()):
+        return None
+    if bias is not None and not (
+        bias.shape == (experts,)
+        and bias.dtype is torch.float32
+        and bias.is_cpu
+        and bias.is_contiguous()
+    ):
+        return None
+    ids = logits.new_empty(tokens, spec.top_k, dtype=torch.int32)
+    weights = logits.new_empty(tokens, spec.top_k, dtype=torch.float32)
+    _kernels.route(
+        logits.data_ptr(), _FLOATS[logits.dtype], tokens, experts,
+        spec.top_k, _SCORINGS[spec.scoring], spec.renormalize,
+        spec.norm_epsilon, spec.norm_floor, spec.scaling_factor,
+        0 if bias is None else bias.data_ptr(),
+        spec.n_group, spec.topk_group, spec.group_score == "top2_sum",
+        ids.data_ptr(), weights.data_ptr(), torch.get_num_threads(),
+    )  # fmt: skip
+    return ids, weights
+
+
+def _run(experts: _kernels.Experts, hidden_size: int, ctx: MoERunContext) -> Tensor:
+    x, ids, weights = ctx.x, ctx.slot_ids, ctx.weights
+    tokens, top_k = ids.shape
+    if not (
+        x.shape == (tokens, hidden_size)
+        and weights.shape == (tokens, top_k)
+        and ids.dtype is torch.int32
+        and weights.dtype is torch.float32
+        and x.is_cpu and ids.is_cpu and weights.is_cpu
+        and x.is_contiguous() and ids.is_contiguous() and weights.is_contiguous()
+    ):  # fmt: skip
+        raise ValueError(
+            f"expected contiguous CPU tensors: rows [T, {hidden_size}], int32 ids [T, K] and fp32 "
+            f"weights [T, K]; got {_show(x)}, {_show(ids)} and {_show(weights)}"
+        )
+    y = torch.empty_like(x, dtype=ctx.output_dtype)
+    experts.run(
+        x.data_ptr(), _FLOATS[x.dtype], ids.data_ptr(), weights.data_ptr(),
+        y.data_ptr(), _FLOATS[ctx.output_dtype],
+        tokens, top_k, torch.get_num_threads(),
+    )  # fmt: skip
+    return y
+
+
+def _experts(
+    path: str,
+    encoding: Encoding,
+    input_dtype: torch.dtype,
+    activation: Activation,
+    slots: int,
+    matrices: Mapping[str, Matrix],
+) -> _kernels.Experts:
+    if encoding.int8_block:
+        operand = Operand[f"int8x{encoding.int8_block}"]
+    elif encoding.codec == "bf16" and input_dtype is torch.bfloat16 and _kernels.has_bf16_dot(path):
+        operand = Operand.bf16
+    else:
+        operand = Operand.f32
+    constants = activation.constants
+    return _kernels.Experts(
+        path, Codec[encoding.codec], operand,
+        ActivationKind[activation.kind.value], constants.alpha, constants.beta, constants.limit,
+        slots, matrices["w1"], matrices.get("w3", matrices["w1"]), matrices["w2"],
+    )  # fmt: skip
+
+
+def _packed_matrix(tensors: Mapping[str, Tensor], n: int, k: int, encoding: Encoding) -> Matrix:
+    codes = next(tensors[suffix] for suffix in CODE_SUFFIXES if suffix in tensors)
+    matrix = Matrix.packed(n, k, encoding.depth(k), _stack(codes), codes.stride(1) * codes.itemsize)
+    _set_bias(matrix, tensors.get("bias"))
+    setters = {
+        "weight_zero": matrix.set_zeros,
+        "weight_scale_2": matrix.set_factor,
+        "factor": matrix.set_factor,
+        "input_order": matrix.set_input_order,
+        "pre_quant_scale": matrix.set_input_scale,
+    }
+    for suffix, tensor in tensors.items():
+        if suffix in SCALE_SUFFIXES:
+            matrix.set_scales(
+                _stack(tensor), _SCALES[tensor.dtype], encoding.group, tensor.shape[-1]
+            )
+        elif suffix in setters:
+            setters[suffix](_stack(tensor))
+    return matrix
+
+
+def _set_bias(matrix: Matrix, bias: Tensor | None) -> None:
+    if bias is not None:
+        matrix.set_bias(_stack(bias), _FLOATS[bias.dtype], bias.stride(1) * bias.itemsize)
+
+
+def _stack(tensor: Tensor) -> tuple[int, int]:
+    return tensor.data_ptr(), tensor.stride(0) * tensor.itemsize
+
+
+def _show(tensor: Tensor) -> str:
+    return f"{tensor.dtype} {list(tensor.shape)} on {tensor.device}"

@@ -1,0 +1,40 @@
+// Compiled once for each instruction set. A dot-product extension supplies only the kernels that
+// it improves, over those of the set that it extends.
+#include "activations.h"
+#include "multiply.h"
+#include "peaks.h"
+
+namespace moe::MOE_PATH {
+
+template <class... Tiles>
+void offer(Kernels& kernels) {
+  ((kernels.multiply[int(Tiles::kOperand)][int(Tiles::kCodec)] = multiply<Tiles>), ...);
+}
+
+void install(Kernels& kernels) {
+#if defined(MOE_BF16_DOT)
+  offer<FloatTile<Bf16Dot>>(kernels);
+  kernels.prepare[int(Operand::bf16)] = prepare_floats<Scalar::bf16>;
+  kernels.spin[int(Operand::bf16)] = spin<Operand::bf16>;
+#else
+  offer<Int8Tile<Codec::int8, 32>, Int8Tile<Codec::int8_zero, 32>, Int8Tile<Codec::int4, 32>,
+        Int8Tile<Codec::e2m1, 32>, Int8Tile<Codec::e2m1, 16>>(kernels);
+  auto& int8 = kernels.multiply[int(Operand::int8x32)];
+  int8[int(Codec::int4_zero)] = int8[int(Codec::int4)];
+  kernels.spin[int(Operand::int8x32)] = spin<Operand::int8x32>;
+#endif
+
+#if !defined(MOE_BF16_DOT) && !defined(MOE_INT8_DOT)
+  offer<FloatTile<F32>, FloatTile<Bf16>, FloatTile<F16>, FloatTile<E4m3>, FloatTile<Int8>,
+        FloatTile<Int8Zero>, FloatTile<Int4>, FloatTile<Int4Zero>, FloatTile<E2m1>>(kernels);
+  kernels.prepare[int(Operand::f32)] = prepare_floats<Scalar::f32>;
+  kernels.prepare[int(Operand::int8x32)] = prepare_int8<32>;
+  kernels.prepare[int(Operand::int8x16)] = prepare_int8<16>;
+  kernels.activate = activate<>;
+  kernels.weighted_sum = weighted_sum;
+  kernels.spin[int(Operand::f32)] = spin<Operand::f32>;
+  kernels.read = read;
+#endif
+}
+
+}  // namespace moe::MOE_PATH

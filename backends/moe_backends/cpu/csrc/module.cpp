@@ -1,0 +1,208 @@
+// The Python module. Tensors arrive as addresses; binding.py vouches for what lies there.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <chrono>
+#include <numeric>
+#include <stdexcept>
+
+#include "layer.h"
+#include "memory.h"
+#include "paths.h"
+#include "route.h"
+#include "schedule.h"
+#include "threads.h"
+
+namespace nb = nanobind;
+
+namespace moe {
+namespace {
+
+using Address = std::uintptr_t;
+using Stack = std::pair<Address, Index>;  // a tensor's address, and the bytes from slot to slot
+using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+
+template <class T>
+T* at(Address address) {
+  return reinterpret_cast<T*>(address);
+}
+
+PerSlot per_slot(Stack stack) { return {at<const char>(stack.first), stack.second}; }
+
+const Kernels& kernels_of(const std::string& name) {
+  for (const Path& path : available_paths()) {
+    if (path.name == name) return path.kernels;
+  }
+  throw std::invalid_argument("this CPU or this build has no path named " + name);
+}
+
+// The best of several rounds of `work`, which returns how much one thread did.
+template <class Work>
+double best_rate(int threads, int rounds, Work work) {
+  double best = 0;
+  for (int round = 0; round < rounds; ++round) {
+    std::vector<double> done(threads);
+    const auto start = std::chrono::steady_clock::now();
+    in_parallel(threads, [&](Worker worker) { done[worker.index] = work(worker); });
+    const std::chrono::duration<double> seconds = std::chrono::steady_clock::now() - start;
+    best = std::max(best, std::accumulate(done.begin(), done.end(), 0.0) / seconds.count());
+  }
+  return best;
+}
+
+void bind_enums(nb::module_& m) {
+#define MOE_VALUE(type, name) .value(#name, type::name)
+  // clang-format off
+  nb::enum_<Scalar>(m, "Scalar")
+      MOE_VALUE(Scalar, f32) MOE_VALUE(Scalar, bf16) MOE_VALUE(Scalar, f16)
+      MOE_VALUE(Scalar, e4m3) MOE_VALUE(Scalar, e8m0);
+  nb::enum_<Codec>(m, "Codec")
+      MOE_VALUE(Codec, f32) MOE_VALUE(Codec, bf16) MOE_VALUE(Codec, f16) MOE_VALUE(Codec, e4m3)
+      MOE_VALUE(Codec, int8) MOE_VALUE(Codec, int8_zero) MOE_VALUE(Codec, int4)
+      MOE_VALUE(Codec, int4_zero) MOE_VALUE(Codec, e2m1);
+  nb::enum_<Operand>(m, "Operand")
+      MOE_VALUE(Operand, f32) MOE_VALUE(Operand, bf16) MOE_VALUE(Operand, int8x32)
+      MOE_VALUE(Operand, int8x16);
+  nb::enum_<Scoring>(m, "Scoring")
+      MOE_VALUE(Scoring, softmax) MOE_VALUE(Scoring, sigmoid) MOE_VALUE(Scoring, sqrt_softplus);
+  using Kind = ActivationKind;
+  nb::enum_<Kind>(m, "ActivationKind")
+      MOE_VALUE(Kind, swiglu) MOE_VALUE(Kind, swiglu_clamp_after) MOE_VALUE(Kind, swiglu_bias)
+      MOE_VALUE(Kind, situ) MOE_VALUE(Kind, geglu) MOE_VALUE(Kind, geglu_tanh)
+      MOE_VALUE(Kind, relu2) MOE_VALUE(Kind, relu) MOE_VALUE(Kind, silu) MOE_VALUE(Kind, gelu)
+      MOE_VALUE(Kind, identity);
+  // clang-format on
+#undef MOE_VALUE
+}
+
+void bind_matrix(nb::module_& m) {
+  nb::class_<Matrix>(m, "Matrix")
+      .def_static("packed",
+                  [](Index n, Index k, Index depth, Stack codes, Index panel_stride) {
+                    Matrix matrix;
+                    matrix.n = n, matrix.k = k, matrix.depth = depth;
+                    matrix.codes = per_slot(codes), matrix.panel_stride = panel_stride;
+                    return matrix;
+                  })
+      .def_static("borrowed",
+                  [](Index n, Index k, Index depth, Stack codes, Index n_step, Index k_step) {
+                    Matrix matrix;
+                    matrix.n = n, matrix.k = k, matrix.depth = depth;
+                    matrix.codes = per_slot(codes), matrix.panel_stride = kPanel * n_step;
+                    matrix.borrowed = true, matrix.n_step = n_step, matrix.k_step = k_step;
+                    return matrix;
+                  })
+      .def("set_scales",
+           [](Matrix& self, Stack scales, Scalar type, Index group, Index width) {
+             self.scales = per_slot(scales), self.scale_type = type;
+             self.group = group, self.scale_width = width;
+           })
+      .def("set_bias",
+           [](Matrix& self, Stack bias, Scalar type, Index step) {
+             self.bias = per_slot(bias), self.bias_type = type, self.bias_step = step;
+           })
+      .def("set_zeros", [](Matrix& self, Stack s) { self.zeros = per_slot(s); })
+      .def("set_factor", [](Matrix& self, Stack s) { self.factor = per_slot(s); })
+      .def("set_input_order", [](Matrix& self, Stack s) { self.input_order = per_slot(s); })
+      .def("set_input_scale", [](Matrix& self, Stack s) { self.input_scale = per_slot(s); });
+}
+
+void bind_experts(nb::module_& m) {
+  nb::class_<Experts>(m, "Experts")
+      .def("__init__",
+           [](Experts* self, const std::string& path, Codec codec, Operand operand,
+              ActivationKind kind, float alpha, float beta, float limit, Index slots,
+              const Matrix& gate, const Matrix& up, const Matrix& down) {
+             const Kernels& kernels = kernels_of(path);
+             if (!kernels.multiply[int(operand)][int(codec)]) {
+               throw std::invalid_argument("the path " + path + " has no such product");
+             }
+             new (self) Experts{&kernels, codec, operand, {kind, alpha, beta, limit},
+                                slots,    gate,  up,      down};
+           })
+      .def(
+          "run",
+          [](const Experts& self, Address x, Scalar x_type, Address ids, Address weights, Address y,
+             Scalar y_type, Index tokens, Index top_k, int threads) {
+            run(self, {at<const char>(x), x_type, at<const std::int32_t>(ids),
+                       at<const float>(weights), at<char>(y), y_type, tokens, top_k, threads});
+          },
+          WithoutGil());
+  m.def(
+      "route",
+      [](Address logits, Scalar type, Index tokens, Index experts, Index top_k, Scoring scoring,
+         bool renormalize, float epsilon, float floor, float factor, Address bias, Index groups,
+         Index kept_groups, bool by_two, Address ids, Address weights, int threads) {
+        route({experts, top_k, scoring, renormalize, epsilon, floor, factor, at<const float>(bias),
+               groups, kept_groups, by_two},
+              at<const char>(logits), type, tokens, at<std::int32_t>(ids), at<float>(weights),
+              threads);
+      },
+      WithoutGil());
+  m.def("prefer_huge_pages",
+        [](Address data, Index bytes) { prefer_huge_pages(at<char>(data), bytes); });
+}
+
+void bind_inspection(nb::module_& m) {
+  m.def("paths", [] {
+    std::vector<std::string> names;
+    for (const Path& path : available_paths()) names.push_back(path.name);
+    return names;
+  });
+  m.def("has_bf16_dot", [](const std::string& path) {
+    return kernels_of(path).spin[int(Operand::bf16)] != nullptr;
+  });
+  m.def("scratch_bytes", scratch_bytes);
+  m.def("starting_shares",
+        [](const std::vector<std::int32_t>& ids, Index slots, Index panels, int threads) {
+          SortedPairs pairs;
+          pairs.sort(ids.data(), ids.size(), 1, slots);
+          Division division;
+          division.divide(pairs.blocks, panels, threads);
+          std::vector<std::vector<std::tuple<Index, int, Index, int>>> shares(threads);
+          Task task;
+          for (int thread = 0; thread < threads; ++thread) {
+            while (division.claim(thread, task)) {
+              const RowBlock& block = pairs.blocks[task.block];
+              shares[thread].emplace_back(block.first, block.rows, task.first_panel, task.panels);
+            }
+          }
+          return shares;
+        });
+  m.def(
+      "multiply_rate",
+      [](const std::string& path, Operand operand, int threads) {
+        const auto spin = kernels_of(path).spin[int(operand)];
+        if (!spin) throw std::invalid_argument("the path " + path + " has no such product");
+        return best_rate(threads, 10, [&](Worker) { return spin(8'000'000); });
+      },
+      WithoutGil());
+  m.def(
+      "read_bandwidth",
+      [](const std::string& path, Index bytes, int threads) {
+        const auto read = kernels_of(path).read;
+        Buffer buffer;
+        char* data = buffer.reserve(bytes);
+        in_parallel(threads, [&](Worker w) {
+          std::memset(data + w.first(bytes), 1, w.last(bytes) - w.first(bytes));
+        });
+        return best_rate(threads, 8, [&](Worker w) {
+          const Index lines = bytes / kLine;
+          return read(data + w.first(lines) * kLine, (w.last(lines) - w.first(lines)) * kLine);
+        });
+      },
+      WithoutGil());
+}
+
+}  // namespace
+}  // namespace moe
+
+NB_MODULE(_kernels, m) {
+  moe::bind_enums(m);
+  moe::bind_matrix(m);
+  moe::bind_experts(m);
+  moe::bind_inspection(m);
+}

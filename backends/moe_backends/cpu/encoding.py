@@ -1,0 +1,66 @@
+"""Each weight format, in the kernel's terms."""
+
+import math
+from dataclasses import dataclass, replace
+
+import torch
+
+from moe_contracts import ActivationFormat, IntFormat, MoEProblem
+
+PANEL = 16  # outputs
+LINE = 64  # bytes
+
+FLOAT_CODECS = {torch.float32: "f32", torch.bfloat16: "bf16", torch.float16: "f16"}
+_CODECS = {
+    "fp8_tensor": "e4m3",
+    "fp8_channel": "e4m3",
+    "fp8_block": "e4m3",
+    "mxfp8": "e4m3",
+    "nvfp4": "e2m1",
+    "mxfp4": "e2m1",
+    "int8": "int8",
+    "int4": "int4",
+}
+WEIGHT_FORMATS = frozenset(
+    {"unquantized", *_CODECS, "int_zero_point", "int_input_order", "int_pre_quant_scale"}
+)
+CODE_SUFFIXES = ("weight", "weight_codes")
+SCALE_SUFFIXES = ("weight_scale", "weight_scale_inv")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Encoding:
+    codec: str  # one of the extension's `Codec` names
+    bits: int
+    group: int = 0  # inputs that share a scale; 0 for all
+    int8_block: int = 0  # inputs that are rounded to int8 together; 0 leaves them as they are
+
+    @property
+    def line_inputs(self) -> int:
+        return 8 * LINE // (PANEL * self.bits)
+
+    def depth(self, inputs: int) -> int:
+        """`inputs`, padded to whole lines and whole blocks."""
+        return inputs + -inputs % (self.int8_block or self.line_inputs)
+
+
+def float_encoding(dtype: torch.dtype) -> Encoding:
+    return Encoding(codec=FLOAT_CODECS[dtype], bits=8 * dtype.itemsize)
+
+
+def choose_encoding(problem: MoEProblem, activation_format: ActivationFormat | None) -> Encoding:
+    weight_format = problem.weight_format
+    if weight_format.name == "unquantized":
+        return float_encoding(problem.dtype)
+    tensors = weight_format.tensors("w1", problem.dtype)
+    codec = _CODECS[weight_format.name]
+    has_zeros = isinstance(weight_format, IntFormat) and weight_format.has_zero_point
+    encoding = Encoding(
+        codec=f"{codec}_zero" if has_zeros else codec,
+        bits=4 if codec in ("int4", "e2m1") else 8,
+        group=next(tensors[s].k_block or 0 for s in SCALE_SUFFIXES if s in tensors),
+    )
+    block = math.gcd(encoding.group, 32)
+    if activation_format == "int8" and codec != "e4m3" and (block == 32 or codec == "e2m1"):
+        return replace(encoding, int8_block=block)
+    return encoding

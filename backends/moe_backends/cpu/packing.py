@@ -1,0 +1,205 @@
+"""Canonical tensors to panels of 16 outputs, and back. csrc/codecs.h reads what this writes.
+
+Every path uses the same layout. It holds the canonical bits, only moved and padded with zeros.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from moe_contracts import CanonicalTensor, MoEQuantMethod, MoEUnitSetup, TensorSpec
+
+from .encoding import CODE_SUFFIXES, PANEL, SCALE_SUFFIXES, Encoding, choose_encoding
+
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+# Checkpoints that store a zero point less one can hold 16. More would overflow the int8 sums.
+_MAX_INT4_ZERO = 16
+
+
+def _padded(matrix: Tensor, columns: int) -> Tensor:
+    padding = (0, columns - matrix.shape[1], 0, -len(matrix) % PANEL)
+    return F.pad(matrix, padding) if any(padding) else matrix
+
+
+def _to_panels(matrix: Tensor) -> Tensor:
+    """[N, C] -> [N / 16, C, 16]"""
+    return matrix.unflatten(0, (-1, PANEL)).mT.contiguous()
+
+
+def _from_panels(panels: Tensor) -> Tensor:
+    return panels.mT.flatten(0, 1)
+
+
+def _as_integers(tensor: Tensor) -> Tensor:
+    """torch pads and gathers integers of every size, but not every kind of float."""
+    return tensor.view(_INTEGERS[tensor.itemsize])
+
+
+def _retyped(matrix: Tensor, dtype: torch.dtype) -> Tensor:
+    """The bytes of each row, as `dtype`."""
+    flat = matrix.contiguous().flatten()
+    if flat.data_ptr() % dtype.itemsize or flat.storage_offset() * flat.itemsize % dtype.itemsize:
+        flat = flat.clone()
+    return flat.view(dtype).view(len(matrix), -1)
+
+
+def _swap_bits(words: Tensor, mask: int, distance: int) -> Tensor:
+    """Exchange the bits under `mask` with those `distance` places higher."""
+    differing = (words ^ (words >> distance)) & mask
+    return words ^ differing ^ (differing << distance)
+
+
+# Together these take a word's nibbles from the order 0 1 2 3 4 5 6 7 to 0 4 1 5 2 6 3 7.
+_NIBBLE_SWAPS = ((0x0000FF00, 8), (0x00F000F0, 4))
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Packer(ABC):
+    """For one tensor of an [n, k] projection."""
+
+    tensor: CanonicalTensor
+    n: int
+    k: int
+
+    @property
+    def canonical(self) -> TensorSpec:
+        return self.tensor.spec(self.n, self.k)
+
+    @property
+    def panels(self) -> int:
+        return -(-self.n // PANEL)
+
+    @property
+    @abstractmethod
+    def stored(self) -> TensorSpec: ...
+
+    @abstractmethod
+    def pack(self, canonical: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def unpack(self, stored: Tensor) -> Tensor: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Codes(_Packer):
+    """[panels, lines, one line]. A lane holds one output's codes for consecutive inputs."""
+
+    encoding: Encoding
+
+    @property
+    def lane(self) -> torch.dtype:
+        # The conversion instructions for these two want neighbouring outputs side by side.
+        is_converted = self.encoding.codec in ("f16", "e4m3")
+        return _INTEGERS[self.tensor.dtype.itemsize if is_converted else 4]
+
+    @property
+    def stored(self) -> TensorSpec:
+        lines = self.encoding.depth(self.k) // self.encoding.line_inputs
+        line = PANEL * 4 // self.tensor.dtype.itemsize
+        return TensorSpec(shape=(self.panels, lines, line), dtype=self.tensor.dtype)
+
+    def pack(self, canonical: Tensor) -> Tensor:
+        columns = self.encoding.depth(self.k) // (self.tensor.k_block or 1)
+        lanes = _retyped(_padded(_as_integers(canonical), columns), self.lane)
+        for swap in _NIBBLE_SWAPS if self.encoding.bits == 4 else ():
+            lanes = _swap_bits(lanes, *swap)
+        return _to_panels(lanes).flatten().view(canonical.dtype).view(self.stored.shape)
+
+    def unpack(self, stored: Tensor) -> Tensor:
+        lanes = _from_panels(stored.view(self.lane).view(self.panels, -1, PANEL))
+        for swap in reversed(_NIBBLE_SWAPS) if self.encoding.bits == 4 else ():
+            lanes = _swap_bits(lanes, *swap)
+        return _retyped(lanes, stored.dtype)[: self.n, : self.canonical.shape[1]].contiguous()
+
+
+class _PerGroup(_Packer):
+    """Scales or zero points: [panels, groups, 16], or [panels, groups, 1] if panels share them."""
+
+    @property
+    def rows_per_value(self) -> int:
+        return self.tensor.n_block or self.panels * PANEL
+
+    @property
+    def is_shared(self) -> bool:
+        return self.rows_per_value % PANEL == 0
+
+    @property
+    def stored(self) -> TensorSpec:
+        groups = self.canonical.shape[-1] if self.tensor.k_block else 1
+        shape = (self.panels, groups, 1 if self.is_shared else PANEL)
+        return TensorSpec(shape=shape, dtype=self.tensor.dtype)
+
+    def pack(self, canonical: Tensor) -> Tensor:
+        values = _as_integers(canonical.reshape(-1, self.stored.shape[1]))
+        rows = torch.arange(0, self.n, PANEL if self.is_shared else 1, device=values.device)
+        values = values[rows // self.rows_per_value]
+        packed = (
+            values[..., None] if self.is_shared else _to_panels(_padded(values, values.shape[1]))
+        )
+        return packed.view(canonical.dtype)
+
+    def unpack(self, stored: Tensor) -> Tensor:
+        rows = _from_panels(_as_integers(stored).expand(-1, -1, PANEL))
+        values = rows[: self.n : self.rows_per_value].contiguous()
+        return values.view(stored.dtype).reshape(self.canonical.shape)
+
+
+class _Unchanged(_Packer):
+    @property
+    def stored(self) -> TensorSpec:
+        return self.canonical
+
+    def pack(self, canonical: Tensor) -> Tensor:
+        return canonical
+
+    def unpack(self, stored: Tensor) -> Tensor:
+        return stored
+
+
+class PanelQuantMethod(MoEQuantMethod):
+    """Stores each canonical tensor under its own key.
+
+    The kernel reads FP8's two NaN codes as numbers. So that they cannot pass unnoticed, an FP8
+    projection also gets a `factor`, which is NaN if it holds such a code and otherwise 1.
+    """
+
+    def __init__(self, setup: MoEUnitSetup) -> None:
+        super().__init__(setup)
+        problem = setup.problem
+        self._encoding = choose_encoding(problem, setup.activation_format)
+        projections = problem.projections(setup.deployment.local_intermediate_size)
+        self._packers = {
+            f"{projection}.{suffix}": self._packer(suffix, tensor, n, k)
+            for projection, (n, k) in projections.items()
+            for suffix, tensor in problem.canonical_tensors(projection).items()
+        }
+        self._fp8_projections = tuple(projections) if self._encoding.codec == "e4m3" else ()
+
+    def _packer(self, suffix: str, tensor: CanonicalTensor, n: int, k: int) -> _Packer:
+        if suffix in CODE_SUFFIXES:
+            return _Codes(tensor=tensor, n=n, k=k, encoding=self._encoding)
+        kind = _PerGroup if suffix in (*SCALE_SUFFIXES, "weight_zero") else _Unchanged
+        return kind(tensor=tensor, n=n, k=k)
+
+    def layout(self) -> dict[str, TensorSpec]:
+        factor = TensorSpec(shape=(), dtype=torch.float32)
+        factors = {f"{projection}.factor": factor for projection in self._fp8_projections}
+        return {key: packer.stored for key, packer in self._packers.items()} | factors
+
+    def pack(self, canonical: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        if self._encoding.codec == "int4_zero":
+            for key, zeros in canonical.items():
+                if key.endswith(".weight_zero") and (top := int(zeros.max())) > _MAX_INT4_ZERO:
+                    raise ValueError(f"{key} holds {top}, which is no zero point for 4-bit codes")
+        packed = {key: packer.pack(canonical[key]) for key, packer in self._packers.items()}
+        for projection in self._fp8_projections:
+            top_code = (_as_integers(canonical[f"{projection}.weight"]) & 0x7F).max()
+            packed[f"{projection}.factor"] = torch.where(top_code == 0x7F, torch.nan, 1.0).float()
+        return packed
+
+    def unpack(self, packed: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return {key: packer.unpack(packed[key]) for key, packer in self._packers.items()}
