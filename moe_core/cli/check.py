@@ -1,11 +1,17 @@
 """`moe-core check`: hold execution units to their contract."""
 
+import functools
 import json
 import sys
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
+
+if TYPE_CHECKING:
+    from rich.status import Status
+
+    from moe_core.testing import CaseResult
 
 app = typer.Typer()
 
@@ -50,35 +56,37 @@ def check(
     from rich.console import Console
 
     from moe_core.resolution import all_units
-    from moe_core.testing import check_unit
+    from moe_core.testing import RankPool, check_unit
     from moe_core.testing.runner import units_named
+
+    from ._options import present_device
 
     if any(":" in name for name in units or ()):
         sys.path.append(str(Path.cwd()))  # a unit that is being written is not installed yet
     named = [units_named(name) for name in units] if units else [all_units()]
 
     reports = {}
-    for unit in dict.fromkeys(unit for group in named for unit in group):
-        with Console(stderr=True).status(unit.__name__) as status:
-            report = reports[unit] = check_unit(
-                unit,
-                device=device,
-                checks=checks or (),
-                formats=formats or (),
-                dtypes=dtypes or (),
-                size=size,
-                ranks=ranks,
-                case=case,
-                fuzz_seconds=fuzz,
-                seed=seed,
-                on_result=lambda result, name=unit.__name__: status.update(  # type: ignore[misc]
-                    f"{name}: {result.check}"
-                ),
-            )
-        if not as_json:
-            typer.echo(report.describe() if report.passed or report.failures else report.verdict())
-        if record and (report.failures or report.evidence.formats):
-            typer.echo(f"wrote {report.evidence.save(record)}", err=True)
+    with RankPool(ranks) as pool:
+        for unit in dict.fromkeys(unit for group in named for unit in group):
+            with Console(stderr=True).status(unit.__name__) as status:
+                report = reports[unit] = check_unit(
+                    unit,
+                    device=present_device(device),
+                    checks=checks or (),
+                    formats=formats or (),
+                    dtypes=dtypes or (),
+                    size=size,
+                    ranks=pool,
+                    case=case,
+                    fuzz_seconds=fuzz,
+                    seed=seed,
+                    on_result=functools.partial(_show_progress, status, unit.__name__),
+                )
+            if not as_json:
+                ran = report.failures or not report.not_run
+                typer.echo(report.describe() if ran else report.verdict())
+            if record and (report.failures or report.evidence.formats):
+                typer.echo(f"wrote {report.evidence.save(record)}", err=True)
 
     if as_json:
         typer.echo(json.dumps([report.to_dict() for report in reports.values()], indent=1))
@@ -86,3 +94,7 @@ def check(
         raise typer.Exit(_FAILED)
     if not all(any(reports[unit].passed for unit in group) for group in named):
         raise typer.Exit(_NOTHING_RAN)
+
+
+def _show_progress(status: "Status", unit: str, result: "CaseResult") -> None:
+    status.update(f"{unit}: {result.check}")

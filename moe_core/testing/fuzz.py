@@ -6,8 +6,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import fields
 from typing import Any
 
+from moe_contracts import MoESchedulerKind
+from moe_core.comm.base import registered_strategies
+from moe_core.comm.local import LocalCommunication
+
 from .case import Case
-from .catalog import ACTIVATIONS, DTYPES, FORMATS, ID_PATTERNS
+from .catalog import ACTIVATIONS, DTYPES, FORMATS, ID_PATTERNS, ROUTINGS
 from .subject import Subject
 
 # The checks that take any case, and what each has to fix in it.
@@ -22,8 +26,9 @@ FUZZED: dict[str, dict[str, Any]] = {
     "batch_invariance": {},
     "packing": {},
     "slots": {},
+    "together": {},
 }
-_SIZES = ("tokens", "experts", "top_k", "hidden", "width", "ranks")
+_SIZES = ("tokens", "experts", "top_k", "hidden", "width")
 _KEPT = ("variant", *_SIZES)
 
 
@@ -51,6 +56,38 @@ def draw_case(subject: Subject, rng: random.Random) -> Case:
     case = subject.vary(case, experts=experts, hidden=hidden, width=width, **options)
     case = case.but(top_k=min(top_k, case.experts))
     return case.but(weight_on_input=case.top_k == 1 and rng.random() < 0.3)
+
+
+def strategy_names() -> list[str]:
+    return [s.name for s in registered_strategies() if s is not LocalCommunication]
+
+
+def draw_together(subject: Subject, rng: random.Random) -> Case:
+    """As `draw_case`, with routing, a layout, a strategy, load balancing and compilation."""
+    case = draw_case(subject, rng)
+    case = case.but(
+        tokens=min(case.tokens, 48), eplb=rng.random() < 0.4, compiled=rng.random() < 0.1
+    )
+    if rng.random() < 0.6:
+        with contextlib.suppress(ValueError):  # these experts form no groups
+            case = case.but(routing=rng.choice(list(ROUTINGS)), ids="distinct")
+    if subject.ranks == 1:
+        return case
+    # A unit that does its own exchange refuses all the rest, which needs trying only now and then.
+    if subject.unit.scheduler_kind is MoESchedulerKind.FUSED_COMM and rng.random() < 0.8:
+        dp = rng.random() < 0.6
+        return case.but(ranks=subject.ranks, dp=dp, dp_padding=dp and rng.random() < 0.3)
+    blocks = case.width // FORMATS[case.format].shard_multiple
+    tp = rng.choice([n for n in range(1, subject.ranks + 1) if subject.ranks % n == 0])
+    dp = rng.random() < 0.6
+    return case.but(
+        ranks=subject.ranks,
+        tp=tp if tp <= blocks else 1,
+        dp=dp,
+        dp_padding=dp and rng.random() < 0.3,
+        strategy=rng.choice(("", *strategy_names())),
+        fp8_combine=case.hidden >= 32 and rng.random() < 0.15,
+    )
 
 
 def shrink(case: Case, fails: Callable[[Case], bool], attempts: int) -> Case:

@@ -80,12 +80,21 @@ class Expectation:
                 f"{errors[row]:.3g} where {allowed[row]:.3g} is allowed: y[{row}, {column}] is "
                 f"{got[row, column]:.6g}, expected {self.values[row, column]:.6g}"
             )
-        noisy = self.quantized_noise > 0
-        if noisy.sum() >= tolerance.BATCH_ROWS:
-            allowed = rounding + tolerance.BATCH_MARGIN * self.quantized_noise
-            excess = math.sqrt(np.mean((errors[noisy] / allowed[noisy]) ** 2))
-            if excess > 1:
-                return f"the batch's error is {excess:.2f} times what quantization explains"
+        noisy = np.flatnonzero((self.quantized_noise > 0) & self.values.any(axis=1)).tolist()
+        return (
+            self[noisy]._batch_mismatch(got[noisy]) if len(noisy) >= tolerance.BATCH_ROWS else None
+        )
+
+    def _batch_mismatch(self, got: Array) -> str | None:
+        rounding, errors = tolerance.DTYPE_MARGIN * self.dtype_noise, got - self.values
+        allowed = rounding + tolerance.BATCH_MARGIN * self.quantized_noise
+        if (excess := math.sqrt(np.mean((np.linalg.norm(errors, axis=1) / allowed) ** 2))) > 1:
+            return f"the batch's error is {excess:.2f} times what quantization explains"
+        along = (errors * self.values).sum(axis=1) / np.linalg.norm(self.values, axis=1)
+        allowed = rounding + tolerance.DRIFT_MARGIN * self.quantized_noise
+        if abs(np.mean(along / allowed)) > 1:
+            gain = (got * self.values).sum() / (self.values**2).sum()
+            return f"the batch is {gain:.2f} times the answer: more than quantization explains"
         return None
 
 

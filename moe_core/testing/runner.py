@@ -27,7 +27,7 @@ from .case import MAX_RANKS, Case
 from .catalog import ACTIVATION_FORMATS, DTYPES, FORMATS, base_name
 from .checks import CHECKS
 from .evidence import Label
-from .fuzz import FUZZED, draw_case, shrink
+from .fuzz import FUZZED, draw_case, draw_together, shrink
 from .ranks import RankPool
 from .report import CaseResult, Status, UnitReport
 from .subject import Size, Subject
@@ -44,7 +44,7 @@ def check_unit(
     formats: Collection[str] = (),
     dtypes: Collection[str] = (),
     size: Size | None = None,
-    ranks: int = 1,
+    ranks: int | RankPool = 1,
     case: str | None = None,
     fuzz_seconds: float = 0,
     seed: int = 0,
@@ -54,16 +54,20 @@ def check_unit(
     """Hold one unit to its contract. An empty filter selects everything.
 
     `size` is "small" under Triton's interpreter and "normal" otherwise; "large" adds cases that
-    take gigabytes. `case` replays one case. `fuzz_seconds` draws cases in place of the fixed
-    ones. `environment` stands in for this machine, so that a unit can run against a test double
-    of its provider; such a run earns only "interface checked".
+    take gigabytes. `ranks` may be a pool, to share its processes between calls. `case` replays
+    one case. `fuzz_seconds` draws cases in place of the fixed ones. `environment` stands in for
+    this machine, so that a unit can run against a test double of its provider; such a run earns
+    only "interface checked".
     """
     started = time.perf_counter()
     _check_arguments(checks, formats, dtypes, size)
     replayed = None if case is None else Case.parse(case)
     if replayed and (len(checks) != 1 or fuzz_seconds):
         raise ValueError("replaying a case takes exactly one check, and no fuzzing")
-    check_size("ranks", ranks := replayed.ranks if replayed else ranks, MAX_RANKS)
+    pool = ranks if isinstance(ranks, RankPool) else RankPool(ranks)  # it starts on first use
+    check_size("ranks", pool.size, MAX_RANKS)
+    if replayed and replayed.ranks != pool.size:
+        pool = RankPool(replayed.ranks)
     units = units_named(unit)
     if len(units) != 1:
         raise ValueError(f"{unit} is a family; name one of {', '.join(u.__name__ for u in units)}")
@@ -73,7 +77,7 @@ def check_unit(
         environment=environment or detect_environment(device),
         formats=tuple(formats),
         dtypes=tuple(dtypes),
-        ranks=ranks,
+        ranks=pool.size,
         seed=seed,
     )
     subject = replace(subject, size=size or ("small" if subject.is_interpreted else "normal"))
@@ -86,8 +90,8 @@ def check_unit(
         plan = _drawn(subject, selected, fuzz_seconds)
     else:
         plan = ((check, c) for check in selected for c in dict.fromkeys(check.cases(subject)))
-    results = []
-    with contextlib.closing(_Run(subject, is_doubled=environment is not None)) as run:
+    run, results = _Run(subject, pool, is_doubled=environment is not None), []
+    with contextlib.nullcontext() if pool is ranks else pool:
         for check, planned in plan:
             results.append(run.judge(check, planned, shrinking=not replayed))
             if on_result:
@@ -103,7 +107,7 @@ def check_unit(
         device=describe_hardware(device),
         versions=_versions(subject),
         size=subject.size,
-        ranks=ranks,
+        ranks=pool.size,
         seed=seed,
         not_run=subject.refusal,
         seconds=time.perf_counter() - started,
@@ -132,12 +136,12 @@ def units_named(name: str | Unit) -> tuple[Unit, ...]:
 
 
 class _Run:
-    """Judges cases. It starts processes when a case first needs them, and keeps them."""
+    """Judges cases, and shrinks the first failure of each check."""
 
-    def __init__(self, subject: Subject, *, is_doubled: bool) -> None:
+    def __init__(self, subject: Subject, pool: RankPool, *, is_doubled: bool) -> None:
         self._subject = subject
         self._is_doubled = is_doubled
-        self._pools: dict[int, RankPool] = {}
+        self._pool = pool
         self._failed_checks: set[str] = set()
 
     def judge(self, check: Check, case: Case, *, shrinking: bool) -> CaseResult:
@@ -157,7 +161,7 @@ class _Run:
 
     def _attempt(self, check: Check, case: Case) -> tuple[Status, str]:
         try:
-            check.run(Trial(self._subject, case, self._pool(case.ranks)))
+            check.run(Trial(self._subject, case, self._pool if case.ranks > 1 else None))
         except Broken as error:
             return "failed", str(error)
         except Refused as error:
@@ -181,11 +185,6 @@ class _Run:
         case = shrink(case, fails, attempts=8 if is_costly else 40)
         return case, details[case]
 
-    def _pool(self, ranks: int) -> RankPool | None:
-        if ranks > 1 and ranks not in self._pools:
-            self._pools[ranks] = RankPool(ranks)
-        return self._pools.get(ranks)
-
     def _replay(self, check: Check, case: Case) -> str:
         unit, device = self._subject.unit, self._subject.device
         is_ours = unit.__module__.startswith("moe_backends.")
@@ -196,10 +195,6 @@ class _Run:
         words += ["--device", str(device)] if device.type != "cpu" else []
         prefix = "TRITON_INTERPRET=1 " if self._subject.environment.triton_interpreter else ""
         return prefix + shlex.join(words)
-
-    def close(self) -> None:
-        for pool in self._pools.values():
-            pool.close()
 
 
 def _kind(detail: str) -> str:
@@ -213,7 +208,8 @@ def _drawn(subject: Subject, checks: list[Check], seconds: float) -> Iterator[tu
     rng, deadline = random.Random(subject.seed), time.monotonic() + seconds
     while subject.accepted and time.monotonic() < deadline:
         check = rng.choice(checks)
-        yield check, draw_case(subject, rng).but(**FUZZED[check.name])
+        draw = draw_together if check.name == "together" else draw_case
+        yield check, draw(subject, rng).but(**FUZZED[check.name])
 
 
 def _check_arguments(

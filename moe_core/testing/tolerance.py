@@ -17,8 +17,9 @@ from .decoding import Array
 DTYPE_MARGIN = 4.0
 # Quantization noise is so large that the margin above would let a missing row pass.
 QUANTIZED_MARGIN = 3.0
-# Over this many rows or more, quantization noise averages out, and the batch has its own margin.
-BATCH_ROWS, BATCH_MARGIN = 8, 1.25
+# Over this many rows or more, quantization noise averages out, and the batch has margins of its
+# own: for the size of the errors, and for their mean along the answer, where a wrong scale shows.
+BATCH_ROWS, BATCH_MARGIN, DRIFT_MARGIN = 8, 1.5, 0.6
 # Routing is in fp32. Two keys closer than this may rank either way, unless they are equal.
 ROUTING_TOLERANCE = 2e-5
 # A directional derivative may be off by this many roundoffs of the gradient's length.

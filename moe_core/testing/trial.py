@@ -80,10 +80,16 @@ class Trial:
         self.problem = case.problem
         self.output_dtype = DTYPES.get(case.output_dtype)
 
-    def build(
-        self, layer_class: type[ConfigurableMoE] = ConfigurableMoE, **options: Any
-    ) -> ConfigurableMoE:
+    @functools.cached_property
+    def _pinned_layer(self) -> type[ConfigurableMoE]:
+        class PinnedMoE(ConfigurableMoE):
+            pinned_backend = self.subject.unit
+
+        return PinnedMoE
+
+    def build(self, **options: Any) -> ConfigurableMoE:
         """A layer without weights. `options` are the layer's, or else `ModelConfig`'s."""
+        layer_class = ConfigurableMoE if "moe_backend" in options else self._pinned_layer
         case, problem = self.case, self.problem
         arguments: dict[str, Any] = {
             "device": self.device,
@@ -96,7 +102,6 @@ class Trial:
         }
         arguments |= {name: options.pop(name) for name in arguments.keys() & options.keys()}
         config = ModelConfig(
-            moe_backend=options.pop("moe_backend", self.subject.unit.__name__),
             quant_config=QuantConfig(
                 weight_format=problem.weight_format, activation_format=problem.activation_format
             ),

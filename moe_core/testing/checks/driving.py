@@ -26,16 +26,16 @@ def _contract_cases(subject: Subject) -> Iterator[Case]:
 def _contract(trial: Trial) -> None:
     unit, batch = trial.layer.backend, trial.batch
     x = batch.x.to(trial.device)
-    whole, part = unit.quantize_input(x.clone()), unit.quantize_input(x[1::2].clone())
-    for name, every, some in zip(("rows", "scales"), whole, part, strict=True):
-        if every is not None:
-            require(
-                every.ndim == 2 and len(every) == len(x), f"quantize_input's {name} are not [T, _]"
-            )
-            require(
-                some is not None and same_bits(every[1::2], some),
-                f"quantize_input's {name} for a token depend on the other tokens",
-            )
+    whole = unit.quantize_input(x.clone())
+    for half in (slice(0, None, 2), slice(1, None, 2))[: len(x)]:
+        part = unit.quantize_input(x[half].clone())
+        for name, every, some in zip(("rows", "scales"), whole, part, strict=True):
+            if every is None:
+                continue
+            what = f"quantize_input's {name}"
+            require(every.ndim == 2 and len(every) == len(x), f"{what} are not [T, _]")
+            is_same = some is not None and same_bits(every[half], some)
+            require(is_same, f"{what} for a token depend on the other tokens")
 
     narrow = not unit.input_requirement.fixed_top_k
     for k in sorted({1, trial.case.top_k}) if narrow else [trial.case.top_k]:

@@ -101,7 +101,7 @@ def _capture_cases(subject: Subject) -> Iterator[Case]:
         yield from (case.but(tokens=300) for case in subject.first)
 
 
-def _captured(run: Callable[[], Tensor]) -> tuple[torch.cuda.CUDAGraph, Tensor]:
+def captured(run: Callable[[], Tensor]) -> tuple[torch.cuda.CUDAGraph, Tensor]:
     run()  # kernels are compiled and workspaces made outside the capture
     torch.cuda.synchronize()
     graph = torch.cuda.CUDAGraph()
@@ -118,7 +118,7 @@ def _capture(trial: Trial) -> None:
     case, layer = trial.case, trial.layer
     x, logits = trial.batch.x.to(trial.device), make_logits(case).to(trial.device)
     with torch.cuda.device(trial.device):
-        graph, result = _captured(lambda: layer(x, logits))
+        graph, result = captured(lambda: layer(x, logits))
 
     # A workspace that grows here frees the one that the graph writes to; a guard then takes it.
     trial.run(make_batch(case.but(tokens=4096)))
@@ -155,3 +155,4 @@ CHECKS = (
         _capture,
     ),
 )
+_captured = captured

@@ -22,7 +22,7 @@ from moe_contracts import (
     is_moe_weight_owner,
     registered_units,
 )
-from moe_core.layer import ConfigurableMoE, live_layers
+from moe_core.layer import live_layers
 
 from ..case import Case
 from ..catalog import ACTIVATIONS, DTYPES, FORMATS
@@ -120,7 +120,8 @@ def _eligibility(trial: Trial) -> None:
 
 def _construction(trial: Trial) -> None:
     unit_class, others = trial.subject.unit, set(live_layers())
-    layer = trial.build()
+    has_name = unit_class in registered_units()
+    layer = trial.build(moe_backend=unit_class.__name__) if has_name else trial.build()
     unit = layer.backend
     require(type(unit) is unit_class, f"naming it built {type(unit).__name__}")
     require(set(live_layers()) - others == {layer}, "building it registered a layer of its own")
@@ -145,12 +146,8 @@ def _construction(trial: Trial) -> None:
 
 
 def _pinned(trial: Trial) -> None:
-    class Pinned(ConfigurableMoE):
-        pinned_backend = trial.subject.unit
-
-    layer = trial.build(Pinned, moe_backend="AUTO")
+    layer = trial.layer  # the kit builds every layer as such a subclass
     require(type(layer.backend) is trial.subject.unit, "pinning it chose another unit")
-    trial.load(layer)
     case, x = trial.case, trial.batch.x.to(trial.device)
     logits = make_logits(case)
     batch, decided = routed_expectation(trial, logits)

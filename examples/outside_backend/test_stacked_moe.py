@@ -1,0 +1,5 @@
+from moe_core.testing.suite import UnitConformance
+
+
+class TestStackedMoE(UnitConformance):
+    unit = "StackedMoE"

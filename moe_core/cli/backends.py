@@ -1,0 +1,77 @@
+"""`moe-core backends`: the units, whether each can run here, and what is known about it."""
+
+import json
+from typing import Annotated, Any
+
+import typer
+
+app = typer.Typer()
+
+
+@app.command()
+def backends(
+    device: Annotated[
+        str | None, typer.Option(help="Ask about this device only. By default: the CPU and a GPU.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print a JSON list.")] = False,
+) -> None:
+    """List the execution units, whether each can run here, and the evidence for it."""
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    rows = _describe_units(device)
+    if as_json:
+        typer.echo(json.dumps(rows, indent=1))
+        return
+    table = Table("Unit", "Family", "Available", "Evidence", show_lines=True)
+    for column in table.columns[:2]:
+        column.no_wrap = True
+    for row in rows:
+        places: dict[str, list[str]] = {}
+        for record in row["evidence"]:
+            places.setdefault(record["claim"], []).append(record["architecture"])
+        evidence = "\n".join(f"{claim}: {', '.join(where)}" for claim, where in places.items())
+        available = "yes" if row["available"] else f"no: {row['reason']}"
+        table.add_row(*map(Text, (row["name"], row["family"], available, evidence or "none")))
+    Console().print(table)
+
+
+def _describe_units(device: str | None) -> list[dict[str, Any]]:
+    from moe_core.resolution import all_units, detect_environment
+    from moe_core.resolution.discovery import broken_plugins
+    from moe_core.testing.evidence import shipped_evidence
+    from moe_core.testing.subject import Subject
+
+    from ._options import present_device
+
+    devices = present_device(device), present_device(device or "cpu")
+    machines = {place: detect_environment(place) for place in devices}
+    records = shipped_evidence()
+    rows = []
+    for unit in all_units():
+        reasons = [Subject(unit=unit, device=d, environment=e).refusal for d, e in machines.items()]
+        evidence = [
+            {
+                "claim": r.claim,
+                "label": r.label,
+                "architecture": r.architecture,
+                "formats": r.formats,
+            }
+            for r in records
+            if r.unit == unit.__name__ and r.formats
+        ]
+        rows.append(
+            _row(unit.__name__, unit.family, reasons[0] if all(reasons) else None, evidence)
+        )
+    return rows + [_row(name, "", error, []) for name, error in broken_plugins().items()]
+
+
+def _row(name: str, family: str, reason: str | None, evidence: list[Any]) -> dict[str, Any]:
+    return {
+        "name": name,
+        "family": family,
+        "available": reason is None,
+        "reason": reason,
+        "evidence": evidence,
+    }

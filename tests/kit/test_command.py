@@ -1,0 +1,183 @@
+"""`moe-core check` and `moe-core backends`, and the Python calls behind them."""
+
+import json
+import shlex
+import sys
+from dataclasses import replace
+
+import pytest
+
+from moe_contracts import (
+    MoEEligibility,
+    MoEEnvironment,
+    MoEImplBase,
+    MoERejectReason,
+    PlainQuantMethod,
+)
+from moe_core.cli import main
+from moe_core.testing import Evidence, check_unit
+from moe_core.testing.case import Case
+from moe_core.testing.suite import UnitConformance
+from tests.kit.defects import DroppedRepeatedId, SwappedHalves
+from tests.kit.sound import Sound, Steps, unlisted
+
+QUICK = {"checks": ["values"], "formats": ["unquantized"], "dtypes": ["fp32"]}
+QUICK_FLAGS = "--check values --format unquantized --dtype fp32"
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    def run(command):
+        monkeypatch.setattr(sys, "argv", shlex.split(command))
+        monkeypatch.setattr(sys, "path", list(sys.path))
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return stop.value.code, capsys.readouterr().out
+
+    return run
+
+
+@unlisted
+class HopperOnly(Steps, MoEImplBase):
+    @classmethod
+    def can_implement(cls, problem, deployment):
+        if deployment.env.sm != 90:
+            return MoEEligibility.refuse(MoERejectReason.SM_UNSUPPORTED, "it needs Hopper")
+        if problem.hidden_size % 256 or problem.num_experts % 8:
+            return MoEEligibility.refuse(MoERejectReason.SHAPE_UNALIGNED, "it needs whole tiles")
+        return MoEEligibility.accept()
+
+
+def test_a_fuzzed_failure_is_shrunk_and_its_command_replays_it(run):
+    class Enough(Exception):
+        pass
+
+    def stop_at_a_failure(result):
+        if result.status == "failed":
+            raise Enough(result)
+
+    with pytest.raises(Enough) as found:
+        check_unit(
+            DroppedRepeatedId, checks=["values"], fuzz_seconds=600, on_result=stop_at_a_failure
+        )
+    (failure,) = found.value.args
+    case = Case.parse(failure.case)
+    assert (case.ids, case.tokens, case.top_k, case.format) == ("repeated", 1, 2, "unquantized")
+
+    code, output = run(failure.replay)
+    assert code == 1
+    assert failure.detail in output
+    assert "rule 1" in output
+    assert run(failure.replay.replace("defects:DroppedRepeatedId", "sound:Sound"))[0] == 0
+
+
+def test_a_seed_draws_the_same_cases():
+    def cases(seed):
+        report = check_unit(Sound, checks=["determinism"], fuzz_seconds=0.2, seed=seed)
+        return [result.case for result in report.results]
+
+    first, again = cases(5), cases(5)
+    shared = min(len(first), len(again))
+    assert first[:shared] == again[:shared]
+    assert first[0] != cases(6)[0]
+
+
+def test_json_has_the_device_the_versions_and_every_case(run, tmp_path):
+    code, output = run(
+        f"moe-core check vanilla {QUICK_FLAGS} --check capture --json --record {tmp_path}"
+    )
+    (report,) = json.loads(output)
+    assert (code, report["version"], report["unit"], report["passed"]) == (0, 1, "VanillaMoE", True)
+    assert report["device"] and "torch" in report["versions"]
+    outcomes = [(result["check"], result["status"]) for result in report["results"]]
+    assert outcomes == [("values", "passed"), ("capture", "skipped")]
+    evidence = Evidence.load(tmp_path / "VanillaMoE.cpu.ran.json")
+    assert (evidence.formats, evidence.passed) == (("unquantized",), {"values": 1})
+    assert evidence.claim == f"ran on {report['device']}"
+
+
+def test_what_could_not_run_is_no_pass(run, tmp_path):
+    code, output = run(f"moe-core check {__name__}:HopperOnly --record {tmp_path}")
+    assert (code, output) == (3, "HopperOnly did not run: it needs Hopper\n")
+    assert not list(tmp_path.iterdir())
+    assert run("moe-core check VanillaMoE --check capture")[0] == 3
+
+
+def test_a_stand_in_environment_earns_only_interface_checked():
+    report = check_unit(HopperOnly, environment=MoEEnvironment(device_type="cuda", sm=90), **QUICK)
+    assert (report.evidence.claim, report.architecture) == ("interface checked", "sm_90")
+    (case,) = (Case.parse(result.case) for result in report.results)
+    assert (case.hidden, case.experts) == (256, 8)
+
+
+def test_a_unit_that_refuses_varied_scales_on_loading_gets_plain_ones():
+    class NeedsEqualScales(PlainQuantMethod):
+        def pack(self, canonical):
+            if canonical["w1.weight_scale"] != canonical["w3.weight_scale"]:
+                raise ValueError("gate and up must share a scale")
+            return dict(canonical)
+
+    class Picky(Steps, MoEImplBase):
+        def _get_quant_method(self):
+            return NeedsEqualScales(self.setup)
+
+    assert check_unit(Picky, **QUICK | {"formats": ["fp8_tensor"]}).passed
+
+
+def test_a_declared_format_without_cases_is_reported_as_skipped():
+    class Ternary(Steps, MoEImplBase):
+        capabilities = replace(Steps.capabilities, weight_formats={"unquantized", "ternary"})
+
+    (result,) = check_unit(Ternary, checks=["declarations"]).results
+    assert result.status == "skipped"
+    assert "ternary" in result.detail
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("Vanila", "unknown moe_backend 'Vanila'"),
+        ("no_such_module:Unit", "No module named 'no_such_module'"),
+        ("json:Unit", "has no attribute 'Unit'"),
+        ("json:JSONDecoder", "not a subclass of MoEImplBase"),
+        ("vanilla --check valeus", "unknown check 'valeus'; known: declarations"),
+        ("vanilla --format fp5", "unknown format 'fp5'"),
+        ("vanilla --dtype fp64", "unknown dtype 'fp64'"),
+        ("vanilla --device cuda:99", "cuda:99"),
+        ("vanilla --ranks 1000", "ranks must be from 1 to 16"),
+        ("vanilla --case tokens=1", "exactly one check"),
+        ("vanilla --check values --case rows=1", "no field 'rows'"),
+        ("vanilla --check values --case tokens=many", "tokens takes a whole number"),
+        ("vanilla --check values --case format=nvfp4,hidden=17", "divide by 16"),
+        ("vanilla --check compile --fuzz 1", "can be fuzzed are values"),
+    ],
+)
+def test_bad_arguments_get_one_message(run, arguments, message):
+    assert message in run(f"moe-core check {arguments}")[0]
+
+
+def test_backends(run):
+    code, output = run("moe-core backends --device cpu --json")
+    rows = {row["name"]: row for row in json.loads(output)}
+    vanilla, marlin = rows["VanillaMoE"], rows["MarlinFusedMoE"]
+    assert (code, vanilla["family"], vanilla["available"], vanilla["reason"]) == (
+        0,
+        "VANILLA",
+        True,
+        None,
+    )
+    assert vanilla["evidence"][0]["claim"].startswith("ran on ")
+    assert (marlin["available"], marlin["reason"]) == (False, "it runs on cuda, not cpu")
+    assert all(name in run("moe-core backends")[1] for name in ("VanillaMoE", "MarlinFusedMoE"))
+
+
+def test_the_pytest_base_class_passes_fails_and_skips():
+    def conforms(unit, check):
+        options = {"formats": ["unquantized"], "dtypes": ["fp32"]}
+        type("Suite", (UnitConformance,), {"unit": unit, "options": options})().test_conforms(check)
+
+    conforms(Sound, "values")
+    with pytest.raises(pytest.fail.Exception, match="replay: moe-core check"):
+        conforms(SwappedHalves, "values")
+    with pytest.raises(pytest.skip.Exception, match="it needs a CUDA device"):
+        conforms(Sound, "capture")
