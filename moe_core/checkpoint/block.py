@@ -37,6 +37,9 @@ class Router(nn.Module):
         self.norm_epsilon = norm_epsilon
 
     def forward(self, x: Tensor) -> Tensor:
+        if torch.is_autocast_enabled(x.device.type):
+            with torch.autocast(x.device.type, enabled=False):
+                return self.forward(x)
         x = x.float()
         if self.input_scale is not None:
             x = F.rms_norm(x, x.shape[-1:], self.input_scale, self.norm_epsilon)

@@ -1,18 +1,15 @@
 """`moe-core generate`: greedy text from a real model."""
 
 import json
-import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-if TYPE_CHECKING:
-    import torch
+from ._launch import choose_device, torchrun_ranks
 
+if TYPE_CHECKING:
     from moe_core.config import ModelConfig
 
 app = typer.Typer()
@@ -48,8 +45,8 @@ def generate(
 
     from moe_core.hf.generation import generate_text
 
-    chosen_device = _device(device)
-    with _ranks(chosen_device) as (rank, world_size):
+    chosen_device = choose_device(device)
+    with torchrun_ranks(chosen_device) as (rank, world_size):
         model_config = _model_config(config, backend, int8_activations, rank, world_size)
         report = generate_text(
             model,
@@ -64,39 +61,6 @@ def generate(
         )
         if rank == 0:
             print(json.dumps(asdict(report), indent=2) if as_json else f"\n{report.summary()}")
-
-
-def _device(name: str | None) -> "torch.device":
-    import torch
-
-    try:
-        device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
-    except RuntimeError:
-        device = None
-    if device is None or device.type not in ("cpu", "cuda"):
-        raise ValueError(f"--device takes cpu, cuda or cuda:N, not {name!r}")
-    if device.type == "cpu":
-        return device
-    index = int(os.environ.get("LOCAL_RANK", 0)) if device.index is None else device.index
-    if index >= (count := torch.cuda.device_count()):
-        raise ValueError(f"there is no CUDA device {index}: torch finds {count}")
-    torch.cuda.set_device(index)
-    return torch.device("cuda", index)
-
-
-@contextmanager
-def _ranks(device: "torch.device") -> Iterator[tuple[int, int]]:
-    """This rank and the number of ranks, as torchrun has set them."""
-    import torch.distributed as dist
-
-    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
-        yield 0, 1
-        return
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
-    try:
-        yield dist.get_rank(), dist.get_world_size()
-    finally:
-        dist.destroy_process_group()
 
 
 def _model_config(

@@ -25,14 +25,16 @@ Model = TypeVar("Model", bound=nn.Module)
 
 def convert(model: Model, model_config: ModelConfig | None = None) -> Model:
     """Pack the experts of a loaded model in place, a layer at a time, and return the model."""
-    if not isinstance(model, PreTrainedModel):
-        raise TypeError(
-            f"convert takes a transformers model, not {type(model).__name__}. "
-            "For a PEFT model, call merge_and_unload first"
-        )
+    outermost = next((m for m in model.modules() if isinstance(m, PreTrainedModel)), None)
+    if outermost is None:
+        raise TypeError(f"convert takes a transformers model, not {type(model).__name__}")
+    _convert(outermost, check_model_config(model_config))
+    return model
+
+
+def _convert(model: PreTrainedModel, model_config: ModelConfig) -> None:
     description = _describe(model)
     paths = find_experts(model, description)
-    model_config = check_model_config(model_config)
     pending = [
         i for i, path in paths.items() if not isinstance(model.get_submodule(path), PackedExperts)
     ]
@@ -44,7 +46,6 @@ def convert(model: Model, model_config: ModelConfig | None = None) -> Model:
         device = next(model.get_submodule(paths[layer_idx]).parameters()).device
         install(model, paths[layer_idx], layer, device, model_config)
     widen_dense_products(model)
-    return model
 
 
 def progress(layers: Sequence[object]) -> Any:

@@ -3,11 +3,17 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import nn
 from transformers import activations
-from transformers.integrations.moe import _default_apply_gate
 
-from moe_contracts import Activation, SimpleActivation, SwigluActivation, SwigluBiasActivation
+from moe_contracts import (
+    Activation,
+    SimpleActivation,
+    SiTuActivation,
+    SwigluActivation,
+    SwigluBiasActivation,
+)
 
 _SILU = (activations.SiLUActivation, nn.SiLU)
 _GATED: dict[type, Activation] = {
@@ -40,6 +46,10 @@ def _clamped(experts: Any, *, after_silu: bool) -> Activation:
     return SwigluActivation(experts.limit, clamp_after_silu=after_silu)
 
 
+def _softcapped(experts: Any) -> Activation:
+    return SiTuActivation(experts.act_fn.gate_softcap.softcap, experts.act_fn.up_softcap.softcap)
+
+
 # By the class of transformers that defines `_apply_gate`.
 _OWN_GATES: dict[str, Callable[[Any], Activation]] = {
     "BailingHybridExperts": lambda e: _clamped(e, after_silu=True),
@@ -49,26 +59,33 @@ _OWN_GATES: dict[str, Callable[[Any], Activation]] = {
     "GptOssExperts": lambda e: SwigluBiasActivation(e.alpha, 1.0, e.limit),
     "HYV4Experts": lambda e: SwigluActivation(e.swiglu_limit),
     "HYV4VLExperts": lambda e: SwigluActivation(e.swiglu_limit),
+    "Inkling2Experts": _softcapped,
+    "Inkling2LoopExperts": _softcapped,
     "MiniMaxM3VLExperts": lambda e: SwigluBiasActivation(e.swiglu_alpha, 1.0, e.swiglu_limit),
     "OpenAIPrivacyFilterExperts": lambda e: SwigluBiasActivation(e.alpha, 1.0, e.limit),
     "Step3p7Experts": lambda e: _clamped(e, after_silu=True),
 }
+_DEFAULT = "_default_apply_gate"
 _INTERLEAVING_GATES = {"GptOssExperts"}
 
 
 def activation_of(experts: Any) -> Activation:
     if not experts.has_gate:
         return _from_act_fn(experts)
-    gate = type(experts)._apply_gate
-    owner = gate.__qualname__.removesuffix("._apply_gate")
-    is_known = gate is _default_apply_gate or (
-        owner in _OWN_GATES and gate.__module__.startswith("transformers.models.")
-    )
-    if not is_known or "_apply_gate" in experts.__dict__:
+    owner = _gate_owner(type(experts))
+    if (owner != _DEFAULT and owner not in _OWN_GATES) or "_apply_gate" in experts.__dict__:
         raise refusal(experts, "its own _apply_gate")
     if experts.is_concatenated == (owner in _INTERLEAVING_GATES):
         raise refusal(experts, f"is_concatenated={experts.is_concatenated} with its _apply_gate")
-    return _from_act_fn(experts) if gate is _default_apply_gate else _OWN_GATES[owner](experts)
+    return _from_act_fn(experts) if owner == _DEFAULT else _OWN_GATES[owner](experts)
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _gate_owner(experts_class: Any) -> str:
+    """The name of the class that defines the gate, if that is one of transformers'."""
+    gate = experts_class._apply_gate
+    is_theirs = gate.__module__.startswith("transformers.")
+    return str(gate.__qualname__).removesuffix("._apply_gate") if is_theirs else ""
 
 
 def refusal(experts: nn.Module, feature: str) -> NotImplementedError:

@@ -14,9 +14,10 @@ from transformers import AutoTokenizer, TextStreamer
 from transformers.generation.streamers import BaseStreamer
 from transformers.utils import logging
 
+from moe_contracts import UnquantizedFormat
 from moe_core.checkpoint.description import describe_files
 from moe_core.checkpoint.files import ModelFiles
-from moe_core.config import ModelConfig
+from moe_core.config import ModelConfig, QuantConfig
 from moe_core.layer import ConfigurableMoE
 
 from .loading import load_model
@@ -76,7 +77,7 @@ def generate_text(
 ) -> GenerationReport:
     files = ModelFiles(name)
     description = describe_files(files)
-    tokenizer = _tokenizer(files)
+    tokenizer = load_tokenizer(files)
     inputs = _encode(tokenizer, prompt, use_chat_template)
     prompt_tokens = inputs["input_ids"].shape[1]
     if prompt_tokens >= (
@@ -85,7 +86,10 @@ def generate_text(
         raise ValueError(
             f"the prompt has {prompt_tokens} tokens, and the model takes {limit} in all"
         )
-    logging.set_verbosity_error()
+    named, activations = (model_config.quant_config or QuantConfig()).formats()
+    is_quantized = quantize or description.scheme.rules or named != UnquantizedFormat()
+    if activations and not is_quantized:
+        raise ValueError(f"{activations} activations need quantized experts: add --quantize")
     if model_config.mapping.rank > 0:
         logging.disable_progress_bar()
     model: Any = load_model(name, dtype, device, model_config, quantize)
@@ -123,7 +127,7 @@ def generate_text(
     )
 
 
-def _tokenizer(files: ModelFiles) -> Any:
+def load_tokenizer(files: ModelFiles) -> Any:
     if not any(map(files.find, ("tokenizer_config.json", "tokenizer.json"))):
         raise files.missing("tokenizer.json", "generating text needs the model's tokenizer")
     try:
@@ -135,7 +139,7 @@ def _tokenizer(files: ModelFiles) -> Any:
 
 
 def _encode(tokenizer: Any, prompt: str, use_chat_template: bool) -> Any:
-    if not prompt:
+    if not prompt.strip():
         raise ValueError("the prompt is empty")
     try:
         prompt.encode()

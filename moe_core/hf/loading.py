@@ -1,6 +1,5 @@
 """Loads a whole model: the experts straight into their packed form, the rest by transformers."""
 
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -8,31 +7,15 @@ import transformers
 from torch import Tensor, nn
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 
-from moe_contracts import (
-    Fp8ChannelFormat,
-    Int4Format,
-    Int8Format,
-    Mxfp4Format,
-    Nvfp4Format,
-    UnquantizedFormat,
-    WeightFormat,
-)
 from moe_core.checkpoint.files import ModelFiles, ModelName, read_settings
+from moe_core.checkpoint.rounding import with_rounding
 from moe_core.checkpoint.stored_layer import Checkpoint, StoredLayer
 from moe_core.comm.ranks import Ranks
-from moe_core.config import ModelConfig, QuantConfig
+from moe_core.config import ModelConfig
 
 from .conversion import check_model_config, find_experts, install, progress, router_of
 from .cpu import widen_dense_products
 from .dense_weights import read_dense_weights
-
-QUANTIZE_FORMATS: dict[str, WeightFormat] = {
-    "int8": Int8Format(),
-    "int4": Int4Format(group_size=32, scale_dtype=torch.float16),
-    "fp8": Fp8ChannelFormat(),
-    "mxfp4": Mxfp4Format(),
-    "nvfp4": Nvfp4Format(),
-}
 
 
 def load_model(
@@ -47,7 +30,7 @@ def load_model(
     Quantized experts stay packed, and other quantized layers are dequantized. `quantize` rounds
     unquantized experts to "int8", "int4", "fp8", "mxfp4" or "nvfp4".
     """
-    model_config = _with_format(check_model_config(model_config), quantize)
+    model_config = with_rounding(check_model_config(model_config), quantize)
     device = torch.get_default_device() if device is None else torch.device(device)
     with Ranks(model_config.mapping).together("reading the checkpoint"):
         model, layers = _load_all_but_experts(name, dtype)
@@ -85,18 +68,6 @@ def _load_all_but_experts(
     return model, [(paths[layer_idx], layer) for layer_idx, layer in layers.items()]
 
 
-def _with_format(model_config: ModelConfig, quantize: str | None) -> ModelConfig:
-    if quantize is None:
-        return model_config
-    if quantize not in QUANTIZE_FORMATS:
-        raise ValueError(f"quantize must be one of {', '.join(QUANTIZE_FORMATS)}, got {quantize!r}")
-    named, activations = (model_config.quant_config or QuantConfig()).formats()
-    if named != UnquantizedFormat():
-        raise ValueError(f"quantize={quantize!r} and quant_config's {named.name}: give only one")
-    quant = QuantConfig(weight_format=QUANTIZE_FORMATS[quantize], activation_format=activations)
-    return replace(model_config, quant_config=quant)
-
-
 def _check_no_adapter(files: ModelFiles) -> None:
     if (path := files.folder / "adapter_config.json").is_file():
         raise ValueError(f"{path}: load_model would drop this adapter, so merge it first")
@@ -111,8 +82,8 @@ def _architecture(files: ModelFiles) -> tuple[type[PreTrainedModel], PreTrainedC
         raise settings.error(f"transformers has no model of model_type {model_type!r}")
     config_class = transformers.CONFIG_MAPPING[model_type]
     try:
-        values, _ = config_class.get_config_dict(files.config_path)
-        config = config_class.from_dict(_without_quantization(values | {"model_type": model_type}))
+        values = _for_transformers({**settings.values, "model_type": model_type})
+        config = config_class.from_dict(values)
     except Exception as error:  # its validators raise a type of their own
         raise settings.error(f"transformers refuses it: {error}") from error
     for name in settings.items("architectures", str, ()):
@@ -129,12 +100,16 @@ def _architecture(files: ModelFiles) -> tuple[type[PreTrainedModel], PreTrainedC
     raise settings.error(f"transformers has no language model for {model_type!r}")
 
 
-def _without_quantization(values: dict[str, Any]) -> dict[str, Any]:
-    return {
-        key: _without_quantization(value) if key == "text_config" and value else value
-        for key, value in values.items()
-        if key not in ("quantization_config", "auto_map")
-    }
+def _for_transformers(value: Any) -> Any:
+    """A config without what we see to ourselves. transformers writes infinity as an object."""
+    if isinstance(value, list):
+        return [_for_transformers(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if value.keys() == {"__float__"}:
+        return float(value["__float__"])
+    ours = ("quantization_config", "auto_map")
+    return {key: _for_transformers(item) for key, item in value.items() if key not in ours}
 
 
 def _from_state(
