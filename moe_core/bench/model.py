@@ -11,6 +11,7 @@ from moe_contracts import ActivationFormat, MoEProblem, UnquantizedFormat, Weigh
 
 from ..checkpoint import describe_model
 from ..checkpoint.files import ModelFiles
+from ..checkpoint.rounding import QUANTIZE_FORMATS
 from ..checkpoint.stored_layer import Checkpoint, StoredLayer
 from ..config import QuantConfig
 from ..config.limits import MAX_EXPERTS, MAX_WIDTH, check_size
@@ -82,8 +83,6 @@ def open_model(
 
 def parse_format(text: str) -> tuple[WeightFormat, ActivationFormat | None]:
     """A name of `generate --quantize` or of `QuantConfig`, then maybe ":" and the activations'."""
-    from ..hf.loading import QUANTIZE_FORMATS
-
     short_names = {"unquantized": UnquantizedFormat(), **QUANTIZE_FORMATS}
     name, _, activations = text.partition(":")
     try:

@@ -45,7 +45,7 @@ def cache_path(model: str, text: str) -> Path:
 def record(model: str, text: str, device: torch.device) -> RoutingTrace:
     """Run the whole model over `text`, and keep the result for the next time."""
     from ..hf import load_model
-    from ..hf.generation import _tokenizer as load_tokenizer
+    from ..hf.generation import load_tokenizer
 
     token_ids = load_tokenizer(ModelFiles(model))(text, return_tensors="pt").input_ids.to(device)
     if not token_ids.numel():

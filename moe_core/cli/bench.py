@@ -103,8 +103,7 @@ def bench(
     from moe_core.bench.settings import read_settings
     from moe_core.bench.table import print_report
 
-    from .generate import _device as choose_device
-    from .generate import _ranks as torchrun_ranks
+    from ._launch import choose_device, torchrun_ranks
 
     flags = {
         key: value for key, value in context.params.items() if key not in ("config", "as_json")
