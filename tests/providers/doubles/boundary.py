@@ -3,6 +3,7 @@
 import functools
 import sys
 from contextlib import ExitStack, contextmanager
+from enum import EnumMeta
 from importlib.machinery import ModuleSpec
 from importlib.util import module_from_spec
 from typing import NamedTuple
@@ -81,7 +82,7 @@ def standing_in(calls, modules, operators=None):
         for path, attributes in modules.items():
             module = module_from_spec(ModuleSpec(path, loader=None, is_package=True))
             for name, value in attributes.items():
-                is_function = callable(value) and not isinstance(value, type)
+                is_function = callable(value) and not isinstance(value, EnumMeta)
                 logged = recorded(calls, f"{path}.{name}", value) if is_function else value
                 setattr(module, name, logged)
             patch.setitem(sys.modules, path, module)

@@ -12,7 +12,17 @@ def check_routing(x, ids, weights):
     expect_aligned(input=x)
 
 
-def run(x_TH, ids_TK, weights_TK, experts, dtype, first, second, biases, swiglu_parameters):
+def run(
+    x_TH,
+    ids_TK,
+    weights_TK,
+    experts,
+    dtype,
+    first,
+    second,
+    biases=(None, None),
+    swiglu_parameters=(),
+):
     """`first` and `second` are the two products, each taking (expert, rows) and scaling itself.
 
     Both round to `dtype` before their bias is added. The first gives up, then gate.

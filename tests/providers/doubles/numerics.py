@@ -103,6 +103,13 @@ def from_scale_tiles(scales, rows, columns):
     return as_bytes(scales).flatten()[offset]
 
 
+def nvfp4_matrix(codes, tiled_scales):
+    """One expert's [N, C] weights, without their global scale."""
+    values = from_fp4(codes)
+    scales = from_scale_tiles(tiled_scales, len(values), values.shape[1] // 16)
+    return scaled(values, from_e4m3(scales), 16)
+
+
 def alternate_runs(values, run):
     """Splits the last axis into its even-numbered and its odd-numbered runs."""
     first, second = values.unflatten(-1, (-1, 2, run)).unbind(-2)
@@ -130,12 +137,12 @@ def require_distinct(ids_TK, experts):
     require(not repeated.any(), "a token names one expert twice, which the routing cannot place")
 
 
-def route(ids_TK, weights_TK, experts, hidden, run_expert):
+def route(ids_TK, weights_TK, experts, hidden, run_expert, accumulator=torch.float32):
     """Sums `run_expert(expert, tokens, weights)` by token. Ids outside the experts add nothing."""
-    total_TH = torch.zeros(len(ids_TK), hidden)
+    total_TH = torch.zeros(len(ids_TK), hidden, dtype=accumulator)
     for expert in ids_TK.unique().tolist():
         if 0 <= expert < experts:
             tokens, choices = torch.where(ids_TK == expert)
             weights_M1 = weights_TK[tokens, choices, None].float()
-            total_TH.index_add_(0, tokens, run_expert(expert, tokens, weights_M1).float())
+            total_TH.index_add_(0, tokens, run_expert(expert, tokens, weights_M1).to(accumulator))
     return total_TH
