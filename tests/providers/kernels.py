@@ -1,8 +1,13 @@
 """Every kernel that a provider unit calls, with a small problem that reaches it."""
 
+import contextlib
+import os
 from dataclasses import dataclass, field, replace
+from importlib import import_module
+from unittest import mock
 
 import torch
+import torch.distributed as dist
 
 from moe_contracts import (
     Activation,
@@ -26,6 +31,8 @@ from moe_contracts.unit import build_unit
 from moe_core.resolution import resolve
 
 GPT_OSS = SwigluBiasActivation(1.702, 1.0, clamp=7.0)
+# Relative error of a batch. Two roundings to FP8 give about 0.05, and to NVFP4 about 0.17.
+RIGHT = {None: 0.02, "fp8": 0.1, "mxfp8": 0.1, "nvfp4": 0.25}
 
 
 @dataclass(frozen=True)
@@ -112,6 +119,23 @@ class Kernel:
 
     def sized(self, hidden_size, width):
         return replace(self, hidden_size=hidden_size, width=width)
+
+
+@contextlib.contextmanager
+def alone_in_a_group():
+    """The MegaMoE units allocate on a process group, even with one rank."""
+    with mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME="lo"):
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
+
+
+def double_for(name):
+    """The double of the provider with which a name in KERNELS begins."""
+    provider = name.partition("-")[0].replace("deepgemm", "deep_gemm")
+    return import_module(f"tests.providers.doubles.{provider}")
 
 
 def stacked(experts, *keys):

@@ -64,6 +64,16 @@ def test_scales_of_gate_and_up_both_reach_a_kernel_that_takes_one():
     assert packed["alpha2"] == 8 * 3
 
 
+@pytest.mark.parametrize("ratio", [1e-4, 1e4])
+def test_fp16_refuses_scales_of_gate_and_up_that_lie_far_apart(ratio):
+    kernel = KERNELS["trtllm-fp8"].sized(64, 64)
+    expert = kernel.expert()
+    expert["w3.weight_scale"] = expert["w1.weight_scale"] * ratio
+    kernel.build().pack_expert(expert)
+    with pytest.raises(ValueError, match="Use bfloat16"):
+        replace(kernel, dtype=torch.float16).build().pack_expert(expert)
+
+
 def test_marlin_keeps_tiny_nvfp4_scales_that_its_kernel_reads_as_zero():
     kernel = KERNELS["marlin-nvfp4"].sized(128, 64)
     unit, expert = kernel.build(), kernel.expert()
@@ -79,3 +89,11 @@ def test_padding_is_reported():
         "pads experts of 2880 x 2880 to 2944 x 2880",
     )
     assert replace(KERNELS["marlin-int4"], weight_format=Int4Format()).resolve().notes == ()
+
+
+@pytest.mark.parametrize(
+    ("hidden_size", "padded"), [(64, 512), (1536, 2048), (2560, 3072), (3584, 3584), (7168, 7168)]
+)
+def test_hopper_mega_rows_divide_into_the_chunks_that_it_sums(hidden_size, padded):
+    unit = replace(KERNELS["deepgemm-mega-fp8"].sized(hidden_size, 256), num_experts=2).build()
+    assert unit.weights["weight2"].shape == (2, padded, 256)

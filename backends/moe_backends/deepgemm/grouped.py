@@ -49,7 +49,7 @@ class Groups(ABC):
 
     def _operand(self, buffer: Tensor) -> Tensor:
         # The spare last row is where choices go that have no place.
-        return buffer[:-1].unflatten(0, self._shape)
+        return buffer[:-1].view(*self._shape, -1)
 
 
 class ContiguousGroups(Groups):

@@ -1,6 +1,5 @@
 """DeepGEMM's weights and scales. Hopper takes fp32 scales, Blackwell only their exponents."""
 
-from dataclasses import replace
 from functools import partial
 
 import torch
@@ -20,14 +19,19 @@ _MANTISSA_BITS = 23
 
 def packing(problem: MoEProblem, deployment: MoEDeployment) -> Packing:
     suffixes = {"weight": "weight"} | ({"bias": "bias"} if problem.bias else {})
+    stored = plain_tensors(problem, gate_up, **suffixes)
     if not isinstance(problem.weight_format, Fp8BlockFormat):
-        stored = plain_tensors(problem, gate_up, **suffixes)
         return Packing(hidden_multiple=64, width_multiple=64, stored=stored)
-    stored = plain_tensors(problem, gate_up, scale="weight_scale_inv", **suffixes)
-    hopper = Packing(hidden_multiple=BLOCK, width_multiple=BLOCK, stored=stored)
     if deployment.env.sm not in BLACKWELL:
-        return hopper
-    return replace(hopper, derive=partial(_exponents, problem=problem), check=_check_powers_of_two)
+        stored |= plain_tensors(problem, gate_up, scale="weight_scale_inv")
+        return Packing(hidden_multiple=BLOCK, width_multiple=BLOCK, stored=stored)
+    return Packing(
+        hidden_multiple=BLOCK,
+        width_multiple=BLOCK,
+        stored=stored,
+        derive=partial(_exponents, problem=problem),
+        check=_check_powers_of_two,
+    )
 
 
 def quantize_rows_ue8m0(rows: Tensor) -> tuple[Tensor, Tensor]:

@@ -77,4 +77,4 @@ class MarlinGemm:
             thread_n=-1,
             blocks_per_sm=-1,
         )
-        return out.unflatten(0, ids.shape)
+        return out.view(*ids.shape, -1)

@@ -23,7 +23,7 @@ from ..shared import provider_limits as limits
 from ..shared.choices import distinct_choices
 from ..shared.expert_scales import check_weight_scales, weight_only_alphas
 from ..shared.flashinfer_calls import SCRATCH_LOCK
-from ..shared.fused_group import exchange_group
+from ..shared.fused_group import exchange_group, max_tokens_per_rank
 from ..shared.packing import PackedQuantMethod, Packing, Stored
 from ..shared.rearrange import SWIZZLE_128X4, interleave_halves
 
@@ -106,7 +106,7 @@ class MegaMoECuteDsl(MoEImplBase):
             ),
             fleet_params=moe_ep.FleetParams(
                 num_experts=setup.deployment.num_slots,
-                max_tokens_per_rank=setup.deployment.max_num_tokens,
+                max_tokens_per_rank=max_tokens_per_rank(setup),
                 token_hidden_size=self.quant_method.hidden_size,
             ),
             weights=None,

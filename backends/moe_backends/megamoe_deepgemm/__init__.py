@@ -2,6 +2,7 @@
 
 import math
 import threading
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 from weakref import WeakValueDictionary
@@ -24,8 +25,8 @@ from moe_contracts import (
 
 from ..shared import provider_limits as limits
 from ..shared.choices import distinct_choices
-from ..shared.fused_group import exchange_group
-from ..shared.packing import PackedQuantMethod, Packing, Stored
+from ..shared.fused_group import exchange_group, max_tokens_per_rank
+from ..shared.packing import PackedQuantMethod, Packing, Stored, round_up
 from ..shared.rearrange import TRANSPOSE, Permute, View, interleave_halves
 
 _PAIRS = interleave_halves(8)
@@ -145,7 +146,7 @@ class MegaMoEDeepGemm(MoEImplBase):
         arguments = (
             exchange_group(setup),
             setup.deployment.num_slots,
-            setup.deployment.max_num_tokens,
+            max_tokens_per_rank(setup),
             setup.problem.top_k,
             self.quant_method.hidden_size,
             self.quant_method.width,
@@ -161,4 +162,10 @@ class MegaMoEDeepGemm(MoEImplBase):
 
 
 def _packing(problem: MoEProblem) -> Packing:
-    return _HOPPER if isinstance(problem.weight_format, Fp8BlockFormat) else _BLACKWELL
+    if not isinstance(problem.weight_format, Fp8BlockFormat):
+        return _BLACKWELL
+    # For many tokens, DeepGEMM 0.1 sums a row in 1, 7 or else 4 chunks, each a multiple of 256.
+    hidden_size = round_up(problem.hidden_size, _HOPPER.hidden_multiple)
+    if hidden_size < 1024 or hidden_size % 7 == 0:
+        return _HOPPER
+    return replace(_HOPPER, hidden_multiple=1024)

@@ -1,4 +1,4 @@
-"""The process group of a unit that exchanges tokens itself."""
+"""The process group and the buffer size of a unit that exchanges tokens itself."""
 
 from functools import cache
 
@@ -6,6 +6,11 @@ import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
 from moe_contracts import MoEUnitSetup
+
+
+def max_tokens_per_rank(setup: MoEUnitSetup) -> int:
+    """The ranks share `max_num_tokens`, since all of theirs may go to one."""
+    return max(setup.deployment.max_num_tokens // setup.deployment.ep_size, 1)
 
 
 def exchange_group(setup: MoEUnitSetup) -> ProcessGroup:

@@ -49,7 +49,8 @@ class Permute(Step):
         return moved.movedim(tuple(range(len(self.order))), self.order).reshape(like.shape)
 
     def _split(self, tensor: Tensor) -> Tensor:
-        return tensor.reshape(len(tensor), -1).unflatten(1, self.columns).unflatten(0, self.rows)
+        matrix = tensor.reshape(len(tensor), -1)
+        return torch.unflatten(torch.unflatten(matrix, 1, self.columns), 0, self.rows)
 
 
 @dataclass(frozen=True)

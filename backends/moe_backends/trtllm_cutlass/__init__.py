@@ -22,11 +22,17 @@ from moe_contracts.formats.fp8 import round_to_fp8
 
 from ..shared import provider_limits as limits
 from ..shared.choices import distinct_choices
-from ..shared.expert_scales import check_static_scales, static_scales, swiglu_constants
-from ..shared.packing import PackedQuantMethod, Packing, plain_tensors, up_gate
+from ..shared.expert_scales import (
+    check_static_scales,
+    static_scales,
+    swiglu_constants,
+    up_to_gate_ratio,
+)
+from ..shared.packing import PackedQuantMethod, Packing, Tensors, plain_tensors, up_gate
 from ..shared.sorted_rows import weighted_sum
 
 _FP8_SMS = (89, 90, 100, 103, 120, 121)
+_MAX_FP16_RATIO = 16
 
 
 class TrtllmCutlassFusedMoE(MoEImplBase):
@@ -125,5 +131,16 @@ def _packing(problem: MoEProblem) -> Packing:
     return replace(
         packing,
         derive=partial(static_scales, suffix="weight_scale"),
-        check=partial(check_static_scales, suffix="weight_scale"),
+        check=partial(_check_fp8, dtype=problem.dtype),
     )
+
+
+def _check_fp8(expert: Tensors, dtype: torch.dtype) -> None:
+    check_static_scales(expert, "weight_scale")
+    # Between the GEMMs, up is held in the layer's dtype at the gate's scale.
+    ratio = up_to_gate_ratio(expert, "weight_scale")
+    if dtype == torch.float16 and torch.maximum(ratio, 1 / ratio) > _MAX_FP16_RATIO:
+        raise ValueError(
+            f"w3.weight_scale is {ratio.item():.3g} times w1.weight_scale, which could leave the "
+            "range of float16 in this backend. Use bfloat16"
+        )

@@ -1,0 +1,88 @@
+"""Each unit against a double of its provider."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from moe_backends.shared.rearrange import Permute
+from moe_contracts import MoERunContext
+from moe_core.layer.probe import probe
+from moe_core.testing.evidence import shipped_evidence
+from tests.providers.conformance import RUNS, evidence_of, run_kit
+from tests.providers.kernels import KERNELS, RIGHT, double_for
+
+pytestmark = pytest.mark.providers
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_the_kit_passes_and_earns_what_is_recorded(name):
+    report = run_kit(name)
+    assert report.passed, report.describe()
+    earned = evidence_of(report)
+    (recorded,) = (
+        record
+        for record in shipped_evidence()
+        if (record.unit, record.architecture, record.label)
+        == (earned.unit, earned.architecture, earned.label)
+    )
+    assert (recorded.formats, recorded.versions) == (earned.formats, earned.versions)
+
+
+@pytest.mark.usefixtures("one_rank_group")
+@pytest.mark.parametrize("name", KERNELS)
+def test_the_probe_admits_the_unit(name):
+    with double_for(name).installed(sm=KERNELS[name].sm):
+        assert probe(KERNELS[name].sized(256, 128).build()) is None
+
+
+def error_of(unit, kernel, tokens):
+    """Against the reference unit, on random rows, with a repeated id and a -1."""
+    reference, experts = replace(kernel, unit="VanillaMoE").load()
+    unit.commit_weights(unit.stage_weights(experts.__getitem__))
+    generator = torch.Generator().manual_seed(tokens)
+    x = torch.randn(tokens, kernel.hidden_size, generator=generator).to(kernel.dtype)
+    ids = torch.randint(kernel.num_experts, (tokens, 2), generator=generator, dtype=torch.int32)
+    weights = torch.rand(tokens, 2, generator=generator) + 0.5
+    ids[0], ids[1, 0], weights[1, 0] = 1, -1, torch.nan
+    ctx = MoERunContext(x=x, x_sf=None, slot_ids=ids, weights=weights, output_dtype=torch.float32)
+    rows, scales = unit.quantize_input(x)
+    expected = reference.run_moe(ctx)
+    return (unit.run_moe(replace(ctx, x=rows, x_sf=scales)) - expected).norm() / expected.norm()
+
+
+def faults_in(packing):
+    """The packing with gate and up swapped in one tensor, or with one reordering left out."""
+    for name, stored in packing.stored.items():
+        faulty = [replace(stored, keys=stored.keys[::-1])] if len(stored.keys) == 2 else []
+        for index, step in enumerate(stored.steps):
+            if isinstance(step, Permute):
+                unmoved = Permute(order=(0, 1)) if step.merge is None else _Reshaped(step)
+                steps = (*stored.steps[:index], unmoved, *stored.steps[index + 1 :])
+                faulty.append(replace(stored, steps=steps))
+        for fault in faulty:
+            yield fault, replace(packing, stored={**packing.stored, name: fault})
+
+
+class _Reshaped:
+    """Gives a step's shape without its order."""
+
+    def __init__(self, step):
+        self._step = step
+
+    def apply(self, tensor):
+        return tensor.reshape(self._step.apply(tensor).shape)
+
+
+@pytest.mark.usefixtures("one_rank_group")
+@pytest.mark.parametrize("name", KERNELS)
+def test_the_double_agrees_and_notices_each_planted_layout_fault(name):
+    kernel = KERNELS[name].sized(1024, 1024) if "mega-mxfp4" in name else KERNELS[name]
+    with double_for(name).installed(sm=kernel.sm):
+        unit = kernel.build()
+        assert error_of(unit, kernel, 130) < RIGHT[kernel.activation_format]
+        right = error_of(unit, kernel, 9)
+        assert right < RIGHT[kernel.activation_format]
+        for fault, packing in faults_in(unit.quant_method._packing):
+            unit.quant_method._packing = packing
+            assert error_of(unit, kernel, 9) > 1.5 * right, fault

@@ -1,0 +1,74 @@
+"""Provider units on two ranks, through the whole layer, with each rank holding a double."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from moe_core import ConfigurableMoE, Mapping, ModelConfig, QuantConfig
+from moe_core.routing import RenormalizeMoeRoutingMethod
+from tests.providers.kernels import KERNELS, RIGHT, double_for
+
+pytestmark = pytest.mark.providers
+
+
+def layer_for(kernel, environment=None, mapping=None):
+    quant = QuantConfig(
+        weight_format=kernel.weight_format, activation_format=kernel.activation_format
+    )
+    layer = ConfigurableMoE(
+        RenormalizeMoeRoutingMethod(top_k=2),
+        kernel.num_experts,
+        kernel.hidden_size,
+        kernel.width,
+        kernel.dtype,
+        activation=kernel.activation,
+        bias=kernel.bias,
+        model_config=ModelConfig(
+            moe_backend=kernel.unit,
+            quant_config=quant,
+            mapping=mapping or Mapping(),
+            moe_max_num_tokens=8,
+        ),
+        environment=environment,
+    )
+    layer.load_experts(kernel.expert)
+    return layer
+
+
+def errors_on_this_rank(name):
+    """Three experts leave a slot empty. The second call has chunks, and leaves rank 1 idle."""
+    kernel, rank, errors = KERNELS[name], dist.get_rank(), []
+    mapping = Mapping(2, rank, tp_size=2, moe_ep_size=2, enable_attention_dp=True)
+    reference = layer_for(replace(kernel, unit="VanillaMoE"))
+    generator = torch.Generator().manual_seed(rank)
+    with double_for(name).installed(sm=kernel.sm):
+        layer = layer_for(kernel, kernel.environment(), mapping)
+        for counts in ([3, 4], [11, 0]):
+            x = torch.randn(counts[rank], kernel.hidden_size, generator=generator).to(kernel.dtype)
+            logits = torch.randn(len(x), kernel.num_experts, generator=generator)
+            y = layer(x, logits, all_rank_num_tokens=counts).float()
+            expected = reference(x, logits).float()
+            assert y.shape == x.shape
+            if len(x):
+                errors.append(((y - expected).norm() / expected.norm()).item())
+    return errors
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "deepgemm-mega-fp8",
+        "deepgemm-mega-mxfp4",
+        "deepgemm-fp8-90",
+        "flashinfer-mega",
+        "flashinfer-gen-fp8",
+        "flashinfer-b12x",
+        "marlin-nvfp4",
+        "trtllm-fp8",
+    ],
+)
+def test_two_ranks_give_the_answer_of_one(ranks, name):
+    first, second = ranks(2).run(errors_on_this_rank, name)
+    assert max(*first, *second) < RIGHT[KERNELS[name].activation_format]
