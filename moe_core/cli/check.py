@@ -1,5 +1,6 @@
 """`moe-core check`: hold execution units to their contract."""
 
+import faulthandler
 import functools
 import json
 import sys
@@ -61,6 +62,8 @@ def check(
 
     from ._options import present_device
 
+    if not faulthandler.is_enabled():
+        faulthandler.enable()  # if a kernel crashes the process, the stack names the check
     if any(":" in name for name in units or ()):
         sys.path.append(str(Path.cwd()))  # a unit that is being written is not installed yet
     named = [units_named(name) for name in units] if units else [all_units()]

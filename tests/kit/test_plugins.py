@@ -10,6 +10,9 @@ from pathlib import Path
 
 import pytest
 
+from moe_core import create_moe
+from moe_core.routing import RenormalizeMoeRoutingMethod
+
 EXAMPLE = Path(__file__).parents[2] / "examples" / "outside_backend"
 SOURCE = (EXAMPLE / "stacked_moe.py").read_text()
 
@@ -75,9 +78,6 @@ def test_a_plugin_is_found_and_chosen_by_name(story):
 
 
 def test_a_plugin_changes_auto_only_if_it_asks(story):
-    from moe_core import create_moe
-    from moe_core.routing import RenormalizeMoeRoutingMethod
-
     choices, _ = story
     without_plugins = create_moe(RenormalizeMoeRoutingMethod(2), 4, 16, 16).resolution.winner
     assert choices["AUTO"]["winner"] == without_plugins
@@ -133,6 +133,9 @@ def test_the_example_installs_passes_on_two_ranks_and_is_benchmarked_against_our
         2,
     )
 
-    flags = "--backends AUTO,StackedMoE --peers none --tokens 4 --layer-indices 0 --run-times 3"
+    flags = "--backends CPU,StackedMoE --peers none --tokens 4 --layer-indices 0 --run-times 3"
     bench = python(site, "-m", "moe_core", "bench", "E=8,K=2,H=64,I=32", *flags.split(), "--json")
-    print(bench)
+    ours, theirs = json.loads(bench)["rows"]
+    assert (ours["candidate"], theirs["candidate"]) == ("CpuFusedMoE", "StackedMoE")
+    assert theirs["ms"] > 0
+    assert theirs["error"] < 0.01
