@@ -8,6 +8,7 @@ from moe_contracts import (
     SwigluBiasActivation,
 )
 
+from .checkpoint import load_moe_block
 from .comm import MoERankError
 from .config import Mapping, ModelConfig, QuantConfig
 from .factory import create_moe
@@ -27,4 +28,5 @@ __all__ = [
     "SwigluActivation",
     "SwigluBiasActivation",
     "create_moe",
+    "load_moe_block",
 ]

@@ -26,7 +26,7 @@ from moe_core.resolution.tuned import follow_tuning
 
 from .blueprint import Blueprint
 from .columns import ColumnFitter
-from .probe import probe
+from .probe import PROBED_DEVICE_TYPE, probe
 from .schedulers import (
     AddUpRanks,
     ExternalCommScheduler,
@@ -57,8 +57,7 @@ def assemble(
     failed_probes: dict[Unit, str] = {}
     while True:
         with ranks.together("choosing a unit") as facts:
-            report = _resolve(blueprint, slots, device, failed_probes)
-            strategy, report = _add_strategy(blueprint, report)
+            strategy, report = plan(blueprint, slots.num_local_slots, device, failed_probes)
             setup = _unit_setup(blueprint, report, ranks, slots, device)
             facts |= {"device": device.type, "dtype": str(blueprint.problem.dtype)}
             facts |= {"unit": report.winner, "strategy": strategy and strategy.name}
@@ -68,7 +67,7 @@ def assemble(
             }
         with ranks.together("building the unit"):
             unit = build_unit(winner_of(report), setup)
-        should_probe = device.type == "cuda" and blueprint.config.probe_backends
+        should_probe = device.type == PROBED_DEVICE_TYPE and blueprint.config.probe_backends
         faults = [f for f in ranks.gather_json(probe(unit) if should_probe else None) if f]
         if not faults:
             break
@@ -76,17 +75,34 @@ def assemble(
         del unit  # its storage is freed before the next candidate's is allocated
     if report.degraded or failed_probes:
         _log.warning("layer %d: %s", blueprint.layer_idx, report.describe())
-    return _connect(blueprint, ranks, unit, strategy, report)
+    return _connect(blueprint, ranks, slots, unit, strategy, report)
+
+
+def plan(
+    blueprint: Blueprint, num_local_slots: int, device: torch.device, failed_probes: dict[Unit, str]
+) -> tuple[type[Communication] | None, MoEResolutionReport]:
+    """The strategy and the unit. Nothing is built, and the report may have no winner."""
+    report = _resolve(blueprint, num_local_slots, device, failed_probes)
+    strategy, choice = choose_strategy(
+        report.problem,
+        report.deployment,
+        blueprint.communication_method,
+        blueprint.config.use_low_precision_moe_combine,
+    )
+    if report.unit_class and report.unit_class.scheduler_kind is MoESchedulerKind.FUSED_COMM:
+        choice = CommunicationReport(strategy="FUSED", detail="the unit does its own exchange")
+        return None, replace(report, communication=choice)
+    return strategy, replace(report, communication=choice)
 
 
 def _resolve(
-    blueprint: Blueprint, slots: SlotTable, device: torch.device, failed_probes: dict[Unit, str]
+    blueprint: Blueprint, num_local_slots: int, device: torch.device, failed_probes: dict[Unit, str]
 ) -> MoEResolutionReport:
     config, mapping, problem = blueprint.config, blueprint.config.mapping, blueprint.problem
     wants_strategy = blueprint.communication_method or config.use_low_precision_moe_combine
     deployment = MoEDeployment(
         env=blueprint.environment or detect_environment(device),
-        num_local_slots=slots.num_local_slots,
+        num_local_slots=num_local_slots,
         local_intermediate_size=len(blueprint.span),
         ep_size=mapping.moe_ep_size,
         tp_size=mapping.moe_tp_size,
@@ -107,25 +123,9 @@ def _resolve(
         allow_degradation=config.allow_backend_degradation,
         failed_probes=failed_probes,
     )
-    winner_of(report)
-    if config.tuning_file is None:
+    if config.tuning_file is None or report.unit_class is None:
         return report
     return follow_tuning(report, config.tuning_file, device, failed_probes)
-
-
-def _add_strategy(
-    blueprint: Blueprint, report: MoEResolutionReport
-) -> tuple[type[Communication] | None, MoEResolutionReport]:
-    strategy, choice = choose_strategy(
-        report.problem,
-        report.deployment,
-        blueprint.communication_method,
-        blueprint.config.use_low_precision_moe_combine,
-    )
-    if winner_of(report).scheduler_kind is MoESchedulerKind.FUSED_COMM:
-        choice = CommunicationReport(strategy="FUSED", detail="the unit does its own exchange")
-        return None, replace(report, communication=choice)
-    return strategy, replace(report, communication=choice)
 
 
 def _unit_setup(
@@ -158,6 +158,7 @@ def _unit_setup(
 def _connect(
     blueprint: Blueprint,
     ranks: Ranks,
+    slots: SlotTable,
     unit: MoEImplBase,
     strategy: type[Communication] | None,
     report: MoEResolutionReport,
@@ -189,7 +190,7 @@ def _connect(
         comm=comm,
         columns=ColumnFitter(scheduler, unit),
         report=report,
-        capturable=senders == 1 and not unit.capabilities.syncs_host,
+        capturable=senders == 1 and not (unit.capabilities.syncs_host or slots.syncs_host),
         differentiable=ranks.size == 1 and unit.capabilities.supports_backward,
         has_collectives=ranks.size > 1 and (senders > 1 or blueprint.reduce_results),
     )

@@ -29,12 +29,12 @@ class Blueprint:
 
     problem: MoEProblem
     config: ModelConfig
-    layer_idx: int
+    layer_idx: int = 0
     requested: str | type[MoEImplBase]
-    communication_method: str | None
-    reduce_results: bool
+    communication_method: str | None = None
+    reduce_results: bool = False
     span: range  # this rank's part of the expert width
-    environment: MoEEnvironment | None
+    environment: MoEEnvironment | None = None
 
 
 def state_problem(
@@ -56,21 +56,20 @@ def state_problem(
             f"activation must be a value such as SwigluActivation(), got {activation!r}"
         )
 
-    def size(name: str, given: int | None, limit: int) -> int:
+    def size(name: str, given: int | None) -> Any:
         value = _from_pretrained(config, name) if given is None else given
         if value is None:
             raise ValueError(f"{name} is neither given nor in model_config.pretrained_config")
-        check_size(name, value, limit)
-        return int(value)
+        return value
 
     weight_format, activation_format = (
         quant_config or config.quant_config or QuantConfig()
     ).formats()
     problem = MoEProblem(
-        num_experts=size("num_experts", num_experts, MAX_EXPERTS),
+        num_experts=size("num_experts", num_experts),
         top_k=routing_method.top_k,
-        hidden_size=size("hidden_size", hidden_size, MAX_WIDTH),
-        intermediate_size=size("intermediate_size", intermediate_size, MAX_WIDTH),
+        hidden_size=size("hidden_size", hidden_size),
+        intermediate_size=size("intermediate_size", intermediate_size),
         dtype=checked_dtype(
             dtype or _from_pretrained(config, "dtype") or torch.get_default_dtype()
         ),
@@ -80,14 +79,21 @@ def state_problem(
         bias=bool(bias),
         apply_router_weight_on_input=bool(apply_router_weight_on_input),
     )
+    check_problem(problem)
     routing_method.check_num_experts(problem.num_experts)
-    multiple = weight_format.input_multiple
+    return problem
+
+
+def check_problem(problem: MoEProblem) -> None:
+    check_size("num_experts", problem.num_experts, MAX_EXPERTS)
+    check_size("hidden_size", problem.hidden_size, MAX_WIDTH)
+    check_size("intermediate_size", problem.intermediate_size, MAX_WIDTH)
+    multiple = problem.weight_format.input_multiple
     if problem.hidden_size % multiple or problem.intermediate_size % multiple:
         raise ValueError(
-            f"{weight_format.name} needs sizes that divide by {multiple}, got "
+            f"{problem.weight_format.name} needs sizes that divide by {multiple}, got "
             f"hidden_size={problem.hidden_size} and intermediate_size={problem.intermediate_size}"
         )
-    return problem
 
 
 def check_layout(mapping: Mapping, group: ProcessGroup | None, reduce_results: bool | None) -> None:
@@ -125,8 +131,8 @@ def layout_facts(
 
 
 def checked_dtype(dtype: torch.dtype | str) -> torch.dtype:
-    for known in FLOAT_DTYPES:
-        if dtype in (known, str(known).removeprefix("torch.")):
+    for known, short in zip(FLOAT_DTYPES, ("fp32", "bf16", "fp16"), strict=True):
+        if dtype in (known, short, str(known).removeprefix("torch.")):
             return known
     raise ValueError(f"a MoE layer computes in float32, bfloat16 or float16, not {dtype}")
 

@@ -26,7 +26,7 @@ from moe_core.resolution.resolve import Unit, winner_of
 from .blueprint import checked_dtype
 from .call import checked_routing, checked_rows
 from .opaque import define_op
-from .probe import probe_borrowed
+from .probe import PROBED_DEVICE_TYPE, probe_borrowed
 
 _CHUNK = MoEDeployment.max_num_tokens
 
@@ -117,7 +117,7 @@ def _unit_for(problem: MoEProblem, device: torch.device) -> Unit:
     failed_probes: dict[Unit, str] = {}
     while True:
         unit = winner_of(resolve(problem, deployment, failed_probes=failed_probes))
-        should_probe = device.type == "cuda" and unit is not reference_unit()
+        should_probe = device.type == PROBED_DEVICE_TYPE and unit is not reference_unit()
         if not should_probe or (fault := probe_borrowed(unit, problem, device)) is None:
             return unit
         logging.getLogger(__name__).warning("%s is not used: %s", unit.__name__, fault)

@@ -1,6 +1,6 @@
 """A small run of a freshly built unit against the reference, before any weights are loaded."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,16 +14,20 @@ from moe_contracts import (
     MoERunContext,
     MoESchedulerKind,
     MoEUnitSetup,
+    RoutingSpec,
 )
 from moe_contracts.formats.fp8 import FP8_MAX
 from moe_contracts.unit import build_unit
 from moe_core.resolution.discovery import reference_unit
+from moe_core.routing.top_k import route_in_torch
 
 _Normal = Callable[..., Tensor]
 _Run = Callable[[MoERunContext], Tensor]
 
+PROBED_DEVICE_TYPE = "cuda"
 _EXPERTS = 3
-_TOKEN_COUNTS = (1, 5, 160)  # decode and prefill kernels
+_TOKEN_COUNTS = (1, 5, 24, 160)
+_PREFILL_ROWS_PER_SLOT = 65  # enough for a unit to turn to its largest tiles
 # Largest error of a row, relative to its norm. The probe looks for wrong layouts and broken
 # builds, whose errors are near 1; `moe-core check` is the one that looks closely.
 _TOLERANCES = {None: 0.03, "int8": 0.08, "fp8": 0.15, "mxfp8": 0.15, "nvfp4": 0.45, "mxfp4": 0.5}
@@ -56,7 +60,7 @@ def probe_borrowed(
         return _compare(
             lambda ctx: unit.run_borrowed(small, weights, ctx),
             lambda ctx: reference_unit().run_borrowed(small, weights, ctx),
-            _contexts(problem, normal, _EXPERTS, max(_TOKEN_COUNTS)),
+            _contexts(problem, normal, _EXPERTS, _TOKEN_COUNTS),
             _TOLERANCES[None],
         )
 
@@ -93,8 +97,26 @@ def _compare_packed(unit: MoEImplBase) -> str | None:
         return unit.run_moe(replace(ctx, x=rows, x_sf=scales, slot_ids=slot_ids))
 
     most_rows = max(deployment.max_num_tokens // deployment.ep_size, 1)
-    contexts = _contexts(setup.problem, normal, count, most_rows)
-    return _compare(run, reference.run_moe, contexts, _TOLERANCES[setup.activation_format])
+    prefill = _PREFILL_ROWS_PER_SLOT * deployment.num_slots // setup.problem.top_k + 1
+    token_counts = sorted({min(tokens, most_rows) for tokens in (*_TOKEN_COUNTS, prefill)})
+    contexts = _contexts(setup.problem, normal, count, token_counts)
+    fault = _compare(run, reference.run_moe, contexts, _TOLERANCES[setup.activation_format])
+    return fault or _compare_routing(unit, normal)
+
+
+def _compare_routing(unit: MoEImplBase, normal: _Normal) -> str | None:
+    problem = unit.setup.problem
+    # Well apart, so that rounding cannot change the order.
+    logits = normal(5, problem.num_experts).argsort(dim=1) * (8 / problem.num_experts) - 4
+    for bias in (None, torch.zeros_like(logits[0])):
+        spec = RoutingSpec(
+            top_k=problem.top_k, scoring="softmax", renormalize=True, selection_bias=bias
+        )
+        if (routed := unit.route(spec, logits)) is not None:
+            ids, weights = route_in_torch(spec, logits)
+            if not (torch.equal(routed[0], ids) and torch.allclose(routed[1], weights, rtol=1e-3)):
+                return "it routes differently from the reference"
+    return None
 
 
 def _compare(
@@ -112,9 +134,9 @@ def _compare(
 
 
 def _contexts(
-    problem: MoEProblem, normal: _Normal, num_experts: int, most_rows: int
+    problem: MoEProblem, normal: _Normal, num_experts: int, token_counts: Sequence[int]
 ) -> Iterator[MoERunContext]:
-    for tokens in sorted({min(tokens, most_rows) for tokens in _TOKEN_COUNTS}):
+    for tokens in token_counts:
         x = normal(tokens, problem.hidden_size).to(problem.dtype)
         ids = x.new_full((tokens, problem.top_k), -1, dtype=torch.int32)
         ids[:, :num_experts] = normal(tokens, num_experts).argsort(dim=1)[:, : problem.top_k]

@@ -4,6 +4,7 @@ import functools
 import importlib
 import pkgutil
 from importlib.metadata import entry_points
+from types import ModuleType
 
 import moe_backends
 from moe_contracts import MoEImplBase, registered_units
@@ -41,3 +42,10 @@ def reference_unit() -> type[MoEImplBase]:
     from moe_backends.vanilla import VanillaMoE
 
     return VanillaMoE
+
+
+def cpu_limits() -> ModuleType:
+    """The loops that measure this CPU's limits. An ImportError if the extension is not built."""
+    from moe_backends.cpu import limits
+
+    return limits

@@ -60,8 +60,11 @@ class RankPool:
         return [result for _, result in in_order]
 
     def close(self) -> None:
-        for process, pipe in self._workers:
-            pipe.close()
+        for _, pipe in self._workers:
+            pipe.close()  # which asks a rank to finish
+        deadline = time.monotonic() + 5
+        for process, _ in self._workers:
+            process.join(max(deadline - time.monotonic(), 0))
             process.kill()
             process.join()
         self._workers = []

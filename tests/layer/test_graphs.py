@@ -1,0 +1,138 @@
+"""The layer under autograd and torch.compile."""
+
+import pytest
+import torch
+from torch import nn
+from torch._dynamo.testing import CompileCounterWithBackend
+
+from moe_contracts import MoEBorrowedWeights
+from moe_core import SwigluActivation
+from moe_core.layer import run_borrowed
+from moe_core.layer.opaque import host_waiting_layer_op, layer_op
+from moe_core.routing import DeepSeekV4MoeRoutingMethod
+from tests.support.layers import (
+    UNITS,
+    E,
+    H,
+    K,
+    assert_close,
+    build,
+    loop,
+    randn,
+    random_weights,
+    routed_loop,
+)
+
+WEIGHTS = random_weights()
+X, LOGITS = randn(33, H, seed=1), randn(33, E, seed=2)
+each_unit = pytest.mark.parametrize("unit", UNITS)
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch._dynamo.reset()
+
+
+class Block(nn.Module):
+    def __init__(self, unit, index):
+        super().__init__()
+        self.weights = random_weights(seed=index)
+        self.moe = build(self.weights, unit=unit, layer_idx=index)
+
+    def forward(self, x, logits):
+        return x + self.moe(x, logits) + x.tanh()
+
+
+@each_unit
+def test_one_graph_serves_every_layer_and_token_count(unit):
+    counter = CompileCounterWithBackend("aot_eager")
+    for index in range(3):
+        block = Block(unit, index)
+        block.compile(backend=counter, fullgraph=True)
+        for tokens in (7, 33):
+            x, logits = X[:tokens].clone(), LOGITS[:tokens].clone()
+            for tensor in (x, logits):
+                torch._dynamo.mark_dynamic(tensor, 0)
+            assert_close(block(x, logits), x + routed_loop(block.weights, x, logits) + x.tanh())
+    assert counter.frame_count == 1
+
+
+@pytest.mark.slow
+@each_unit
+def test_inductor_leaves_inputs_and_earlier_outputs_alone(unit):
+    block = Block(unit, 0)
+    compiled, x = torch.compile(block, fullgraph=True), X.clone()
+    outputs = {tokens: compiled(x[:tokens], LOGITS[:tokens]) for tokens in (1, 7, 0, 33)}
+    assert torch.equal(x, X)
+    for tokens, y in outputs.items():
+        assert_close(y, block(x[:tokens], LOGITS[:tokens]))
+
+
+def test_every_argument_survives_compilation():
+    table = torch.tensor([[0, 1], [5, 3]])
+    moe = build(WEIGHTS, DeepSeekV4MoeRoutingMethod(K, 1, 1, 2.0, None, table))
+    tokens = torch.arange(33) % 2
+
+    def calls(x):
+        options = {"input_ids": tokens, "all_rank_num_tokens": [33], "output_dtype": torch.half}
+        routed = moe.forward_routed(x, table[tokens], LOGITS[:, :2])
+        return moe(x, LOGITS, **options), *moe.forward_unfinalized(x, LOGITS, **options), routed
+
+    x = X.view(3, 11, H)
+    compiled = torch.compile(calls, backend="aot_eager", fullgraph=True)(x)
+    torch.testing.assert_close(compiled, calls(x), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("op", "columns"), [(layer_op, 0), (host_waiting_layer_op, K)])
+def test_opcheck(op, columns):
+    moe = build()
+    arguments = (moe._handle, X, LOGITS, None, None, None, False, torch.float16, columns)
+    assert set(torch.library.opcheck(op, arguments).values()) == {"SUCCESS"}
+
+
+def test_opcheck_of_borrowed_weights():
+    w = borrowed()
+    arguments = (X, LOGITS.topk(K).indices, LOGITS[:, :K], w.w1, w.w3, w.w2, None, None, None)
+    results = torch.library.opcheck(
+        torch.ops.moe_core.borrowed, (*arguments, "swiglu", 1.0, 0.0, 2.0)
+    )
+    assert set(results.values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("leaf", [0, 1])
+def test_forward_works_under_autograd_and_backward_raises(compiled, leaf):
+    moe = build(unit="CpuFusedMoE")
+    inputs = [X.clone(), LOGITS.clone()]
+    inputs[leaf].requires_grad_()
+    y = (torch.compile(moe, backend="aot_eager", fullgraph=True) if compiled else moe)(*inputs)
+    assert_close(y, routed_loop(WEIGHTS, X, LOGITS))
+    with pytest.raises(RuntimeError, match="no backward pass"):
+        (y.sum() + inputs[leaf].sum()).backward()
+
+
+def test_the_references_gradients_match_finite_differences():
+    x, logits = X[:3].clone().requires_grad_(), LOGITS[:3].clone().requires_grad_()
+    build(unit="VanillaMoE")(x, logits).sum().backward()
+    dx, dz = 1e-6 * randn(3, H).double(), 1e-6 * randn(3, E).double()
+    change = routed_loop(WEIGHTS, X[:3] + dx, LOGITS[:3] + dz) - routed_loop(
+        WEIGHTS, X[:3], LOGITS[:3]
+    )
+    predicted = (x.grad * dx).sum() + (logits.grad * dz).sum()
+    assert predicted.item() == pytest.approx(change.sum().item(), rel=1e-3)
+
+
+def borrowed():
+    stacks = {
+        n: torch.stack([WEIGHTS[f"{e}.{n}.weight"] for e in range(E)]) for n in ("w1", "w3", "w2")
+    }
+    return MoEBorrowedWeights(**stacks)
+
+
+def test_borrowed_weights_that_want_a_gradient_get_an_error():
+    weights, (scores, ids) = borrowed(), LOGITS.topk(K)
+    weights.w2.requires_grad_()
+    y = run_borrowed(weights, X, ids, scores, SwigluActivation())
+    assert_close(y, loop(WEIGHTS, X, ids, scores))
+    with pytest.raises(RuntimeError, match="no backward pass"):
+        y.sum().backward()
