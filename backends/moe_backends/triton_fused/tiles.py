@@ -75,8 +75,8 @@ def choose_tiles(experts: Experts, regime: str, sm: int) -> tuple[Tile, Tile]:
     # The data-centre chips from Hopper on have 227 KiB of shared memory, and the others 99 or more.
     if regime != "prefill" or sm // 10 not in (9, 10):
         return tile, tile
-    if encoding.is_grouped or experts.gate is not None:
-        # A block's partial sums, or the gates, take the registers of the second half.
+    if encoding.is_grouped or experts.gate is not None or experts.last.codes.stride(-1) != 1:
+        # A block's partial sums, the gates, or strided addresses need the other half's registers.
         tile = replace(tile, stages=4, tma=True, persistent=True)
         return tile, tile
     tile = replace(tile, outputs=256, stages=4, tma=True, persistent=True)

@@ -35,7 +35,10 @@ def _block_scales(
     return tl.where(tl.arange(0, BN) % PARTS == 0, tl.load(block), tl.load(block + PARTS - 1))
 
 
-@triton.jit(do_not_specialize=["num_pairs", "top_k", "num_slots", "unsorted"])
+@triton.jit(
+    do_not_specialize=["num_pairs", "top_k", "num_slots", "unsorted"],
+    do_not_specialize_on_alignment=["totals", "tiles", "pairs", "routing_weights"],
+)
 def project(
     # Rows: x [T, K] for a first projection, and sorted [P, K] for the last.
     rows,

@@ -1,0 +1,14 @@
+import pytest
+import torch
+
+from moe_core.resolution import detect_environment
+
+
+@pytest.fixture
+def device():
+    """Where Triton's kernels run: in the interpreter if that is on, and else on a GPU."""
+    if detect_environment(torch.device("cpu")).triton_interpreter:
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        pytest.skip("needs a GPU or TRITON_INTERPRET=1")
+    return torch.device("cuda", 0)

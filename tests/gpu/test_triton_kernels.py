@@ -1,0 +1,211 @@
+"""The Triton kernels' results. They run in the interpreter, or on a GPU if that is off."""
+
+import re
+from dataclasses import replace
+
+import pytest
+import torch
+
+from moe_contracts import MoEBorrowedWeights, MoERunContext
+from moe_core.routing.top_k import route_in_torch
+from moe_core.testing.guards import GuardedAllocations
+from moe_core.testing.inputs import EDGE_COUNTS, make_logits, make_routing_spec
+from tests.gpu.cases import trial_of
+
+triton = pytest.importorskip("triton")
+import triton.language as tl  # noqa: E402
+
+from moe_backends.triton_fused import TritonFusedMoE  # noqa: E402
+from moe_backends.triton_fused.device import running_on  # noqa: E402
+from moe_backends.triton_fused.forward import run_experts  # noqa: E402
+from moe_backends.triton_fused.kernels.numerics import narrow  # noqa: E402
+from moe_backends.triton_fused.kernels.packed import _moves_as_ptx  # noqa: E402
+from moe_backends.triton_fused.schedule import make_schedule  # noqa: E402
+from moe_backends.triton_fused.tiles import REGIMES, Tile  # noqa: E402
+
+pytestmark = pytest.mark.kernels
+
+# One case for each family of tiles and each way of scaling.
+KINDS = [
+    "dtype=bf16",
+    "format=fp8_channel,activation_format=fp8",
+    "format=fp8_block,activation_format=fp8",
+    "format=nvfp4",
+    "dtype=fp16,format=int4-g32-zero-order-prescale",
+    "dtype=fp32,activation=relu2",
+    "format=fp8_block-32x64",
+]
+
+
+def triton_trial(device, case, **changes):
+    return trial_of("TritonFusedMoE", device, case, **changes)
+
+
+def run_with(trial, regime, sm=None):
+    """With scratch that starts as NaN and lies between guards."""
+    unit = trial.layer.backend
+    with running_on(trial.device) as gpu, GuardedAllocations() as memory:
+        ctx = trial.context(unit, trial.batch)
+        y = run_experts(replace(gpu, sm=sm or gpu.sm), unit._experts, ctx, regime)
+    assert memory.overrun() is None
+    trial.verify(y, trial.expected)
+
+
+def edge_trial(device, kind):
+    edges = {"experts": 8, "top_k": 1, "ids": "edges", "tokens": sum(EDGE_COUNTS[:8]) + 3}
+    return triton_trial(device, kind, bias=True, hidden=48, width=16, **edges)
+
+
+@pytest.mark.parametrize("regime", REGIMES)
+@pytest.mark.parametrize("kind", KINDS[:6])
+def test_every_tile_on_counts_round_its_edges(device, kind, regime):
+    run_with(edge_trial(device, kind), regime)
+
+
+@pytest.mark.parametrize("kind", KINDS[:3])
+def test_the_prefill_tiles_of_chips_with_less_shared_memory(device, kind):
+    run_with(edge_trial(device, kind), "prefill", sm=89)
+
+
+@pytest.mark.parametrize("regime", REGIMES)
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_tile_on_one_token_and_widths_that_end_in_a_partial_tile(device, kind, regime):
+    sizes = {"hidden": 80, "width": 80} if "fp32" in kind else {"hidden": 272, "width": 144}
+    trial = triton_trial(device, kind, experts=2, top_k=2, tokens=1, bias=True, **sizes)
+    trial.batch.ids[0] = torch.tensor([-1, 1])
+    trial.batch.weights[0, 0] = torch.nan
+    run_with(trial, regime)
+
+
+@pytest.mark.parametrize(("tokens", "top_k", "slots"), [(16, 32, 33), (171, 3, 4), (1100, 8, 3)])
+def test_the_sort_is_stable_and_its_tiles_cover_each_slot(device, tokens, top_k, slots):
+    generator = torch.Generator().manual_seed(0)
+    ids = torch.randint(-1, slots, (tokens, top_k), generator=generator, dtype=torch.int32)
+    weights = torch.rand(ids.shape, generator=generator)
+    ctx = MoERunContext(
+        x=None, x_sf=None, slot_ids=ids.to(device), weights=weights.to(device), output_dtype=None
+    )
+    with running_on(device) as gpu, GuardedAllocations() as memory:
+        schedule = make_schedule(gpu, ctx, slots, Tile(2, 32, 32, 4, 3))
+
+    pairs, tiles = [], []
+    for slot in range(slots):
+        own = (ids.flatten() == slot).nonzero().flatten().tolist()
+        end = len(pairs) + len(own)
+        tiles += [[slot, first, end] for first in range(len(pairs), end, 2)]
+        pairs += own
+    assert memory.overrun() is None
+    assert schedule.totals.tolist() == [len(tiles), len(pairs)]
+    assert schedule.tiles[: len(tiles)].tolist() == tiles
+    assert schedule.pairs[: len(pairs)].tolist() == pairs
+    assert torch.equal(schedule.weights[: len(pairs)].cpu(), weights.flatten()[pairs])
+
+
+@pytest.mark.parametrize("routing", ["softmax-renormalized", "sigmoid-biased-grouped"])
+def test_routing_at_the_most_experts_and_choices(device, routing):
+    trial = triton_trial(device, "experts=1024,top_k=32,tokens=70", routing=routing)
+    spec, logits = make_routing_spec(trial.case), make_logits(trial.case)
+    bias = None if spec.selection_bias is None else spec.selection_bias.to(device)
+    unit = triton_trial(device, "dtype=bf16").build().backend
+    ids, weights = unit.route(replace(spec, selection_bias=bias), logits.to(device))
+    right_ids, right_weights = route_in_torch(spec, logits)
+    assert torch.equal(ids.cpu(), right_ids)
+    torch.testing.assert_close(weights.cpu(), right_weights, rtol=2e-6, atol=0)
+
+
+@pytest.mark.parametrize("axis", [0, 1, 2])
+def test_offsets_past_32_bits(device, axis):
+    trial = triton_trial(device, "experts=3,top_k=3,hidden=3,width=3,tokens=2")
+    # Only 81 elements are ever touched, so on the CPU this takes no memory.
+    storage = torch.empty(2**31 + 81, dtype=torch.bfloat16, device=device)
+    strides = [3, 1]
+    strides.insert(axis, 2**30)
+    views = {}
+    for index, name in enumerate(("w1", "w3", "w2")):
+        values = torch.stack([trial.experts.read(e)[f"{name}.weight"] for e in range(3)])
+        views[name] = storage.as_strided((3, 3, 3), strides, 27 * index).copy_(values)
+    ctx = trial.context(None, trial.batch)
+    y = TritonFusedMoE.run_borrowed(trial.problem, MoEBorrowedWeights(**views), ctx)
+    trial.verify(y, trial.expected)
+
+
+@pytest.mark.parametrize("key", ["fp8_block:w3.weight", "mxfp8:w2.weight", "nvfp4:w1.weight_scale"])
+def test_a_nan_in_packed_weights_is_not_read_as_a_number(device, key):
+    weight_format, key = key.split(":")
+    trial = triton_trial(device, "experts=2,top_k=1,tokens=4", format=weight_format)
+    weights = trial.experts.by_key()
+    weights[f"1.{key}"].view(torch.uint8)[5, 1] = 0x7F
+    trial.layer.load_weights(weights)
+    trial.batch.ids[:, 0] = torch.tensor([0, 1, 1, 0])
+    assert trial.run(trial.batch).isnan().any(dim=1).tolist() == [False, True, True, False]
+
+
+@pytest.mark.parametrize(
+    ("field", "spoil", "message"),
+    [
+        ("x", lambda x: x.float(), "x is torch.float32"),
+        ("x", lambda x: x[:, :32].contiguous(), r"expected torch.bfloat16 \[13, 64\]"),
+        ("x", lambda x: x.to("meta"), "on meta|run on meta"),
+        ("slot_ids", lambda ids: ids.long(), "slot_ids is torch.int64"),
+        ("weights", lambda weights: weights.T.contiguous().T, "weights must be contiguous"),
+    ],
+)
+def test_a_wrong_buffer_never_reaches_a_kernel(device, field, spoil, message):
+    trial = triton_trial(device, "dtype=bf16")
+    ctx = trial.context(None, trial.batch)
+    with pytest.raises((ValueError, RuntimeError), match=message):
+        trial.layer.backend.run_moe(replace(ctx, **{field: spoil(getattr(ctx, field))}))
+
+
+@triton.jit
+def _round(values, out, COUNT: tl.constexpr):
+    index = tl.arange(0, COUNT)
+    tl.store(out + index, narrow(tl.load(values + index), out.dtype.element_ty))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn])
+def test_rounding_has_torchs_bits(device, dtype):
+    # Twelve significant bits give exact ties, and the exponents reach e4m3's subnormals.
+    generator = torch.Generator().manual_seed(0)
+    digits = torch.randint(-3584, 3585, (4096,), generator=generator)
+    values = digits * torch.randint(-22, -2, (4096,), generator=generator).float().exp2()
+    out = torch.empty(4096, dtype=dtype, device=device)
+    _round[(1,)](values.to(device), out, 4096)
+    assert torch.equal(out.cpu().view(torch.uint8), values.to(dtype).view(torch.uint8))
+
+
+def run_ptx(text, operand):
+    registers = {"$1": operand}
+    operations = {
+        "shl": lambda a, b: (a << b) & 0xFFFFFFFF,
+        "shr": lambda a, b: a >> b,
+        "and": lambda a, b: a & b,
+        "or": lambda a, b: a | b,
+    }
+    for name, target, left, right in re.findall(r"(\w+)\.b32 (\S+), (\S+), (\S+);", text):
+        right = int(right) if right.isdigit() else registers[right]
+        registers[target] = operations[name](registers[left], right)
+    return registers["$0"]
+
+
+@pytest.mark.parametrize(
+    ("bits", "fields"),
+    [
+        (4, lambda low: (6 - low, 0x01C0, 12 - low, 0x8000, 0)),
+        (8, lambda low: (4 - low, 0x07F0, 8 - low, 0x8000, 0)),
+        (4, lambda low: (-low, 0x000F, 0, 0, 0x4300)),
+        (8, lambda low: (-low, 0x007F, 0, 0, 0x4300)),
+        (8, lambda low: (-low, 0x0080, 0, 0, 0x4300)),
+    ],
+)
+def test_the_assembly_treats_two_words_as_the_interpreter_treats_one(bits, fields):
+    """The interpreter runs no assembly, so its text is evaluated here, on every word."""
+    words = torch.arange(2**16)
+    for low in range(0, 16, bits):
+        shift_a, mask_a, shift_b, mask_b, ones = fields(low)
+        alone = (words << 16 + shift_a >> 16) & mask_a | (words << 16 + shift_b >> 16) & mask_b
+        alone |= ones
+        text = _moves_as_ptx(*fields(low))
+        for neighbour in (0, 0xFFFF):
+            assert torch.equal(run_ptx(text, words | neighbour << 16) & 0xFFFF, alone)
+            assert torch.equal(run_ptx(text, words << 16 | neighbour) >> 16, alone)
