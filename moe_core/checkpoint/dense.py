@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 # Below this many rows, widening the weights costs more than it saves.
-_WIDEN_FROM_ROWS = 4
+_WIDEN_FROM_ROWS = 8
 # The widened weights of one step: small enough to stay in cache.
 _WIDENED_ELEMENTS = 1 << 20
 

@@ -9,6 +9,7 @@ import transformers
 from compressed_tensors.entrypoints.convert.converters.autoawq import AutoAWQConverter
 from compressed_tensors.entrypoints.convert.converters.moe_expert_packer import MoEExpertPacker
 from safetensors.torch import load_file
+from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import moe_core.hf
@@ -83,6 +84,14 @@ def test_a_whole_quantized_model_gives_the_logits_of_its_decoded_weights(name, q
     assert_close(load_moe_block(qwen, 1)(x), tiny.block_output(reference, 1, x))
     logits = moe_core.hf.load_model(qwen)(ids).logits
     torch.testing.assert_close(logits, reference(ids).logits, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("name", ["fp8 block", "fp8 block e8m0", "mxfp8", "deepseek fp4"])
+def test_these_writers_agree_with_the_reader_in_transformers(name):
+    """On whole blocks only, since that reader misplaces the scales of ragged ones."""
+    stored, decoded = DIALECTS[name].write(0.2 * tiny.tokens(256, 384))
+    theirs = Fp8Dequantize(None)._dequantize_one(*stored.values(), torch.float32)
+    assert torch.equal(theirs, decoded)
 
 
 def test_awq_reads_as_compressed_tensors_converts_it(qwen):
