@@ -4,6 +4,7 @@ from .report import BenchReport
 from .settings import BenchSettings
 from .sweep import run_benchmark
 from .trace import RoutingTrace, record_routing, replay_routing
+from .tuning import tune
 
 __all__ = [
     "BenchReport",
@@ -12,4 +13,5 @@ __all__ = [
     "record_routing",
     "replay_routing",
     "run_benchmark",
+    "tune",
 ]

@@ -7,7 +7,7 @@ import torch
 
 from ..resolution.discovery import cpu_limits
 from .machine import flush_bytes, now
-from .ranks import Ranks
+from .world import World
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,7 +22,7 @@ class Limit:
         return max(bytes_read / self.bytes_per_s, flops / rate)
 
 
-def measure_limit(device: torch.device, dtype: torch.dtype, ranks: Ranks) -> Limit:
+def measure_limit(device: torch.device, dtype: torch.dtype, ranks: World) -> Limit:
     """The mean rank's limit. All measure at once, since they may share a memory bus."""
     ranks.barrier()
     own = _by_torch(device, dtype) if device.type == "cuda" else _on_cpu(dtype)

@@ -17,12 +17,12 @@ from .ours import LayerRecipe
 from .output import PLOT_SUFFIXES
 from .peers import DEFAULT_PEERS, has_format
 from .projection import count_slots
-from .ranks import Ranks
 from .routing import RoutingSource
 from .settings import BenchSettings
 from .trace import RoutingTrace
 from .weights import expert_bytes, expert_parameters
 from .workload import Case, choose_layers, list_cases
+from .world import World
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,10 +38,10 @@ class Group:
 @dataclass(frozen=True, kw_only=True)
 class Plan:
     settings: BenchSettings
-    ranks: Ranks
+    ranks: World
     device: torch.device
     mapping: Mapping
-    model: BenchModel
+    model: BenchModel  # its layers are those that the routing covers
     routing: RoutingSource
     cases: tuple[Case, ...]
     groups: tuple[Group, ...]
@@ -49,8 +49,9 @@ class Plan:
     skipped: dict[str, str]
 
 
-def make_plan(settings: BenchSettings) -> Plan:
-    ranks, device = Ranks.current(), _device(settings)
+def make_plan(settings: BenchSettings, *, held: int | None = None) -> Plan:
+    """`held` is how many of our candidates are in memory at once, if not all."""
+    ranks, device = World.current(), _device(settings)
     mapping = _mapping(settings, ranks)
     _check_options(settings, ranks, device)
     dtype, dummy = getattr(torch, settings.dtype), settings.load_format == "DUMMY"
@@ -74,7 +75,7 @@ def make_plan(settings: BenchSettings) -> Plan:
             recipes=_recipes(settings, variants, problem, len(chosen), mapping, device),
             peers=tuple(p for p in peers if is_alone and has_format(p, weight_format.name)),
         )
-        _check_memory(settings, group, local, ranks, device)
+        _check_memory(settings, group, local, held or len(group.recipes), ranks, device)
         groups.append(replace(group, recipes=_resolvable(group, local, skipped)))
     if not any(group.recipes for group in groups):
         raise MoEResolutionError("\n".join(f"{name}: {why}" for name, why in skipped.items()))
@@ -85,7 +86,7 @@ def make_plan(settings: BenchSettings) -> Plan:
         ranks=ranks,
         device=device,
         mapping=mapping,
-        model=model,
+        model=replace(model, layers=layers),
         routing=routing,
         cases=tuple(list_cases(settings)),
         groups=tuple(groups),
@@ -102,7 +103,7 @@ def _device(settings: BenchSettings) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device())
 
 
-def _mapping(settings: BenchSettings, ranks: Ranks) -> Mapping:
+def _mapping(settings: BenchSettings, ranks: World) -> Mapping:
     tp, ep = settings.moe_tp_size, settings.moe_ep_size
     try:
         return Mapping(
@@ -117,7 +118,7 @@ def _mapping(settings: BenchSettings, ranks: Ranks) -> Mapping:
         raise ValueError(f"{error}, the number of ranks that torchrun started") from None
 
 
-def _check_options(settings: BenchSettings, ranks: Ranks, device: torch.device) -> None:
+def _check_options(settings: BenchSettings, ranks: World, device: torch.device) -> None:
     for backend in settings.backends:
         if backend.upper() != AUTO:
             find_units(backend)
@@ -235,11 +236,16 @@ def _resolvable(
 
 
 def _check_memory(
-    settings: BenchSettings, group: Group, local: MoEProblem, ranks: Ranks, device: torch.device
+    settings: BenchSettings,
+    group: Group,
+    local: MoEProblem,
+    held: int,
+    ranks: World,
+    device: torch.device,
 ) -> None:
     experts = len(group.layers) * local.num_experts
     # transformers' implementations share one copy. A rounded format is kept once more, as made.
-    copies = len(group.recipes) / ranks.size
+    copies = held / ranks.size
     copies += len({p if p.startswith(("vllm", "ggml", "flash")) else "" for p in group.peers})
     copies += group.problem.weight_format != UnquantizedFormat()
     weights = experts * expert_bytes(local) * copies + 16 * expert_parameters(local)

@@ -18,6 +18,7 @@ from pydantic import (
 )
 
 from ..config.files import read_yaml
+from ..layer.blueprint import checked_dtype
 from .routing import BalanceMethod
 
 _T = TypeVar("_T")
@@ -45,6 +46,10 @@ def _switches(value: object) -> object:
 
 def _distinct(values: tuple[_T, ...]) -> tuple[_T, ...]:
     return tuple(dict.fromkeys(values))
+
+
+def _dtype_name(name: str) -> str:
+    return str(checked_dtype(name)).removeprefix("torch.")
 
 
 def _writable(path: Path) -> Path:
@@ -80,7 +85,7 @@ class BenchSettings(BaseModel):
     layer_indices: Sweep[NonNegativeInt] | None = None
     load_format: Literal["AUTO", "DUMMY"] = "AUTO"
     formats: Sweep[str] | None = None
-    dtype: Literal["bfloat16", "float16", "float32"] = "bfloat16"
+    dtype: Annotated[str, AfterValidator(_dtype_name)] = "bfloat16"
     device: Literal["cpu", "cuda"] | None = None
     threads: Annotated[int, Field(ge=1, le=4096)] | None = None
 

@@ -12,6 +12,7 @@ import torch
 
 from moe_contracts import UnquantizedFormat
 
+from ..comm.ranks import Ranks
 from ..config.tuning import describe_hardware
 from . import output, recording
 from .candidate import Batch, Candidate, CannotRunError
@@ -28,7 +29,7 @@ from .settings import BenchSettings
 from .timing import Timer, WrongOutputError
 from .trace import RoutingTrace
 from .weights import ExpertWeights
-from .workload import Case, make_batches
+from .workload import Case, choose_layers, make_batches
 
 OnProgress = Callable[[BenchReport, str], None]
 
@@ -71,6 +72,7 @@ class _Sweep:
         )
         self._profile_events: list[Any] = []
         self._cases_done = 0
+        self._layer_lists: dict[str, None] = {}
         self.report = BenchReport(
             settings=settings.model_dump(mode="json"),
             conditions=_conditions(plan),
@@ -107,8 +109,9 @@ class _Sweep:
         trace, origin = plan.routing.trace, f"replayed from {settings.replay_file}"
         if trace is None:
             # One rank runs the model, and shares what it got.
-            first = self._own_routing() if plan.ranks.rank == 0 else None
-            trace, origin = plan.ranks.gather(first)[0] or (None, "")
+            with Ranks(plan.mapping).together("getting the routing"):
+                first = self._own_routing() if plan.ranks.rank == 0 else (None, "")
+            trace, origin = plan.ranks.gather(first)[0]
         if settings.balance_method != "NotModified":
             origin = f"{settings.balance_method} ids; their weights are {origin}"
         self.report.conditions["routing"] = origin
@@ -134,17 +137,19 @@ class _Sweep:
         return trace, f"the model's own, on {text_file or 'built-in text'}"
 
     def _imitate(self, group: Group, weights: ExpertWeights, routing: RoutingSource) -> None:
-        settings, problem = self._settings, group.problem
+        plan, settings, problem = self._plan, self._settings, group.problem
         itemsize = 1 if settings.use_low_precision_moe_combine else problem.dtype.itemsize
         for ranks, mode in product(settings.scaled_from or (), settings.eplb_modes):
+            # A smaller share needs more layers to outgrow the caches.
+            held = -(-problem.num_experts // ranks) * weights.expert_bytes
+            layers = settings.layer_indices or choose_layers(
+                plan.model.layers, held, plan.cache_flush
+            )
             slots = count_slots(problem.num_experts, ranks, mode == "on", settings.num_slots)
             share = functools.partial(
                 imitate, ranks=ranks, slots=slots, eplb=mode == "on", combine_itemsize=itemsize
             )
-            cases = dict(
-                share(case, problem, group.layers, routing, self._plan.device)
-                for case in self._plan.cases
-            )
+            cases = dict(share(case, problem, layers, routing, plan.device) for case in plan.cases)
             self._measure(group, RankShare(weights, slots // ranks), cases)
 
     def _measure(
@@ -152,6 +157,8 @@ class _Sweep:
     ) -> None:
         every_batch = list(chain.from_iterable(cases.values()))
         layers = tuple(dict.fromkeys(batch.layer for batch in every_batch))
+        self._layer_lists[" ".join(map(str, layers))] = None
+        self.report.conditions["layers"] = "; ".join(self._layer_lists)
         expected = functools.cache(lambda source: expected_rows(source, every_batch))
         with ExitStack() as built:
             candidates = []
@@ -221,7 +228,6 @@ def _conditions(plan: Plan) -> dict[str, str]:
             f"H={problem.hidden_size} I={problem.intermediate_size}), "
             f"{'real' if plan.model.has_real_weights else 'dummy'} weights"
         ),
-        "layers": "; ".join(dict.fromkeys(" ".join(map(str, g.layers)) for g in plan.groups)),
         "hardware": f"{describe_hardware(plan.device)}{threads}, torch {torch.__version__}",
     }
     if mapping.world_size > 1:

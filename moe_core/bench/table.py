@@ -1,14 +1,15 @@
 """A report for the terminal."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from itertools import pairwise
+from pathlib import Path
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
 from .report import BenchReport, BenchRow, Projection
+from .tuning import TuningReport
 
 _Columns = dict[str, Callable[[BenchRow], str]]
 _TEXT_COLUMNS = ("Candidate", "Format")
@@ -16,28 +17,54 @@ _WIDEST = 400
 
 
 def print_report(report: BenchReport) -> None:
-    console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
     limit = report.limit
     rates = f"{limit.bytes_per_s / 1e9:.1f} GB/s and {limit.flops / 1e12:.3g} TFLOP/s"
     for name, text in (report.conditions | {"limit": f"{rates}, by {limit.method}"}).items():
-        console.print(f"{name.capitalize() + ':':<10}{text}")
+        print(f"{name.capitalize() + ':':<10}{text}")
     rows = report.rows
-    _print_table(console, "Milliseconds per layer", rows, _speed_columns(rows))
+    _print_table("Milliseconds per layer", rows, _speed_columns())
     compared = [row for row in rows if row.ratios and not row.is_peer]
-    _print_table(console, "Times as fast as each peer", compared, _ratio_columns(compared))
+    _print_table("Times as fast as each peer", compared, _ratio_columns(compared))
     phased = [row for row in rows if row.phases and not row.projection]
-    _print_table(console, "Phases, from a pass of their own", phased, _phase_columns(phased))
+    _print_table("Phases, from a pass of their own", phased, _phase_columns(phased))
     projected = [row for row in rows if row.projection]
     title = "PROJECTION, not a measurement: measured compute + counted bytes / link speed"
-    _print_table(console, title, projected, _projection_columns())
+    _print_table(title, projected, _projection_columns())
     for label, notes in (("Not run", report.skipped), ("WRONG OUTPUT", report.failed)):
         for name, reason in notes.items():
-            console.print(f"{label}: {name}: {reason}")
+            print(f"{label}: {name}: {reason}")
     if not report.complete:
-        console.print("The sweep was cut short; these are the cases that it finished.")
+        print("The sweep was cut short; these are the cases that it finished.")
 
 
-def _print_table(console: Console, title: str, rows: Sequence[BenchRow], own: _Columns) -> None:
+def print_tuning(report: TuningReport, path: Path) -> None:
+    counts = sorted({trial.tokens for trial in report.trials})
+    times = {(f"{t.unit} {t.choice}", t.tokens): _figure(t.ms) for t in report.trials}
+    table = _new_table(["Candidate", *map(str, counts)])
+    for name in dict.fromkeys(name for name, _ in times):
+        table.add_row(name, *(times.get((name, count), "") for count in counts))
+    entry = report.entry
+    print(f"{entry.layer} on {report.hardware}\n\nMilliseconds per layer, by tokens")
+    _show(table)
+    for name, reason in report.skipped.items():
+        print(f"Not run: {name}: {reason}")
+    steps = [f"{choice or 'its own choice'} up to {most} tokens" for most, choice in entry.choices]
+    print(f"\nWrote {path}: {', '.join([entry.unit, *steps])}")
+
+
+def _new_table(columns: Iterable[str]) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for name in columns:
+        table.add_column(name, justify="left" if name in _TEXT_COLUMNS else "right", no_wrap=True)
+    return table
+
+
+def _show(table: Table) -> None:
+    # A figure that was cut to fit a narrow terminal would mislead.
+    Console(markup=False, highlight=False, emoji=False, width=_WIDEST).print(table)
+
+
+def _print_table(title: str, rows: Sequence[BenchRow], own: _Columns) -> None:
     if not rows:
         return
     case: _Columns = {
@@ -48,18 +75,15 @@ def _print_table(console: Console, title: str, rows: Sequence[BenchRow], own: _C
     }
     names: _Columns = {"Candidate": lambda row: row.candidate, "Format": lambda row: row.format}
     columns = {k: cell for k, cell in (case | names | own).items() if any(map(cell, rows))}
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    for name in columns:
-        table.add_column(name, justify="left" if name in _TEXT_COLUMNS else "right", no_wrap=True)
-    for before, row in pairwise([None, *rows]):
+    table = _new_table(columns)
+    for before, row in zip([None, *rows], rows, strict=False):
         repeats = before is not None and all(c(before) == c(row) for c in case.values())
         table.add_row(*("" if repeats and k in case else cell(row) for k, cell in columns.items()))
-    console.print(f"\n{title}")
-    # A figure that was cut to fit a narrow terminal would mislead.
-    Console(markup=False, highlight=False, emoji=False, width=_WIDEST).print(table)
+    print(f"\n{title}")
+    _show(table)
 
 
-def _speed_columns(rows: Sequence[BenchRow]) -> _Columns:
+def _speed_columns() -> _Columns:
     return {
         "ms": lambda row: _figure(row.ms),
         "±": lambda row: f"{row.spread_ms / row.ms:.0%}",
@@ -96,8 +120,8 @@ def _projection_columns() -> _Columns:
     cells: dict[str, Callable[[Projection], str]] = {
         "Slots": lambda p: str(p.slots),
         "Rank balance": lambda p: f"{p.balance:.2f}",
-        "Dispatch MB": lambda p: _megabytes(p.dispatch_bytes),
-        "Combine MB": lambda p: _megabytes(p.combine_bytes),
+        "Dispatch MB": lambda p: _figure(p.dispatch_bytes / 1e6),
+        "Combine MB": lambda p: _figure(p.combine_bytes / 1e6),
         "Projected ms": lambda p: _figure(p.ms) if p.ms else "",
         "Tokens/s": lambda p: f"{p.tokens_per_s:,.0f}" if p.tokens_per_s else "",
     }

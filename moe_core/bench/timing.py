@@ -11,9 +11,9 @@ from torch import Tensor
 
 from .candidate import Batch, Call, Candidate, CannotRunError
 from .machine import now, with_peak_memory
-from .ranks import Ranks
 from .reference import check_output
 from .weights import ExpertWeights
+from .world import World
 
 _LEAST_PASSES = 3
 
@@ -34,7 +34,7 @@ class Measurement:
 @dataclass(frozen=True, kw_only=True)
 class Timer:
     device: torch.device
-    ranks: Ranks
+    ranks: World
     cuda_graph: bool
     run_times: int
     max_seconds: float

@@ -46,7 +46,7 @@ class RoutingTrace:
     layers: dict[int, LayerTrace] = field(default_factory=dict)
 
     def save(self, path: FilePath) -> None:
-        tensors = {}
+        tensors: dict[str, Tensor] = {}
         for index, layer in self.layers.items():
             tensors |= {
                 f"{index}.ids": layer.ids,

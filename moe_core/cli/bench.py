@@ -21,7 +21,8 @@ def _flag(panel: str, metavar: str | None, text: str, *names: str) -> Any:
 
 
 _MODEL, _WORK, _WHO, _RANKS, _OUT = "Model", "Workload", "Candidates", "Ranks", "Timing and output"
-_Text, _Switch = str | None, bool | None
+_Text = str | None
+_Switch = bool | None
 MODEL_HELP = (
     "A hub name, a folder, a config.json, a built-in shape such as qwen3-30b-a3b, or sizes such as "
     "E=32,K=8,H=1024,I=512. Default: Granite 3.1 1B."

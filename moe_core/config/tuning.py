@@ -34,7 +34,7 @@ class TuningEntry:
 @dataclass(frozen=True, kw_only=True)
 class TuningFile:
     hardware: str  # see `describe_hardware`
-    entries: tuple[TuningEntry, ...]
+    entries: tuple[TuningEntry, ...] = ()
 
     def lookup(
         self, problem: MoEProblem, deployment: MoEDeployment, hardware: str

@@ -82,4 +82,4 @@ class _Peer(Candidate):
 
 def interleave(gate_then_up: Tensor) -> Tensor:
     """[E, 2I, ...] with the gate's rows first -> gate and up rows in turn."""
-    return gate_then_up.unflatten(1, (2, -1)).transpose(1, 2).flatten(1, 2)
+    return torch.stack(gate_then_up.chunk(2, dim=1), dim=2).flatten(1, 2)

@@ -69,13 +69,15 @@ def load(path: Path) -> ctypes.CDLL:
         except AttributeError:
             raise ValueError(f"{path} is not a recent libggml-cpu: it lacks {name}") from None
         function.restype, function.argtypes = result, arguments
-    library.ggml_log_set(_log, None)
+    library.ggml_log_set(_LOG_CALLBACK, None)
     return library
 
 
-@ctypes.CFUNCTYPE(None, c_int, c_char_p, c_void_p)
 def _log(level: int, text: bytes, _: object) -> None:
     logging.getLogger(__name__).log(10 * (level % 5), "%s", text.decode(errors="replace").rstrip())
+
+
+_LOG_CALLBACK = ctypes.CFUNCTYPE(None, c_int, c_char_p, c_void_p)(_log)
 
 
 def repacking_buffer_types(library: ctypes.CDLL, backend: int) -> list[int]:

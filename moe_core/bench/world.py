@@ -9,12 +9,12 @@ _T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
-class Ranks:
+class World:
     size: int = 1
     rank: int = 0
 
     @classmethod
-    def current(cls) -> "Ranks":
+    def current(cls) -> "World":
         return cls(dist.get_world_size(), dist.get_rank()) if dist.is_initialized() else cls()
 
     def gather(self, value: _T) -> list[_T]:

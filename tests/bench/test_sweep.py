@@ -1,0 +1,147 @@
+import csv
+import json
+from pathlib import Path
+from statistics import median
+
+import pytest
+import torch
+
+from moe_core.bench.table import print_report
+from moe_core.resolution.discovery import reference_unit
+from tests.bench.small import E, H, I, K
+from tests.support.layers import unit_class
+
+STORED = Path(__file__).parents[1] / "stored" / "bench_v1.json"
+
+
+def spy(name, calls, change=lambda y, ctx: y):
+    def run_moe(self, ctx):
+        calls.append((name, self.binding.layer_idx, ctx))
+        return change(reference_unit().run_moe(self, ctx), ctx)
+
+    return unit_class(name, run_moe=run_moe)
+
+
+def test_the_figures_follow_from_the_time(bench):
+    one, many = bench(tokens=(1, 256), balance_method="Balanced", run_times=3).rows
+    expert = 3 * H * I
+    assert one.limit_ms == pytest.approx(1e3 * K * expert * 2 / 1e9)
+    assert many.limit_ms == pytest.approx(1e3 * 256 * K * expert * 2 / 1e10)
+    assert len(many.samples_ms) == 3
+    assert many.ms == median(many.samples_ms)
+    assert many.spread_ms == pytest.approx((max(many.samples_ms) - min(many.samples_ms)) / 4)
+    assert many.share_of_limit == pytest.approx(many.limit_ms / many.ms)
+    assert many.tflops * many.ms * 1e9 == pytest.approx(256 * K * expert * 2)
+    assert many.gbps * many.ms * 1e6 == pytest.approx(E * expert * 2)
+    assert list(many.phases) == ["route", "dispatch", "compute", "combine"]
+
+
+def test_candidates_take_turns_on_the_same_routing_of_each_layer(bench):
+    calls = []
+    units = spy("First", calls), spy("Second", calls)
+    bench(backends=[u.__name__ for u in units], tokens=512, layer_indices=(2, 9), max_seconds=99)
+    turn = [("First", 2), ("First", 9), ("Second", 2), ("Second", 9)]
+    assert [call[:2] for call in calls[:12]] == 3 * turn  # the check, and two timed passes
+    assert torch.equal(calls[0][2].slot_ids, calls[2][2].slot_ids)
+    assert not torch.equal(calls[0][2].slot_ids, calls[1][2].slot_ids)
+
+
+def test_the_balance_and_the_chunk_size_reach_the_unit(bench):
+    calls = []
+    unit = spy("Spy", calls)
+    options = {"balance_method": "ImbalancedExperts", "balance_ratio": 0}
+    bench(backends=unit.__name__, moe_max_num_tokens=100, **options)
+    assert {len(ctx.x) for _, _, ctx in calls} == {100, 56}
+    assert torch.cat([ctx.slot_ids for _, _, ctx in calls]).unique().tolist() == [0, 1]
+
+
+def spoil_row(value):
+    return lambda y, ctx: y.index_fill(0, torch.tensor([100]), value)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (spoil_row(torch.nan), "NaN"),
+        (spoil_row(torch.inf), "infinity"),
+        (spoil_row(0), "1 of its 256 output rows are all zero"),
+        (lambda y, ctx: y * 1.05, "off the reference"),
+        (lambda y, ctx: torch.cat((y[:-1], y[:1])), "off the reference"),
+    ],
+)
+def test_a_wrong_output_gets_no_time(bench, change, message):
+    report = bench(backends=("VANILLA", spy("Wrong", [], change).__name__))
+    assert [row.candidate for row in report.rows] == ["VanillaMoE"]
+    assert message in report.failed["Wrong, bfloat16, 256 tokens"]
+
+
+def test_every_kind_of_format_passes_its_check(bench):
+    formats = ["int8", "int4", "fp8", "mxfp4", "nvfp4", "FP8_BLOCK_SCALES", "W4A16_AWQ"]
+    report = bench(model="E=4,K=2,H=256,I=128", formats=formats, backends="VANILLA", run_times=1)
+    assert [row.format for row in report.rows] == formats
+    assert max(row.error for row in report.rows) < 2**-8  # only the output is rounded
+
+
+def test_what_did_not_run_is_reported(bench):
+    report = bench(
+        backends="VANILLA,MARLIN",
+        formats="unquantized,int8,int8:int8",
+        peers="vllm,ggml,flashinfer,ggml_repacked",
+    )
+    assert [row.format for row in report.rows] == ["bfloat16", "int8"]
+    assert "refused" in report.skipped["MARLIN, int8"]
+    assert "same activations" in report.skipped["VANILLA, int8:int8"]
+    assert "--vllm-library" in report.skipped["vllm"]
+    assert "--ggml-library" in report.skipped["ggml, int8"]
+    assert "cuda only" in report.skipped["flashinfer"]
+
+
+def test_an_interrupted_sweep_keeps_its_finished_cases(bench, tmp_path):
+    paths = [tmp_path / name for name in ("a.json", "a.csv", "a.png")]
+
+    def interrupt(report, step):
+        if "300 tokens" in step:
+            assert len(json.loads(paths[0].read_text())["rows"]) == 1  # so a kill loses nothing
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        bench(interrupt, tokens=(256, 300), output=paths)
+    saved = json.loads(paths[0].read_text())
+    assert not saved["complete"]
+    (line,) = csv.DictReader(paths[1].read_text().splitlines())
+    assert float(line["phases.compute.ms"]) == saved["rows"][0]["phases"]["compute"]["ms"]
+    assert paths[2].read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_profile_has_each_case(bench, tmp_path):
+    bench(backends="VANILLA", tokens=(256, 300), profile=tmp_path / "trace.json")
+    names = {
+        e.get("name") for e in json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    }
+    assert {f"VanillaMoE, bfloat16, {n} tokens" for n in (256, 300)} | {"aten::linear"} <= names
+
+
+def test_a_report_still_has_every_key_of_the_stored_version_1(bench, capsys):
+    report, stored = bench(), json.loads(STORED.read_text())
+    current = report.to_dict()
+    assert current["version"] == stored["version"]
+    assert current.keys() >= stored.keys()
+    assert current["rows"][0].keys() >= stored["rows"][0].keys()
+    report.skipped["[red]x"] = "[/red]"
+    print_report(report)
+    assert "Not run: [red]x: [/red]" in capsys.readouterr().out
+
+
+def test_the_thread_count_is_used_and_restored(bench):
+    before = torch.get_num_threads()
+    assert f"{before + 1} threads" in bench(threads=before + 1).conditions["hardware"]
+    assert torch.get_num_threads() == before
+
+
+@pytest.mark.slow
+def test_compiled_layers_pass_the_check(bench):
+    torch._dynamo.reset()
+    torch._dynamo.utils.counters.clear()
+    report = bench(compile=True, tokens=(256, 300), layer_indices=(0, 1))
+    assert len(report.rows) == 2
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] >= 1
