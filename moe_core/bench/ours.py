@@ -35,6 +35,7 @@ class LayerRecipe:
     communication_method: str | None = None
     eplb: EplbMode = "off"
     compile: bool = False
+    cuda_graph: bool = False
     routed: bool = False  # call `forward_routed`, for ids that no logits can stand for
 
     def create(self, problem: MoEProblem, layer: int) -> ConfigurableMoE:
@@ -128,7 +129,8 @@ class OurCandidate(Candidate):
         logits.scatter_(1, batch.ids.long(), batch.weights.log())
         counts = [len(batch.x)] * self.recipe.config.mapping.dp_size
         if len(counts) > 1:
-            return partial(run, batch.x, logits, all_rank_num_tokens=counts)
+            padded = self.recipe.cuda_graph  # a graph needs the exchange to have a fixed shape
+            return partial(run, batch.x, logits, all_rank_num_tokens=counts, use_dp_padding=padded)
         return partial(run, batch.x, logits)
 
     def _settle(self, balancer: MoeLoadBalancer, calls: Sequence[Call]) -> None:

@@ -196,6 +196,7 @@ def _recipes(
             communication_method=settings.communication_method,
             eplb=eplb,
             compile=settings.compile,
+            cuda_graph=settings.cuda_graph,
             routed=bool(settings.scaled_from),
         )
         for label, activations in variants
@@ -244,10 +245,10 @@ def _check_memory(
     device: torch.device,
 ) -> None:
     experts = len(group.layers) * local.num_experts
-    # transformers' implementations share one copy. A rounded format is kept once more, as made.
-    copies = held / ranks.size
-    copies += len({p if p.startswith(("vllm", "ggml", "flash")) else "" for p in group.peers})
-    copies += group.problem.weight_format != UnquantizedFormat()
+    own_copies = [p for p in group.peers if local.bias or p.startswith(("vllm", "ggml", "flash"))]
+    copies = held / ranks.size + len(own_copies) + (len(own_copies) < len(group.peers))
+    if group.problem.weight_format != UnquantizedFormat():  # each rounding is kept, for the check
+        copies += 1 + len(own_copies)
     weights = experts * expert_bytes(local) * copies + 16 * expert_parameters(local)
 
     tokens = max(size * length for size, length in settings.batch_shapes)

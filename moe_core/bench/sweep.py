@@ -169,7 +169,8 @@ class _Sweep:
                 self._announce(f"Timing {group.problem.weight_format.name}, {case}")
                 measurements = []
                 for candidate in candidates:
-                    with self._noting(f"{candidate.name}, {candidate.format_label}, {case}"):
+                    name = f"{candidate.name}, {candidate.format_label}, {case}"
+                    with self._noting(name, is_peer=candidate.is_peer):
                         measurements.append(self._timer.check(candidate, batches, expected))
                 self._timer.time(measurements, len(batches))
                 plan, limit = self._plan, self.report.limit
@@ -197,19 +198,23 @@ class _Sweep:
         for name in group.peers:
             self._announce(f"Loading {name}")
             peer, kind = None, group.problem.weight_format.name
-            with self._noting(name if is_unquantized else f"{name}, {kind}"):
+            with self._noting(name if is_unquantized else f"{name}, {kind}", is_peer=True):
                 peer = build_peer(name, kind, source)
             if peer:
                 yield peer
 
     @contextmanager
-    def _noting(self, name: str) -> Iterator[None]:
+    def _noting(self, name: str, *, is_peer: bool) -> Iterator[None]:
         try:
             yield
         except CannotRunError as reason:
             self.report.skipped[name] = str(reason)
         except WrongOutputError as fault:
             self.report.failed[name] = str(fault)
+        except Exception as error:
+            if not is_peer:
+                raise
+            self.report.skipped[name] = f"it raised {type(error).__name__}: {error}"
 
     def _announce(self, step: str) -> None:
         plan, settings = self._plan, self._settings

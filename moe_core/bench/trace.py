@@ -11,6 +11,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from ..config.files import FilePath
+from ..eplb.layers import layers_of
 from ..layer import ConfigurableMoE
 
 _FORMAT = "moe-core routing"
@@ -91,7 +92,7 @@ class RoutingTrace:
 @contextmanager
 def record_routing(model: nn.Module) -> Iterator[RoutingTrace]:
     """Record every `ConfigurableMoE` in `model`. The trace is filled when the block ends."""
-    layers = _layers_of(model)
+    layers = layers_of(model)
     calls: dict[int, list[_Routing]] = defaultdict(list)
 
     def record(index: int, ids: Tensor, weights: Tensor) -> None:
@@ -114,7 +115,7 @@ def record_routing(model: nn.Module) -> Iterator[RoutingTrace]:
 @contextmanager
 def replay_routing(model: nn.Module, trace: RoutingTrace) -> Iterator[None]:
     """Give each layer's n-th call the recorded ids and weights of its n-th call."""
-    layers = _layers_of(model)
+    layers = layers_of(model)
     remaining = {}
     for index, moe in layers.items():
         trace.check_layer(index, moe.problem.num_experts, moe.problem.top_k)
@@ -148,21 +149,6 @@ def _read_layer(read: Callable[[str], Tensor], index: int) -> LayerTrace:
         weights=read(f"{index}.weights").clone(),
         call_sizes=tuple(call_sizes.tolist()),
     )
-
-
-def _layers_of(model: nn.Module) -> dict[int, ConfigurableMoE]:
-    layers = {}
-    for module in model.modules():
-        if isinstance(module, ConfigurableMoE):
-            if module.layer_idx in layers:
-                raise ValueError(f"two layers have layer_idx {module.layer_idx}; give each its own")
-            layers[module.layer_idx] = module
-    if not layers:
-        raise ValueError(
-            f"{type(model).__name__} holds no ConfigurableMoE. For a transformers model, "
-            "use moe_core.hf.load_model or convert"
-        )
-    return layers
 
 
 @contextmanager

@@ -96,6 +96,12 @@ def test_what_did_not_run_is_reported(bench):
     assert "cuda only" in report.skipped["flashinfer"]
 
 
+def test_a_peer_that_breaks_does_not_end_the_run(bench):
+    report = bench(peers="ggml", ggml_library=__file__)
+    assert len(report.rows) == 1
+    assert "OSError" in report.skipped["ggml"]
+
+
 def test_an_interrupted_sweep_keeps_its_finished_cases(bench, tmp_path):
     paths = [tmp_path / name for name in ("a.json", "a.csv", "a.png")]
 
