@@ -10,6 +10,7 @@ MAX_YAML_BYTES = 16 << 20
 MAX_YAML_DEPTH = 32
 MAX_YAML_VALUES = 4_000_000  # with aliases expanded
 MAX_JSON_BYTES = 256 << 20  # the index of a large quantized checkpoint is tens of megabytes
+MAX_LOADS_BYTES = 1 << 30  # one file of recorded expert loads
 
 
 def check_size(name: str, value: object, limit: int, *, least: int = 1) -> None:

@@ -3,10 +3,10 @@
 import difflib
 import logging
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import torch.distributed as dist
-from pydantic import BaseModel, PositiveInt
+from pydantic import BaseModel, BeforeValidator, Field
 
 from moe_contracts import ActivationFormat
 
@@ -16,22 +16,25 @@ from .mapping import Mapping
 from .quant import QuantConfig
 
 _log = logging.getLogger(__name__)
+# Through text, so that a quoted number is a number and YAML's `yes` is not 1.
+_Int = Annotated[int, BeforeValidator(str)]
+_Count = Annotated[_Int, Field(gt=0)]
 
 
 class _MappingSection(BaseModel, extra="forbid"):
-    tp_size: int = 1
-    pp_size: int = 1
-    moe_tp_size: int = -1
-    moe_ep_size: int = -1
-    moe_cluster_size: int = 1
-    dwdp_size: int = 0
+    tp_size: _Int = 1
+    pp_size: _Int = 1
+    moe_tp_size: _Int = -1
+    moe_ep_size: _Int = -1
+    moe_cluster_size: _Int = 1
+    dwdp_size: _Int = 0
     enable_attention_dp: bool = False
-    gpus_per_node: int = 8
+    gpus_per_node: _Int = 8
 
 
 class _QuantSection(BaseModel, extra="forbid"):
     quant_algo: str | None = None
-    group_size: int | None = None
+    group_size: _Int | None = None
     has_zero_point: bool = False
     pre_quant_scale: bool = False
     activation_format: ActivationFormat | None = None
@@ -39,7 +42,7 @@ class _QuantSection(BaseModel, extra="forbid"):
 
 class _TensorRtLlmSection(BaseModel, extra="forbid"):
     backend: str | None = None
-    max_num_tokens: PositiveInt | None = None
+    max_num_tokens: _Count | None = None
     load_balancer: str | dict[str, Any] | None = None
     use_low_precision_moe_combine: bool | None = None
     disable_finalize_fusion: bool = False  # it asks for a sum in a fixed order, which is the rule
@@ -49,7 +52,7 @@ class _File(BaseModel, extra="forbid"):
     moe_backend: str | None = None
     mapping: _MappingSection | None = None
     quant_config: _QuantSection | None = None
-    moe_max_num_tokens: PositiveInt | None = None
+    moe_max_num_tokens: _Count | None = None
     moe_load_balancer: str | dict[str, Any] | None = None
     use_low_precision_moe_combine: bool | None = None
     allow_backend_degradation: bool | None = None

@@ -8,6 +8,13 @@ from moe_core.comm.ranks import MoERankError, Ranks
 from .call import Call
 
 _FAILED = -1
+_MANNER = (
+    "experts per token",
+    "use_dp_padding",
+    "forward_unfinalized",
+    "output_dtype",
+    "number of tokens",
+)
 
 
 class TokenCounts:
@@ -39,26 +46,28 @@ class TokenCounts:
         if not self._confers(call):
             if not self._use_dp:
                 return [rows]
-            return [rows] * self._ranks.size if call.padded else list(call.counts or ())
-        given = zlib.crc32(repr(call.counts).encode()) if call.counts and self._use_dp else 0
-        manner = {
-            "experts per token": columns,
-            "use_dp_padding": int(call.padded),
-            "forward_unfinalized": call.unfinalized_columns,
-            "output_dtype": 0 if self._use_dp else zlib.crc32(str(call.output_dtype).encode()),
-            "number of tokens": rows if call.padded or not self._use_dp else 0,
-        }
-        headers = self._ranks.gather_ints([rows, given, *manner.values()])
+            return [rows] * self._ranks.size if call.padded else [*map(int, call.counts or ())]
+        given = _digest([*map(int, call.counts)]) if call.counts and self._use_dp else 0
+        manner = (
+            columns,
+            int(call.padded),
+            call.unfinalized_columns,
+            0 if self._use_dp else _digest(call.output_dtype),
+            rows if call.padded or not self._use_dp else 0,
+        )
+        headers = self._ranks.gather_ints([rows, given, *manner])
         all_rows = [header[0] for header in headers]
         if _FAILED in all_rows:
             rank = all_rows.index(_FAILED)
             raise MoERankError(
                 f"rank {rank} failed in forward: {self._ranks.gather_json(None)[rank]}"
             )
-        for position, name in enumerate(manner, start=2):
+        for position, name in enumerate(_MANNER, start=2):
             if len({header[position] for header in headers}) > 1:
                 raise MoERankError(f"the ranks differ in {name}; they have {all_rows} tokens")
-        if len({header[1] for header in headers} - {0}) > 1:
+        # Padded rows say nothing of the real counts; each rank has checked that its own fit.
+        claims = {header[1] for header in headers} | {0 if call.padded else _digest(all_rows)}
+        if len(claims - {0}) > 1:
             raise MoERankError(
                 f"the ranks differ in all_rank_num_tokens; they have {all_rows} tokens"
             )
@@ -67,7 +76,7 @@ class TokenCounts:
     def fail(self, call: Call, error: Exception) -> NoReturn:
         """Raise `error`, and have the other ranks raise too."""
         if self._confers(call):
-            self._ranks.gather_ints([_FAILED] * 7)
+            self._ranks.gather_ints([_FAILED] * (2 + len(_MANNER)))
             self._ranks.gather_json(f"{type(error).__name__}: {error}")
         raise error
 
@@ -75,3 +84,7 @@ class TokenCounts:
         # On a GPU the exchange would make the host wait, so counts that are known are trusted.
         is_known = not self._use_dp or call.padded or call.counts is not None
         return self._exchanges and (self._on_host or not is_known)
+
+
+def _digest(value: object) -> int:
+    return zlib.crc32(repr(value).encode()) + 1

@@ -78,10 +78,11 @@ class RankPool:
 
     def _start(self) -> None:
         store = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory())) / "store"
-        context = multiprocessing.get_context("spawn")
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(["torch"])  # imported once, not once for each rank
         for rank in range(self.size):
             ours, theirs = context.Pipe()
-            arguments = (theirs, str(store), rank, self.size, self._timeout)
+            arguments = (theirs, str(store), rank, self.size, self._timeout, dict(os.environ))
             process = context.Process(target=_serve, args=arguments, daemon=True)
             process.start()
             theirs.close()
@@ -96,7 +97,10 @@ def _receive(pipe: Connection) -> tuple[bool, Any]:
     return answer
 
 
-def _serve(pipe: Connection, store: str, rank: int, size: int, timeout: float) -> None:
+def _serve(
+    pipe: Connection, store: str, rank: int, size: int, timeout: float, environment: dict[str, str]
+) -> None:
+    os.environ.update(environment)
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     torch.set_num_threads(1)
     dist.init_process_group(

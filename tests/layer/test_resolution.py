@@ -174,12 +174,14 @@ def test_a_unit_that_fails_its_probe_is_refused(monkeypatch, spoil, fault):
     assert build(config={"probe_backends": False}).resolution.winner == "Wrong"
 
 
-def test_the_probe_covers_a_units_own_routing():
+def test_the_probe_covers_a_units_own_routing(monkeypatch):
     def route(self, spec, logits):
         return (-logits).topk(spec.top_k).indices.int(), logits[:, : spec.top_k]
 
+    monkeypatch.setattr(assembly, "PROBED_DEVICE_TYPE", "cpu")
     unit_class("BadRouter", route=route)
-    assert "routes differently" in probe(build(unit="BadRouter").backend)
+    with pytest.raises(MoEResolutionError, match="routes differently"):
+        build(unit="BadRouter")
 
 
 @pytest.mark.parametrize("name", UNITS)

@@ -1,0 +1,56 @@
+# Every target sets up what it needs, in $(VENV).
+SYSTEM_PYTHON ?= python3
+VENV ?= .venv
+TORCH ?= torch==2.13.0
+MODEL ?= ibm-granite/granite-3.1-1b-a400m-instruct
+PROMPT ?= Explain in two sentences what a mixture-of-experts layer does.
+
+BIN := $(abspath $(VENV))/bin
+export PYTHON := $(BIN)/python
+PYTEST := "$(PYTHON)" -m pytest -q
+NATIVE_SOURCES := CMakeLists.txt $(wildcard backends/moe_backends/cpu/csrc/*)
+
+.PHONY: install demo lint test test-slow test-granite test-kernels test-providers test-sanitizers \
+	test-package clean
+
+install: $(VENV)/.installed
+
+$(VENV)/.installed: pyproject.toml $(NATIVE_SOURCES)
+	$(SYSTEM_PYTHON) -m venv "$(VENV)"
+	"$(PYTHON)" -m pip install --quiet "$(TORCH)"
+	"$(PYTHON)" -m pip install --quiet --editable ".[dev]" "$(TORCH)"
+	touch "$@"
+
+demo: install
+	"$(BIN)/moe-core" generate "$(MODEL)" "$(PROMPT)"
+
+lint: install
+	"$(BIN)/ruff" check .
+	"$(BIN)/ruff" format --check .
+	"$(BIN)/mypy" --strict
+	"$(BIN)/lint-imports"
+
+# One thread for each of two workers: spinning OpenMP threads would fight over the cores.
+test: install
+	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(PYTEST) -n 2 --dist loadfile
+
+test-slow: install
+	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(PYTEST) -n 2 -m slow
+
+test-granite: install
+	$(PYTEST) -m granite
+
+test-kernels: install
+	bash tests/gpu/run.sh
+
+test-providers: install
+	bash tests/providers/run.sh
+
+test-sanitizers: install
+	bash tests/cpu/sanitize.sh
+
+test-package: install
+	bash tests/package/run.sh
+
+clean:
+	rm -rf "$(VENV)" build dist
