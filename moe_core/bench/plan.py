@@ -248,7 +248,7 @@ def _check_memory(
     own_copies = [p for p in group.peers if local.bias or p.startswith(("vllm", "ggml", "flash"))]
     copies = held / ranks.size + len(own_copies) + (len(own_copies) < len(group.peers))
     if group.problem.weight_format != UnquantizedFormat():  # each rounding is kept, for the check
-        copies += 1 + len(own_copies)
+        copies += 1 + bool(own_copies)
     weights = experts * expert_bytes(local) * copies + 16 * expert_parameters(local)
 
     tokens = max(size * length for size, length in settings.batch_shapes)

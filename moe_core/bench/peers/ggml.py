@@ -43,7 +43,9 @@ def build(source: PeerInput, group: str, *, repack: bool) -> Candidate:
     if is_quantized and (problem.hidden_size % _BLOCK or problem.intermediate_size % _BLOCK):
         raise CannotRunError(f"it needs both widths to be multiples of {_BLOCK}")
     type_name = QUANTIZED_TYPES[group] if is_quantized else _FLOAT_TYPES[problem.dtype]
-    weights = _Blocks(library, source.weights, type_name) if is_quantized else source.weights
+    weights = source.weights
+    if is_quantized:
+        weights = source.rounded.setdefault(type_name, _Blocks(library, weights, type_name))
     runtime = _Runtime(library, weights, type_name, repack)
     return _GgmlPeer(
         name="ggml_repacked" if repack else "ggml",
