@@ -24,7 +24,11 @@ class Device:
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *args: Any, **keywords: Any) -> None:
         chained = self.sm >= 90 and not self.interpreted
-        self.run(kernel, grid, *args, CHAINED=chained, launch_pdl=chained, **keywords)
+        # Fused multiply-adds are asked for by name, because Triton's default differs by release.
+        self.run(
+            kernel, grid, *args,
+            CHAINED=chained, launch_pdl=chained, enable_fp_fusion=True, **keywords,
+        )  # fmt: skip
 
     def run(self, kernel: Any, grid: tuple[int, ...], *args: Any, **keywords: Any) -> None:
         kernel[grid](*args, **keywords)

@@ -72,10 +72,14 @@ def choose_tiles(experts: Experts, regime: str, sm: int) -> tuple[Tile, Tile]:
         return tile, tile
 
     tile = (_FP8 if encoding.codes == "fp8" else _HALF)[regime]
+    is_strided = experts.last.codes.stride(-1) != 1
     # The data-centre chips from Hopper on have 227 KiB of shared memory, and the others 99 or more.
-    if regime != "prefill" or sm // 10 not in (9, 10):
+    is_large = sm // 10 in (9, 10)
+    if is_strided and not is_large and regime != "decode":
+        tile = replace(tile, stages=2)  # these chips stage such weights in registers
+    if regime != "prefill" or not is_large:
         return tile, tile
-    if encoding.is_grouped or experts.gate is not None or experts.last.codes.stride(-1) != 1:
+    if encoding.is_grouped or experts.gate is not None or is_strided:
         # A block's partial sums, the gates, or strided addresses need the other half's registers.
         tile = replace(tile, stages=4, tma=True, persistent=True)
         return tile, tile
