@@ -1,7 +1,7 @@
 """Granite's figures in docs/transformers.md and docs/quantization.md. Each run prints JSON.
 
-    python scripts/measure_granite.py speed [--stock] [--quantize int4] [--int8-activations]
-    python scripts/measure_granite.py perplexity [--quantize int4] [--int8-activations]
+    python scripts/measure_granite.py speed [--stock] [--breakdown]
+    python scripts/measure_granite.py speed perplexity --quantize int4 [--int8-activations]
 
 Memory is the peak of the process, so measure one configuration in each.
 """
@@ -119,20 +119,22 @@ def breakdown(model, text):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("what", choices=["speed", "perplexity"])
+    parser.add_argument("what", nargs="+", choices=["speed", "perplexity"])
     parser.add_argument("--model", default=GRANITE)
     parser.add_argument("--stock", action="store_true", help="transformers without moe-core")
     parser.add_argument("--quantize")
     parser.add_argument("--int8-activations", action="store_true")
+    parser.add_argument("--breakdown", action="store_true", help="time each part as well")
     parser.add_argument("--repeats", type=int, default=3, help="the best one counts")
     args = parser.parse_args()
 
     model, report = load(args.model, args.stock, args.quantize, args.int8_activations)
     texts = windows(args.model, 4)
-    if args.what == "perplexity":
+    if "perplexity" in args.what:
         report |= perplexity(model, texts)
-    else:
-        report |= speed(model, texts[0], args.repeats) | breakdown(model, texts[0])
+    if "speed" in args.what:
+        report |= speed(model, texts[0], args.repeats)
+        report |= breakdown(model, texts[0]) if args.breakdown else {}
     print(json.dumps(report, indent=2))
 
 

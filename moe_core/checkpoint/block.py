@@ -48,7 +48,9 @@ class Router(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         # It follows the block to another device, but `.half()` must not round it.
-        super()._apply(lambda tensor: tensor.to(fn(tensor.new_empty(0)).device), recurse)
+        device = fn(self.weight.new_empty(0)).device
+        for name, tensor in self.named_buffers():
+            setattr(self, name, tensor.to(device))
         return self
 
 
@@ -122,9 +124,7 @@ class MoEBlock(nn.Module):
             count = all_rank_num_tokens[mapping.tp_rank if mapping.dp_size > 1 else 0]
             real = x if count == max(all_rank_num_tokens) else x.flatten(0, -2)[:count]
         if not x.is_cuda or torch.compiler.is_compiling():
-            y = routed()
-            shared: Tensor = self.shared_expert(real)
-            return y + shared
+            return routed().add(self.shared_expert(real))
         main, side = torch.cuda.current_stream(x.device), _side_stream(x.device)
         # Each stream waits for the other, so neither reuses memory that the other still reads.
         side.wait_stream(main)
@@ -135,7 +135,7 @@ class MoEBlock(nn.Module):
         finally:
             main.wait_stream(side)
         shared.record_stream(main)
-        return y + shared
+        return y.add(shared)
 
 
 @functools.cache

@@ -116,6 +116,6 @@ def _module(weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> nn.Linea
 def _norm(layer: StoredLayer, name: str) -> nn.Module:
     config = layer.description.config
     shape = (config.integer("hidden_size"),)
-    norm = nn.RMSNorm(shape, config.number("rms_norm_eps", 1e-6), device="meta")
+    norm = nn.RMSNorm(shape[0], config.number("rms_norm_eps", 1e-6), device="meta")
     norm.weight = nn.Parameter(layer.tensor((f"{name}.weight",), shape, layer.problem.dtype))
     return norm

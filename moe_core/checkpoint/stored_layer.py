@@ -21,7 +21,7 @@ from .description import ModelDescription, describe_files
 from .files import CheckpointTensors, ModelFiles, ModelName
 
 # The text model's layers, but not those of a vision tower or of a draft head.
-LAYER_KEY = re.compile(r"(?:(?:model|language_model|backbone)\.)*(?:layers|block)\.(\d+)\.(.+)")
+LAYER_KEY = re.compile(r"(?:(?:model|language_model|backbone)\.)*(?:layers|blocks?)\.(\d+)\.(.+)")
 _EXPERT_PREFIXES = ("experts.", "input_linear.", "output_linear.", "mlp1_", "mlp2_")
 
 

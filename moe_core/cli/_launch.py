@@ -7,21 +7,19 @@ from contextlib import contextmanager
 import torch
 import torch.distributed as dist
 
+from ._options import present_device
+
 
 def choose_device(name: str | None) -> torch.device:
-    try:
-        device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
-    except RuntimeError:
-        device = None
-    if device is None or device.type not in ("cpu", "cuda"):
-        raise ValueError(f"--device takes cpu, cuda or cuda:N, not {name!r}")
-    if device.type == "cpu":
-        return device
-    index = int(os.environ.get("LOCAL_RANK", 0)) if device.index is None else device.index
-    if index >= (count := torch.cuda.device_count()):
-        raise ValueError(f"there is no CUDA device {index}: torch finds {count}")
-    torch.cuda.set_device(index)
-    return torch.device("cuda", index)
+    """As `present_device`. Under torchrun, "cuda" is the GPU of this rank."""
+    device = present_device(name)
+    if device.type not in ("cpu", "cuda"):
+        raise ValueError(f"--device takes cpu, cuda or cuda:N, got {name!r}")
+    if device.type == "cuda":
+        if device.index is None:
+            device = present_device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}")
+        torch.cuda.set_device(device)
+    return device
 
 
 @contextmanager

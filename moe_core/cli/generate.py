@@ -22,8 +22,7 @@ def generate(
     max_new_tokens: Annotated[int, typer.Option(min=1, help="Stop after this many.")] = 128,
     raw: Annotated[bool, typer.Option("--raw", help="Skip the model's chat template.")] = False,
     dtype: Annotated[
-        Literal["float32", "bfloat16", "float16"] | None,
-        typer.Option(help="Default: the checkpoint's."),
+        str | None, typer.Option(help="fp32, bf16 or fp16. Default: the checkpoint's.")
     ] = None,
     device: Annotated[str | None, typer.Option(help="Default: cuda if there is one.")] = None,
     backend: Annotated[str | None, typer.Option(help="AUTO, a family or a unit.")] = None,
@@ -41,9 +40,8 @@ def generate(
     as_json: Annotated[bool, typer.Option("--json", help="Print one report at the end.")] = False,
 ) -> None:
     """Generate text greedily. Under torchrun, the ranks share the experts."""
-    import torch
-
     from moe_core.hf.generation import generate_text
+    from moe_core.layer.blueprint import checked_dtype
 
     chosen_device = choose_device(device)
     with torchrun_ranks(chosen_device) as (rank, world_size):
@@ -53,7 +51,7 @@ def generate(
             prompt,
             max_new_tokens=max_new_tokens,
             use_chat_template=not raw,
-            dtype=None if dtype is None else getattr(torch, dtype),
+            dtype=None if dtype is None else checked_dtype(dtype),
             device=chosen_device,
             model_config=model_config,
             quantize=quantize,

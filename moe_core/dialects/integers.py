@@ -180,7 +180,7 @@ class Gptq(IntCodes):
         return scale.T
 
     def _zeros(self, zero: Tensor, n: int) -> Tensor:
-        return self._unpack(_as_bytes(zero))[:, :n].T + self.zero_offset
+        return self._unpack(_as_bytes(zero))[:, :n].T.add(self.zero_offset)
 
     def matrix_shape(self, stored: Mapping[str, StoredTensor]) -> tuple[int, int]:
         words, n = code_shape(stored)

@@ -226,7 +226,7 @@ def _compressed_tensors_rule(group: Settings, packing: str) -> Rule:
         has_zero_point=not weights.flag("symmetric", True),
         has_input_order=weights.values.get("actorder") in ("group", "dynamic", True),
     )
-    packings = {
+    packings: dict[str, type[PackedWords | SignedBytes]] = {
         "pack-quantized": PackedWords,
         "int-quantized": SignedBytes,
         "naive-quantized": SignedBytes,

@@ -8,7 +8,6 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.utils.logging import tqdm
 
-from moe_contracts import Nvfp4Format
 from moe_core.checkpoint.description import ModelDescription, quantization_settings
 from moe_core.checkpoint.stored_layer import LAYER_KEY, Checkpoint, StoredLayer
 from moe_core.config import ModelConfig
@@ -116,12 +115,12 @@ def _refuse_saving(reason: str, *args: object, **kwargs: object) -> NoReturn:
 def _describe(model: PreTrainedModel) -> ModelDescription:
     config = Settings(model.config.to_dict(), f"the config of {type(model).__name__}")
     quantization = quantization_settings(config)
-    scheme = read_scheme(quantization)
-    if any(rule.encoding.weight_format == Nvfp4Format() for rule in scheme.rules):
+    if "nvfp4-pack-quantized" in str(quantization.values):
         raise ValueError("transformers misreads NVFP4 experts: use moe_core.hf.load_model instead")
     # transformers expands most formats on loading, and leaves their config in place.
-    is_packed = any(p.dtype.itemsize == 1 for n, p in model.named_parameters() if ".experts." in n)
-    return ModelDescription(config, scheme if is_packed else QuantScheme(origin=config.origin))
+    if any(p.dtype.itemsize == 1 for name, p in model.named_parameters() if ".experts." in name):
+        return ModelDescription(config, read_scheme(quantization))
+    return ModelDescription(config, QuantScheme(origin=config.origin))
 
 
 def _as_stored(

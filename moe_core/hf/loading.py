@@ -1,5 +1,6 @@
 """Loads a whole model: the experts straight into their packed form, the rest by transformers."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -36,7 +37,7 @@ def load_model(
         model, layers = _load_all_but_experts(name, dtype)
     for path, layer in progress(layers):
         install(model, path, layer, device, model_config)
-    model.to(device)  # type: ignore[arg-type]
+    model.to(device)
     widen_dense_products(model)
     return model
 
@@ -62,7 +63,8 @@ def _load_all_but_experts(
     for path in paths.values():
         for key, parameter in skeleton.get_submodule(path).named_parameters(prefix=path):
             state[key] = torch.zeros((), dtype=dtype, device="cpu").expand(parameter.shape)
-    model = _from_state(model_class, config, state, dtype, files)
+    blocks = [path.removesuffix("experts") for path in paths.values() if description.family.block]
+    model = _from_state(model_class, config, state, dtype, files, blocks)
     for layer_idx, path in paths.items():
         _restore_router(model.get_submodule(path.removesuffix(".experts")), layers[layer_idx])
     return model, [(paths[layer_idx], layer) for layer_idx, layer in layers.items()]
@@ -73,7 +75,7 @@ def _check_no_adapter(files: ModelFiles) -> None:
         raise ValueError(f"{path}: load_model would drop this adapter, so merge it first")
 
 
-def _architecture(files: ModelFiles) -> tuple[type[PreTrainedModel], PreTrainedConfig]:
+def _architecture(files: ModelFiles) -> tuple[Any, PreTrainedConfig]:
     """Always a class of transformers itself: code that comes with a checkpoint is never run."""
     settings = read_settings(files.config_path)
     model_type = settings.text("model_type", "")
@@ -87,7 +89,7 @@ def _architecture(files: ModelFiles) -> tuple[type[PreTrainedModel], PreTrainedC
     except Exception as error:  # its validators raise a type of their own
         raise settings.error(f"transformers refuses it: {error}") from error
     for name in settings.items("architectures", str, ()):
-        named = getattr(transformers, name, None)
+        named: Any = getattr(transformers, name, None)
         is_model = isinstance(named, type) and issubclass(named, PreTrainedModel)
         if is_model and named.config_class is config_class:
             return named, config
@@ -113,12 +115,14 @@ def _for_transformers(value: Any) -> Any:
 
 
 def _from_state(
-    model_class: type[PreTrainedModel],
+    model_class: Any,
     config: PreTrainedConfig,
     state: dict[str, Tensor],
     dtype: torch.dtype,
     files: ModelFiles,
+    blocks: Sequence[str],
 ) -> PreTrainedModel:
+    model: PreTrainedModel
     path = files.find("generation_config.json")
     generation = GenerationConfig.from_dict(dict(read_settings(path).values)) if path else None
     model, report = model_class.from_pretrained(
@@ -138,8 +142,11 @@ def _from_state(
         )
     if missing := sorted(report["missing_keys"]):
         raise ValueError(f"{files.folder}: missing {', '.join(missing[:5])}")
-    if surplus := sorted(key for key in report["unexpected_keys"] if "expert" in key):
-        raise ValueError(f"{files.folder}: nothing has a use for {', '.join(surplus[:5])}")
+    for key in sorted(report["unexpected_keys"]):
+        # GPTQ writers store a bias of zeros for a module that has none.
+        is_harmless = key.endswith(".bias") and key in state and not state[key].any()
+        if not is_harmless and ("expert" in key or key.startswith(tuple(blocks))):
+            raise ValueError(f"{files.folder}: nothing has a use for {key}")
     model.name_or_path = model.config.name_or_path = files.name
     # It recorded only the renamings that it used, and would save the experts under mixed names.
     model._weight_conversions = None

@@ -51,7 +51,7 @@ class PackedExperts(nn.Module):
         is_plain = weight_format == UnquantizedFormat()
         return None if is_plain else f"the experts are packed as {weight_format.name}"
 
-    def state_dict(  # type: ignore[override]
+    def state_dict(
         self, *, destination: Any = None, prefix: str = "", keep_vars: bool = False
     ) -> Any:
         destination = {} if destination is None else destination

@@ -40,7 +40,7 @@ def experts_forward(
     rows = run_borrowed(weights, tokens, routes, ones, activation)
     rows = experts._apply_post_expert_norm(rows, routes[:, 0].clamp(min=0))
     rows = torch.where(routes >= 0, rows.float() * top_k_weights.reshape(-1, 1), 0)
-    return rows.unflatten(0, ids.shape).sum(dim=1).to(hidden_states.dtype)
+    return rows.view(*ids.shape, rows.shape[1]).sum(dim=1).to(hidden_states.dtype)
 
 
 def borrowed_weights(experts: Any) -> MoEBorrowedWeights:

@@ -20,6 +20,7 @@ from moe_core.checkpoint import (
 from moe_core.checkpoint.tensor_file import read_header
 from moe_core.routing import RenormalizeMoeRoutingMethod
 from tests.checkpoint import tiny
+from tests.checkpoint.writers import DIALECTS, quantize_folder
 
 INDEX = "model.safetensors.index.json"
 EXPERT = "model.layers.1.mlp.experts.1.up_proj.weight"
@@ -193,7 +194,7 @@ def test_a_config_at_odds_with_its_tensors_is_named(load, change, message, qwen)
 @LOADERS
 @pytest.mark.parametrize(
     "name",
-    ["experts.1.up_proj.bias", "experts.1.side_proj.weight", "experts.1.w3.weight", "expert_bias"],
+    ["experts.1.up_proj.bias", "experts.1.side_proj.weight", "experts.1.w3.weight", "gate.bias"],
 )
 def test_a_tensor_that_nothing_consumes_is_named(load, name, qwen):
     shape = (192,) if "bias" in name else (192, 160)
@@ -208,6 +209,19 @@ def test_a_missing_tensor_is_named(load, name, qwen):
     tiny.edit_tensors(qwen, lambda tensors: tensors.pop(f"model.layers.1.mlp.{name}.weight"))
     with pytest.raises(ValueError, match=rf"missing.*{name[-4:]}|{name}\.weight is missing"):
         load(qwen)
+
+
+@LOADERS
+def test_the_zero_biases_that_gptq_writers_add_are_harmless(load, qwen):
+    dialect = DIALECTS["gptq"]
+    decoded = quantize_folder(
+        qwen, dialect.config, lambda m: "mlp" in m and "_proj" in m and dialect.write
+    )
+    biases = {key.replace(".weight", ".bias"): torch.zeros(len(w)) for key, w in decoded.items()}
+    expected = output(qwen)
+    tiny.edit_tensors(qwen, lambda tensors: tensors.update(biases))
+    assert "int4" in repr(load(qwen))
+    assert torch.equal(output(qwen), expected)
 
 
 def test_experts_beyond_the_last_layer_must_be_those_of_a_draft_head(qwen):

@@ -152,6 +152,24 @@ CASES = {
         "hidden_size_per_layer_input": 0,
     },
 }
+_SMALL_TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+_SMALL_TOWER |= {"num_attention_heads": 2}
+CASES["llama4"] = {
+    "text_config": CASES["llama4_text"],
+    "vision_config": _SMALL_TOWER
+    | {
+        "image_size": 28,
+        "vision_output_dim": 16,
+        "projector_input_dim": 16,
+        "projector_output_dim": 16,
+    },
+}
+CASES["gemma4"] = {"text_config": CASES["gemma4_text"]}
+CASES["kimi_k25"] = {
+    "text_config": CASES["deepseek_v3"],
+    "vision_config": _SMALL_TOWER,
+    "projection_hidden_size": 16,
+}
 
 
 def build(case, **changes):
@@ -184,7 +202,8 @@ def tokens(*shape):
 
 
 def decoder_layers(model):
-    return next(module for name, module in model.named_modules() if name.endswith("model.layers"))
+    modules = model.named_modules()
+    return next(m for name, m in modules if name.endswith("model.layers") and "vision" not in name)
 
 
 def block_output(model, layer_idx, x, input_ids=None):

@@ -79,10 +79,11 @@ def test_options_reach_the_layers_and_flags_win_over_the_file(saved, tmp_path):
         ("\udcff", [], "not valid UTF-8"),
         ("[w5] " * 140_000, [], "the model takes 131072"),
         (PROMPT, ["--device", "abacus"], "--device takes"),
-        (PROMPT, ["--device", "cuda:99"], "no CUDA device 99"),
+        (PROMPT, ["--device", "cuda:99"], "cuda:99: torch finds"),
+        (PROMPT, ["--dtype", "int3"], "not int3"),
         (PROMPT, ["--int8-activations"], "--quantize"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_bad_input_gets_a_message(saved, prompt, options, message):
     with pytest.raises(ValueError, match=message):
