@@ -163,7 +163,7 @@ class MoeLoadBalancer:
         all_shares, received, background, blocking = zip(*self._ranks.gather_json(own), strict=True)
         layers = []
         for layer, parts in zip(self._layers, zip(*all_shares, strict=True), strict=True):
-            loads = np.sum(parts, axis=0, dtype=np.float64)
+            loads = np.array(parts, dtype=np.float64).sum(axis=0)
             num_ranks = layer.model_config.mapping.moe_ep_size
             by_rank = rank_loads(loads[None], np.array([layer.placement]), num_ranks)
             layers.append(

@@ -30,7 +30,7 @@ class Channel:
         # `dist.new_group` would need either every rank of the world, or that all members have
         # made the same number of groups before.
         name = ranks.gather_json(uuid.uuid4().hex)[0]
-        store = dist.PrefixStore(f"moe_core.eplb/{name}", ranks.group.get_group_store())
+        store = dist.PrefixStore(name, ranks.group.get_group_store())  # type: ignore[attr-defined]
         is_nccl = f"{device.type}:nccl" in dist.get_backend_config(ranks.group)
         backend: Any = dist.ProcessGroupNCCL if is_nccl else dist.ProcessGroupGloo
         self._group = backend(store, self.rank, self.size, timeout=timedelta(seconds=timeout))

@@ -18,7 +18,7 @@ def rank_loads(loads: Floats, placement: Ints, num_ranks: int) -> Floats:
 def balance(loads_by_rank: Floats) -> Floats:
     """Mean rank load over highest rank load, for each layer; 1 where there is no load."""
     mean, peak = loads_by_rank.mean(axis=-1), loads_by_rank.max(axis=-1)
-    ratio: Floats = np.divide(mean, peak, out=np.ones_like(mean), where=peak > 0)
+    ratio: Floats = np.divide(mean, peak, out=np.ones_like(mean, dtype=np.float64), where=peak > 0)
     return ratio
 
 

@@ -21,7 +21,7 @@ def count_replicas(slots: Ints, num_experts: int) -> Ints:
 
 def slot_loads(loads_BE: Floats, grid: Ints) -> Floats:
     """[B, R, L], with each expert's load split evenly over its replicas."""
-    shares_BE = loads_BE / count_replicas(grid, loads_BE.shape[1]).clip(1)
+    shares_BE: Floats = loads_BE / count_replicas(grid, loads_BE.shape[1]).clip(1)
     return shares_BE[np.arange(len(grid))[:, None, None], grid]
 
 

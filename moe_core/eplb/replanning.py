@@ -19,7 +19,7 @@ MIN_GAIN = 0.01
 # Moving stops this share of the way from plain greedy packing to the best plan found, but no
 # further from the best than _MAX_SLACK. The last percent of balance costs the most moves, and
 # is lost in the noise of the next batch.
-_EFFORT = 0.15
+_EFFORT = 0.05
 _MAX_SLACK = 0.08
 
 
@@ -37,7 +37,7 @@ def replan(loads_BE: Floats, current: Ints, best: Ints, goal_B: Floats) -> Ints:
     recounted = np.stack([_recount(*args) for args in zip(loads_BE, current, wanted, strict=True)])
     # Trades alone often get there with fewer moves than new replica counts do.
     held = held_experts(current, num_experts + 1)[:, :, :-1]  # the last column takes VACANT
-    is_sound = (held.sum(axis=(1, 2)) == current[0].size) & held.any(axis=1).all(axis=1)
+    is_sound = (held.sum(axis=(1, 2)) == current[0].size) & (held.sum(axis=1) > 0).all(axis=1)
     kept = np.where(is_sound[:, None, None], current, recounted)
 
     options = np.stack(
@@ -47,7 +47,8 @@ def replan(loads_BE: Floats, current: Ints, best: Ints, goal_B: Floats) -> Ints:
     moved = np.stack([(~np.take_along_axis(held, o, axis=2)).mean(axis=(1, 2)) for o in options])
     # Moving a tenth of the slots is worth MIN_GAIN.
     choice = (shortfall + 10 * MIN_GAIN * moved).argmin(axis=0)
-    return options[choice, np.arange(len(current))]
+    grid: Ints = options[choice, np.arange(len(current))]
+    return grid
 
 
 def keep_slots(current: Ints, new: Ints) -> Ints:

@@ -26,7 +26,8 @@ def search_replica_counts(loads_BE: Floats, num_ranks: int, num_slots: int) -> I
     starts = [_with_fillers(loads_BE, spare, n, num_ranks) for n in fillers]
     counts, costs = _descend(np.tile(loads_BE, (len(starts), 1)), np.concatenate(starts), num_ranks)
     best = costs.reshape(-1, batch).argmin(axis=0)
-    return counts.reshape(-1, batch, num_experts)[best, np.arange(batch)]
+    chosen: Ints = counts.reshape(-1, batch, num_experts)[best, np.arange(batch)]
+    return chosen
 
 
 def _with_fillers(loads_BE: Floats, spare: int, fillers: int, num_ranks: int) -> Ints:

@@ -38,7 +38,7 @@ class Round:
         self._ended: float | None = None
         stream = None
         if (device := snapshots[0].layer.device).type == "cuda":
-            stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+            stream = torch.cuda.Stream(device)
             stream.wait_stream(torch.cuda.current_stream(device))
         self._thread = threading.Thread(
             target=self._run, args=(choose, channel, stream), name="moe-core-eplb"

@@ -9,7 +9,7 @@ from moe_core.config import MoeLoadBalancerConfig
 from moe_core.eplb import MoeLoadBalancer
 
 from .case import Case
-from .checks.graphs import _captured
+from .checks.graphs import captured
 from .distributed import mapping_for, on_each_rank
 from .subject import Subject
 from .trial import Check, Trial, require
@@ -52,7 +52,7 @@ def _move_experts(trial: Trial) -> None:
     graph = None
     if trial.device.type == "cuda" and not layer.backend.capabilities.syncs_host:
         with torch.cuda.device(trial.device):
-            graph, replayed = _captured(run)
+            graph, replayed = captured(run)
     addresses = [tensor.data_ptr() for tensor in layer.backend.weights.values()]
     with MoeLoadBalancer(layer) as balancer:
         for move in range(1, _MOVES + 1):

@@ -1,0 +1,197 @@
+"""`moe-core eplb`: record loads, plan a placement from them, and see what it gains."""
+
+import json
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from statistics import fmean
+from typing import Annotated, Any
+
+import typer
+
+from moe_core.config.limits import MAX_RANKS
+
+app = typer.Typer()
+_commands = typer.Typer(help="Record expert loads, and plan placements.", no_args_is_help=True)
+app.add_typer(_commands, name="eplb")
+
+_Loads = Annotated[
+    Path, typer.Argument(help="A file from `record`, or a folder of TensorRT-LLM's statistics.")
+]
+_Ranks = Annotated[int, typer.Option(min=1, max=MAX_RANKS, help="Expert-parallel ranks.")]
+_Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+_PLOT_SUFFIXES = (".png", ".svg", ".pdf")
+_CHARACTERS_PER_TOKEN = 32  # at most, on average; this bounds how much of a file is read
+_COLUMNS = ("before", "after", "batch_before", "batch_after", "batch_split")
+
+
+@_commands.command()
+def record(
+    model: Annotated[str, typer.Argument(help="A hub name or a folder.")],
+    texts: Annotated[list[Path], typer.Argument(help="UTF-8 text files, like the real traffic.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The loads file to write.")],
+    batch_tokens: Annotated[int, typer.Option(min=1, help="Tokens in one batch.")] = 256,
+    max_batches: Annotated[int, typer.Option(min=1, help="The most batches from a file.")] = 32,
+    dtype: Annotated[
+        str | None, typer.Option(help="float32, bfloat16 or float16. Default: the checkpoint's.")
+    ] = None,
+    device: Annotated[str | None, typer.Option(help="Default: cuda if there is one.")] = None,
+    as_json: _Json = False,
+) -> None:
+    """Run a model over text, and save how many tokens chose each expert."""
+    import torch
+
+    from moe_core.checkpoint.files import ModelFiles
+    from moe_core.eplb.offline import record_loads
+    from moe_core.hf import load_model
+    from moe_core.hf.generation import load_tokenizer
+    from moe_core.layer.blueprint import checked_dtype
+
+    from ._options import present_device
+
+    _check_output(output, *texts)
+    place, precision = present_device(device), None if dtype is None else checked_dtype(dtype)
+    most = batch_tokens * max_batches
+    contents = [_read_text(path, most * _CHARACTERS_PER_TOKEN) for path in texts]
+    tokenizer = load_tokenizer(ModelFiles(model))
+    batches = []
+    for content in contents:
+        ids = tokenizer(content, verbose=False)["input_ids"][:most]
+        batches += torch.tensor([ids], device=place).split(batch_tokens, dim=1)
+
+    loaded = load_model(model, precision, place)
+    with torch.inference_mode():
+        runs = (partial(loaded.base_model, input_ids=ids, use_cache=False) for ids in batches)
+        loads = record_loads(loaded, runs)
+    _write(output, loads.to_bytes())
+    _, layers, experts = loads.counts.shape
+    tokens = sum(ids.numel() for ids in batches)
+    _tell(
+        as_json,
+        {"tokens": tokens, "batches": len(batches), "layers": layers, "experts": experts},
+        f"{output}: {tokens} tokens in {len(batches)} batches; {layers} layers, {experts} experts",
+    )
+
+
+@_commands.command()
+def plan(
+    loads: _Loads,
+    ranks: _Ranks,
+    output: Annotated[Path, typer.Option("--output", "-o", help="The placement YAML to write.")],
+    slots: Annotated[
+        int | None,
+        typer.Option(min=1, help="Over all ranks. Default: those of --current, or the fewest."),
+    ] = None,
+    current: Annotated[
+        Path | None, typer.Option(help="The placement in use, to move little from.")
+    ] = None,
+    groups: Annotated[int, typer.Option(min=1, help="Expert groups, each kept in a node.")] = 1,
+    nodes: Annotated[int, typer.Option(min=1, help="Nodes that the ranks are on.")] = 1,
+    layer_updates_per_iter: Annotated[
+        int, typer.Option(min=0, help="Above 0, the file also turns on online rebalancing.")
+    ] = 0,
+    as_json: _Json = False,
+) -> None:
+    """Write a placement for these loads, in the YAML that TensorRT-LLM reads too."""
+    from moe_core.eplb import MoeLoadBalancerConfig, plan_placement
+    from moe_core.eplb.loads_file import read_loads
+    from moe_core.eplb.metrics import balance, moved_share, rank_loads
+    from moe_core.eplb.offline import placement_of, placement_yaml
+
+    _check_output(output, loads)
+    recorded = read_loads(loads)
+    in_use = None if current is None else MoeLoadBalancerConfig.from_yaml(current)
+    old = placement_of(in_use, recorded, ranks)
+    if in_use is not None and slots not in (None, in_use.num_slots):
+        raise ValueError(f"--slots is {slots}, but {current} has {in_use.num_slots}")
+    new = plan_placement(
+        recorded.totals,
+        slots or old.shape[1],
+        ranks,
+        current=None if in_use is None else old,
+        num_groups=groups,
+        num_nodes=nodes,
+    ).numpy()
+    assignments = dict(zip(recorded.layer_indices, new.tolist(), strict=True))
+    config = MoeLoadBalancerConfig(new.shape[1], assignments, layer_updates_per_iter)
+    _write(output, placement_yaml(config, ranks).encode())
+
+    before, after = (balance(rank_loads(recorded.totals, p, ranks)).mean() for p in (old, new))
+    moved = None if in_use is None else moved_share(old, new, ranks).mean()
+    _tell(
+        as_json,
+        {"num_slots": config.num_slots, "before": before, "after": after, "moved": moved},
+        f"{output}: {config.num_slots} slots on {ranks} ranks, balance {before:.3f} -> {after:.3f}"
+        + ("" if moved is None else f", {moved:.0%} of the slots move"),
+    )
+
+
+@_commands.command()
+def report(
+    loads: _Loads,
+    placement: Annotated[Path, typer.Argument(help="A placement YAML.")],
+    ranks: _Ranks,
+    plot: Annotated[
+        Path | None, typer.Option(help="Draw load by expert and rank in a .png, .svg or .pdf.")
+    ] = None,
+    as_json: _Json = False,
+) -> None:
+    """Print each layer's balance with no balancer (before) and with the placement (after)."""
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+
+    from moe_core.eplb import MoeLoadBalancerConfig
+    from moe_core.eplb.loads_file import read_loads
+    from moe_core.eplb.offline import compare, placement_of
+    from moe_core.eplb.plot import draw_loads
+
+    if plot is not None and plot.suffix.lower() not in _PLOT_SUFFIXES:
+        raise ValueError(f"--plot takes a file ending in {', '.join(_PLOT_SUFFIXES)}, got {plot}")
+    recorded, config = read_loads(loads), MoeLoadBalancerConfig.from_yaml(placement)
+    layers = compare(recorded, placement_of(config, recorded, ranks), ranks)
+    if plot is not None:
+        _check_output(plot, loads, placement)
+        _write(plot, draw_loads(layers, plot.suffix.lower()[1:]))
+    rows = [asdict(layer) for layer in layers]
+    means = {name: fmean(row[name] for row in rows) for name in _COLUMNS}
+    if as_json:
+        typer.echo(json.dumps({"ranks": ranks, "mean": means, "layers": rows}))
+        return
+    table = Table("layer", *(name.replace("_", " ") for name in _COLUMNS), box=box.SIMPLE_HEAD)
+    for row in [*rows, {"layer_idx": "mean"} | means]:
+        table.add_row(str(row["layer_idx"]), *(f"{row[name]:.3f}" for name in _COLUMNS))
+    Console().print(table)
+    typer.echo(
+        "Balance is mean rank load / highest rank load: of all the loads together, then of one\n"
+        "batch at a time. The last column divides each batch with split_tokens."
+    )
+
+
+def _read_text(path: Path, most_characters: int) -> str:
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(most_characters)
+    except UnicodeDecodeError:
+        raise ValueError(f"{path} is not UTF-8 text") from None
+    if not text.strip():
+        raise ValueError(f"{path} has no text")
+    return text
+
+
+def _check_output(output: Path, *inputs: Path) -> None:
+    """Before the work, so that none is lost."""
+    if output.is_dir() or not output.parent.is_dir():
+        raise ValueError(f"cannot write {output}: name a file in a folder that exists")
+    if output.exists() and any(map(output.samefile, inputs)):
+        raise ValueError(f"{output} is an input, and would be overwritten")
+
+
+def _write(path: Path, content: bytes) -> None:
+    draft = path.with_name(f".{path.name}.part")
+    draft.write_bytes(content)
+    draft.replace(path)
+
+
+def _tell(as_json: bool, facts: dict[str, Any], sentence: str) -> None:
+    typer.echo(json.dumps(facts) if as_json else sentence)
