@@ -29,7 +29,7 @@ def _gelu(g: Array) -> Array:
 
 
 def _gelu_tanh(g: Array) -> Array:
-    return g * (1 + np.tanh(math.sqrt(2 / math.pi) * (g + 0.044715 * g**3))) / 2
+    return np.asarray(g * (1 + np.tanh(math.sqrt(2 / math.pi) * (g + 0.044715 * g**3))) / 2)
 
 
 def activate(activation: Activation, g: Array, u: Array) -> Array:

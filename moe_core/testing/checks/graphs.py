@@ -155,4 +155,3 @@ CHECKS = (
         _capture,
     ),
 )
-_captured = captured

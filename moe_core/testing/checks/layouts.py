@@ -52,7 +52,7 @@ def _rank_cases(subject: Subject) -> Iterator[Case]:
     # Fewer experts than ranks leaves a rank with none.
     fewest = subject.first[0].but(experts=ranks - 1, top_k=1)
     pairs += [(fewest, {"ranks": ranks, "dp": True}), (fewest, {"ranks": ranks})]
-    flavours = itertools.cycle(
+    flavours: Iterator[dict[str, Any]] = itertools.cycle(
         (
             {"ids": "holes"},
             {"ids": "skewed", "chunk": 4},
