@@ -28,7 +28,7 @@ def example_pages():
             )
 
 
-@pytest.mark.parametrize("blocks", example_pages())
+@pytest.mark.parametrize("blocks", list(example_pages()))
 def test_examples_run(blocks, tmp_path, monkeypatch):
     page = types.ModuleType("docs_page")
     monkeypatch.chdir(tmp_path)
@@ -57,7 +57,7 @@ def modules_with_examples():
                 yield ".".join(parts).removesuffix(".__init__")
 
 
-@pytest.mark.parametrize("name", modules_with_examples())
+@pytest.mark.parametrize("name", list(modules_with_examples()))
 def test_docstring_examples(name):
     results = doctest.testmod(importlib.import_module(name))
     assert results.attempted and not results.failed
