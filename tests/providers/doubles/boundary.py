@@ -81,6 +81,7 @@ def standing_in(calls, modules, operators=None):
     with pytest.MonkeyPatch.context() as patch, ExitStack() as libraries:
         for path, attributes in modules.items():
             module = module_from_spec(ModuleSpec(path, loader=None, is_package=True))
+            del module.__file__  # None, which breaks inspect once it has seen the real package
             for name, value in attributes.items():
                 is_function = callable(value) and not isinstance(value, EnumMeta)
                 logged = recorded(calls, f"{path}.{name}", value) if is_function else value
