@@ -3,6 +3,7 @@
 A pass is one call for each batch, back to back. Its mean time per call is one sample.
 """
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -16,6 +17,8 @@ from .weights import ExpertWeights
 from .world import World
 
 _LEAST_PASSES = 3
+# A shorter pass is repeated, or launching it and waiting for it would weigh on its time.
+_LEAST_GPU_SECONDS = 0.005
 
 
 class WrongOutputError(Exception):
@@ -28,6 +31,7 @@ class Measurement:
     run_pass: Callable[[], list[Tensor]]
     error: float
     peak_bytes: int | None
+    repeats: int = 1
     seconds: list[float] = field(default_factory=list)  # per call
 
 
@@ -70,15 +74,22 @@ class Timer:
 
     def time(self, measurements: Sequence[Measurement], calls: int) -> None:
         """Let the candidates take turns, so that a slow spell of the machine meets them all."""
+        if self.device.type == "cuda":
+            for measurement in measurements:
+                measurement.repeats = math.ceil(_LEAST_GPU_SECONDS / self._seconds(measurement))
         for _ in range(self.run_times):
             for measurement in measurements:
                 spent = calls * sum(measurement.seconds)
                 if len(measurement.seconds) < _LEAST_PASSES or spent < self.max_seconds:
-                    self.ranks.barrier()
-                    start = now(self.device)
-                    measurement.run_pass()
-                    seconds = now(self.device) - start
-                    measurement.seconds.append(max(self.ranks.gather(seconds)) / calls)
+                    measurement.seconds.append(self._seconds(measurement) / calls)
+
+    def _seconds(self, measurement: Measurement) -> float:
+        """Of one pass, on the slowest rank."""
+        self.ranks.barrier()
+        start = now(self.device)
+        for _ in range(measurement.repeats):
+            measurement.run_pass()
+        return max(self.ranks.gather(now(self.device) - start)) / measurement.repeats
 
 
 def _captured(calls: Sequence[Call]) -> Callable[[], list[Tensor]]:

@@ -19,7 +19,7 @@ def build(implementation: str, source: PeerInput) -> Candidate:
 
     def bind(batch: Batch) -> Call:
         copies = batch.ids.numel() * source.weights.expert_bytes
-        if implementation == "batched_mm" and copies > 0.8 * free_memory(source.device):
+        if implementation == "batched_mm" and copies > 0.4 * free_memory(source.device):
             raise CannotRunError(f"it would copy {copies / 1e9:.0f} GB of weights")
         weights = batch.weights.to(batch.x.dtype)  # as transformers' routers give them
         return partial(modules[batch.layer], batch.x, batch.ids.long(), weights)
