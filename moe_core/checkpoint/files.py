@@ -61,9 +61,9 @@ class ModelFiles:
                 f"model {self.name!r} is gated: accept its terms on the hub, then run hf auth login"
             ) from None
         except errors.LocalEntryNotFoundError:
-            cause = "it is not cached, and the hub cannot be reached"
+            cause = "it is not cached, and the hub is out of reach or does not have it"
         except (errors.HfHubHTTPError, errors.HFValidationError):
-            cause = "the hub has no such model, or it is private"
+            cause = "and the hub has no such model, or it is private"
         raise FileNotFoundError(f"model {self.name!r} not found: it is no folder, {cause}")
 
 

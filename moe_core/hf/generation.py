@@ -22,6 +22,8 @@ from moe_core.layer import ConfigurableMoE
 
 from .loading import load_model
 
+_DECODING: dict[str, Any] = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
+
 
 @dataclass(frozen=True, kw_only=True)
 class GenerationReport:
@@ -101,7 +103,7 @@ def generate_text(
             from moe_core.eplb import MoeLoadBalancer
 
             between = stack.enter_context(closing(MoeLoadBalancer(model))).step
-        printer = TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
+        printer = TextStreamer(tokenizer, skip_prompt=True, **_DECODING)
         steps = _Steps(printer if stream else None, between)
         with torch.inference_mode():
             output = model.generate(
@@ -117,7 +119,7 @@ def generate_text(
     layers = [module for module in model.modules() if isinstance(module, ConfigurableMoE)]
     start, first, last = steps.times[0], steps.times[1], steps.times[-1]
     return GenerationReport(
-        text=tokenizer.decode(token_ids, skip_special_tokens=True),
+        text=tokenizer.decode(token_ids, **_DECODING),
         token_ids=token_ids,
         prompt_tokens=prompt_tokens,
         units=list(dict.fromkeys(map(_describe_unit, layers))),

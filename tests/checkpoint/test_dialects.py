@@ -34,11 +34,13 @@ def matrices(layer, expert):
 
 
 def assert_experts_hold(folder, decoded, layer_idx=1):
-    layer = open_layer(folder, layer_idx)
+    layer, tensors = open_layer(folder, layer_idx), load_file(folder / "model.safetensors")
     for expert in range(layer.problem.num_experts):
         prefix = f"model.layers.{layer_idx}.mlp.experts.{expert}"
         expected = {p: decoded[f"{prefix}.{name}.weight"] for p, name in NAMES.items()}
-        g_idx = load_file(folder / "model.safetensors").get(f"{prefix}.down_proj.g_idx")
+        g_idx = tensors.get(
+            f"{prefix}.down_proj.g_idx", tensors.get(f"{prefix}.down_proj.weight_g_idx")
+        )
         if g_idx is not None:  # act-order renumbers an expert's hidden units
             order = g_idx.argsort(stable=True)
             expected = {p: w[:, order] if p == "w2" else w[order] for p, w in expected.items()}

@@ -154,6 +154,21 @@ def gptq(bits=4, group_size=32, sym=True, desc_act=False, offset=1):
     return Dialect(config, write, f"int{bits}")
 
 
+def compressed_act_order():
+    """Older releases of compressed-tensors wrote `weight_g_idx`. This one no longer can."""
+
+    def write(weight):
+        codes, scale = _codes(weight, 16), _scales(weight, 1, 32, 0.03)[0]
+        g_idx = torch.randperm(weight.shape[1], generator=_random(weight)) // 32
+        stored = {"weight_packed": _pack(codes, 4, torch.int32), "weight_scale": scale}
+        return stored | {"weight_g_idx": g_idx.int()}, (codes - 8) * scale[:, g_idx]
+
+    weights = {"num_bits": 4, "strategy": "group", "group_size": 32, "actorder": "group"}
+    groups = {"group_0": {"targets": ["Linear"], "weights": weights}}
+    config = {"quant_method": "compressed-tensors", "format": "pack-quantized"}
+    return Dialect(config | {"config_groups": groups}, write, "int4")
+
+
 def awq(weight):
     codes, (scale, spread) = _codes(weight, 16), _scales(weight, 1, 32, 0.03)
     scale, zero, places = scale.half(), _codes(scale, 16), (0, 2, 4, 6, 1, 3, 5, 7)
@@ -212,6 +227,7 @@ DIALECTS = {
     "ct int8 tensor": compressed(
         "W8A16", "pack-quantized", "int8", strategy="tensor", group_size=None, symmetric=False
     ),
+    "ct int4 act-order": compressed_act_order(),
     "ct w8a8": compressed("W8A8", "int-quantized", "int8", "int8"),
     "ct w4a8": compressed("W4A8", "pack-quantized", "int4", "int8", group_size=32),
     "ct w4afp8": compressed("W4AFP8", "naive-quantized", "int4", "fp8", group_size=32),
@@ -227,6 +243,9 @@ DIALECTS = {
         fp8(1, 32, "weight_scale_inv", e8m0_bytes, True),
         "mxfp8",
         "mxfp8",
+    ),
+    "fp8 rows e8m0": _fp8_method(
+        fp8(1, 32, "scale", e8m0, True), "mxfp8", "mxfp8", scale_fmt="ue8m0", **_ROW_BLOCKS
     ),
     "deepseek fp4": _fp8_method(
         mxfp4(torch.int8, "scale", e8m0), "mxfp4", "fp8", expert_dtype="fp4", **_BLOCKS

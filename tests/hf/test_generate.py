@@ -71,6 +71,12 @@ def test_options_reach_the_layers_and_flags_win_over_the_file(saved, tmp_path):
     assert report["expert_bytes"] == [2 * 10 * 3 * codes_and_scales]
 
 
+def test_int8_activations_are_used_only_on_request(saved):
+    for flag, activations in (([], "float32"), (["--int8-activations"], "int8")):
+        report = json.loads(generate(saved[0], "--quantize", "int4", "--json", *flag).stdout)
+        assert report["units"] == [f"CpuFusedMoE (int4 weights, {activations} activations)"]
+
+
 @pytest.mark.parametrize(
     ("prompt", "options", "message"),
     [
