@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum
 
@@ -24,7 +25,7 @@ class ActivationType(Enum):
     Identity = "identity"
 
 
-_UNGATED = {
+_UNGATED: dict[ActivationType, Callable[[Tensor], Tensor]] = {
     ActivationType.Relu2: lambda h: F.relu(h).square(),
     ActivationType.Relu: F.relu,
     ActivationType.Silu: F.silu,
@@ -45,6 +46,11 @@ class ActivationConstants:
 
 class Activation(ABC):
     kind: ActivationType
+
+    def __init_subclass__(cls) -> None:
+        # Kernels go by `kind` and `constants`, so they would ignore a subclass's own arithmetic.
+        if cls.__module__ != __name__:
+            raise TypeError(f"{cls.__name__}: activations cannot be subclassed")
 
     @property
     def is_gated(self) -> bool:

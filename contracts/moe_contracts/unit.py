@@ -48,6 +48,8 @@ class MoEImplBase(MoEExecutionContractMixin, MoEWeightOwnerMixin, metaclass=_Bui
             if getattr(cls, name) is not getattr(MoEImplBase, name):
                 raise TypeError(f"{cls.__name__} may not define {name}: the framework owns it")
         cls.auto_priority = cls.__dict__.get("auto_priority")
+        if not (isinstance(cls.family, str) and isinstance(cls.auto_priority, int | None)):
+            raise TypeError(f"{cls.__name__}: family is a string, and auto_priority an int or None")
         _units[cls.__module__, cls.__qualname__] = cls
 
     @property

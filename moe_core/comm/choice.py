@@ -17,7 +17,7 @@ def choose_strategy(
         detail = "every rank has every token"
         return LocalCommunication, CommunicationReport(strategy="LOCAL", detail=detail)
 
-    rejected = []
+    rejected: list[MoERejection] = []
     for strategy in candidates:
         verdict = strategy.can_implement(problem, deployment)
         if verdict and low_precision and not strategy.supports_low_precision_combine:

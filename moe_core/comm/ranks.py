@@ -29,6 +29,12 @@ class Ranks:
         self.size = mapping.tp_size
         self.index = mapping.tp_rank
         self.group = _stage_group(mapping) if self.size > 1 else None
+        self._gpu = torch.device("cuda")
+
+    def use_device(self, device: torch.device) -> None:
+        """Name this rank's GPU, for a group that cannot carry host messages on the CPU."""
+        if device.type == "cuda":
+            self._gpu = device
 
     @contextlib.contextmanager
     def together(self, action: str) -> Iterator[dict[str, Any]]:
@@ -65,7 +71,7 @@ class Ranks:
         return [json.loads(row.numpy().tobytes()) for row in self._gather(padded)]
 
     def _gather(self, row: Tensor) -> Tensor:
-        row = row.to(_control_device(self.group))
+        row = row.to("cpu" if _has_cpu_backend(self.group) else self._gpu)
         rows = row.new_empty(self.size, len(row))
         dist.all_gather(list(rows), row, group=self.group)
         return rows.cpu()
@@ -81,9 +87,8 @@ def _differences(facts: list[dict[str, Any]]) -> list[str]:
     return found
 
 
-def _control_device(group: ProcessGroup | None) -> torch.device:
-    """Where small host messages travel: on the CPU if the group can, to leave the GPU alone."""
-    return torch.device("cpu" if "cpu:" in dist.get_backend_config(group) else "cuda")
+def _has_cpu_backend(group: ProcessGroup | None) -> bool:
+    return "cpu:" in dist.get_backend_config(group)
 
 
 def _stage_group(mapping: Mapping) -> ProcessGroup:
@@ -105,7 +110,8 @@ def _stage_group(mapping: Mapping) -> ProcessGroup:
     members = tuple(dist.get_process_group_ranks(parent)[first : first + mapping.tp_size])
     groups = _stage_groups.setdefault(parent, {})
     if members not in groups:
-        timeout = parent._get_backend(_control_device(parent)).options._timeout
+        device = torch.device("cpu" if _has_cpu_backend(parent) else "cuda")
+        timeout = parent._get_backend(device).options._timeout
         groups[members] = dist.new_group(
             list(members), timeout, dist.get_backend(parent), use_local_synchronization=True
         )

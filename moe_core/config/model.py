@@ -41,7 +41,7 @@ class ModelConfig:
             "probe_backends": bool,
         }
         for name, kind in expected.items():
-            if not isinstance(value := getattr(self, name), kind):  # type: ignore[arg-type]
+            if not isinstance(value := getattr(self, name), kind):
                 raise TypeError(f"{name} must be {kind}, got {value!r}")
         if self.moe_max_num_tokens is not None:
             check_size("moe_max_num_tokens", self.moe_max_num_tokens, sys.maxsize)

@@ -24,7 +24,7 @@ from moe_core.resolution.report import CommunicationReport
 from moe_core.resolution.resolve import Unit, find_units, winner_of
 from moe_core.resolution.tuned import follow_tuning
 
-from .blueprint import Blueprint
+from .blueprint import Blueprint, as_current
 from .columns import ColumnFitter
 from .probe import PROBED_DEVICE_TYPE, probe
 from .schedulers import (
@@ -54,6 +54,7 @@ def assemble(
     blueprint: Blueprint, ranks: Ranks, slots: SlotTable, device: torch.device
 ) -> Assembly:
     """A collective: every rank gets the same unit and strategy, or every rank raises."""
+    ranks.use_device(device)
     failed_probes: dict[Unit, str] = {}
     while True:
         with ranks.together("choosing a unit") as facts:
@@ -65,10 +66,12 @@ def assemble(
                 "tuning": report.tuning,
                 "moe_max_num_tokens": setup.deployment.max_num_tokens,
             }
-        with ranks.together("building the unit"):
+        with ranks.together("building the unit"), as_current(device):
             unit = build_unit(winner_of(report), setup)
-        should_probe = device.type == PROBED_DEVICE_TYPE and blueprint.config.probe_backends
-        faults = [f for f in ranks.gather_json(probe(unit) if should_probe else None) if f]
+        with ranks.together("probing the unit"), as_current(device):
+            should_probe = device.type == PROBED_DEVICE_TYPE and blueprint.config.probe_backends
+            fault = probe(unit) if should_probe else None
+        faults = [fault for fault in ranks.gather_json(fault) if fault]
         if not faults:
             break
         failed_probes[type(unit)] = faults[0]

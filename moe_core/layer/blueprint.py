@@ -1,6 +1,7 @@
 """From a model author's arguments to a checked problem."""
 
 from collections import abc
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -55,6 +56,9 @@ def state_problem(
         raise TypeError(
             f"activation must be a value such as SwigluActivation(), got {activation!r}"
         )
+
+    if not isinstance(quant_config, QuantConfig | None):
+        raise TypeError(f"override_quant_config must be a QuantConfig, got {quant_config!r}")
 
     def size(name: str, given: int | None) -> Any:
         value = _from_pretrained(config, name) if given is None else given
@@ -117,17 +121,22 @@ def layout_facts(
     """What must be the same on every rank of a layer."""
     config, mapping = blueprint.config, blueprint.config.mapping
     balancer = config.moe_load_balancer
-    return plain_fields(blueprint.problem) | {
-        "layer_idx": blueprint.layer_idx,
-        "routing_method": repr(routing_method),
-        "moe_ep_size": mapping.moe_ep_size,
-        "enable_attention_dp": mapping.enable_attention_dp,
-        "reduce_results": blueprint.reduce_results and not mapping.enable_attention_dp,
-        "use_low_precision_moe_combine": config.use_low_precision_moe_combine,
-        "probe_backends": config.probe_backends,
-        "placement": placement,
-        "moe_load_balancer": balancer and repr(replace(balancer, initial_global_assignments=None)),
-    }
+    routing = {f"routing_method {key}": value for key, value in routing_method.settings().items()}
+    return (
+        plain_fields(blueprint.problem)
+        | routing
+        | {
+            "layer_idx": blueprint.layer_idx,
+            "moe_ep_size": mapping.moe_ep_size,
+            "enable_attention_dp": mapping.enable_attention_dp,
+            "reduce_results": blueprint.reduce_results and not mapping.enable_attention_dp,
+            "use_low_precision_moe_combine": config.use_low_precision_moe_combine,
+            "probe_backends": config.probe_backends,
+            "placement": placement,
+            "moe_load_balancer": balancer
+            and repr(replace(balancer, initial_global_assignments=None)),
+        }
+    )
 
 
 def checked_dtype(dtype: torch.dtype | str) -> torch.dtype:
@@ -140,6 +149,11 @@ def checked_dtype(dtype: torch.dtype | str) -> torch.dtype:
 def concrete_device(device: torch.device | str | None) -> torch.device:
     """As tensors report it: with the current index filled in, and torch's default for None."""
     return torch.empty(0, device=device).device
+
+
+def as_current(device: torch.device) -> AbstractContextManager[object]:
+    """Providers launch on the current GPU, whichever one their tensors are on."""
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
 
 def _from_pretrained(config: ModelConfig, name: str) -> Any:

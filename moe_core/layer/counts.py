@@ -9,6 +9,7 @@ from .call import Call
 
 _FAILED = -1
 _MANNER = (
+    "the layer that they call",
     "experts per token",
     "use_dp_padding",
     "forward_unfinalized",
@@ -20,9 +21,11 @@ _MANNER = (
 class TokenCounts:
     """Settles the counts of one call with one small exchange, which also spreads any error."""
 
-    def __init__(self, ranks: Ranks, use_dp: bool, exchanges: bool, on_host: bool) -> None:
-        """`exchanges`: whether the call that follows has any collective."""
-        self._ranks, self._use_dp = ranks, use_dp
+    def __init__(
+        self, ranks: Ranks, layer: int, use_dp: bool, exchanges: bool, on_host: bool
+    ) -> None:
+        """`layer` is the same on all ranks; `exchanges` says if a call has any collective."""
+        self._ranks, self._layer, self._use_dp = ranks, layer, use_dp
         self._exchanges, self._on_host = exchanges, on_host
 
     def check(self, call: Call, rows: int) -> None:
@@ -49,6 +52,7 @@ class TokenCounts:
             return [rows] * self._ranks.size if call.padded else [*map(int, call.counts or ())]
         given = _digest([*map(int, call.counts)]) if call.counts and self._use_dp else 0
         manner = (
+            self._layer,
             columns,
             int(call.padded),
             call.unfinalized_columns,

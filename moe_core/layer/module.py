@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, cast
+from typing import ClassVar, cast
 
 import torch
 from torch import Tensor
@@ -18,7 +18,14 @@ from moe_core.routing.top_k import check_bias_size, route_in_torch
 
 from . import registry
 from .assembly import Assembly, assemble
-from .blueprint import Blueprint, check_layout, concrete_device, layout_facts, state_problem
+from .blueprint import (
+    Blueprint,
+    as_current,
+    check_layout,
+    concrete_device,
+    layout_facts,
+    state_problem,
+)
 from .call import Call, checked_logits, checked_routing, checked_rows
 from .counts import TokenCounts
 from .opaque import host_waiting_layer_op, layer_op
@@ -62,9 +69,10 @@ class ConfigurableMoE(LayerState):
         mapping = config.mapping
         self._ranks = Ranks(mapping)
         with self._ranks.together("building the layer") as facts:
+            device = concrete_device(device)
+            self._ranks.use_device(device)
             check_size("layer_idx", layer_idx, MAX_LAYERS, least=0)
             check_layout(mapping, self.group, reduce_results)
-            device = concrete_device(device)
             problem = state_problem(
                 routing_method,
                 num_experts,
@@ -96,13 +104,12 @@ class ConfigurableMoE(LayerState):
                 self.group,
             )
             facts |= layout_facts(blueprint, routing_method, self.placement)
-        self.routing_method = routing_method
-        if device.type != "meta":
-            routing_method.to(device)
+            self.routing_method = (
+                routing_method if device.type == "meta" else routing_method.to(device)
+            )
         self.load_count = 0
         self._routing_hooks: dict[int, RoutingHook] = OrderedDict()
         self._phase_hooks: dict[int, PhaseHook] = OrderedDict()
-        self._number = registry.register(self)
         self._install(blueprint, assemble(blueprint, self._ranks, self.slots, device))
 
     def forward(
@@ -183,18 +190,23 @@ class ConfigurableMoE(LayerState):
         unfinalized_columns: int,
     ) -> tuple[Tensor, Tensor | None]:
         """Run directly if possible: the op costs time, and only compilers and autograd need it."""
-        counts = None if all_rank_num_tokens is None else list(all_rank_num_tokens)
+        counts = None if all_rank_num_tokens is None else _listed(all_rank_num_tokens)
         padded, dtype = bool(use_dp_padding), output_dtype or x.dtype
+        if torch.is_autocast_enabled(self._autocast_type):
+            x = x.to(self.dtype)
+        needs_op = torch.compiler.is_compiling()
+        if torch.is_grad_enabled() and (needs_op or not self._assembly.differentiable):
+            for parameter in self.routing_method.parameters():
+                scores = scores + parameter.flatten()[:0].sum()  # adds 0, for autograd to see
+            needs_op = needs_op or x.requires_grad or scores.requires_grad
         arguments = (x, scores, expert_ids, input_ids, counts, padded, dtype, unfinalized_columns)
-        assembly = self._assembly
-        wants_gradient = (x.requires_grad or scores.requires_grad) and torch.is_grad_enabled()
-        if torch.compiler.is_compiling() or (wants_gradient and not assembly.differentiable):
-            op = layer_op if assembly.capturable else host_waiting_layer_op
+        if needs_op:
+            op = layer_op if self._assembly.capturable else host_waiting_layer_op
             y, weights = op(self._handle, *arguments)
         else:
             y, weights = self._execute(Call(*arguments))
-        if padded and counts is not None and (real := counts[self._dp_rank]) != max(counts):
-            leading = x.ndim - 2
+        if padded and counts is not None and min(counts) != max(counts):
+            real, leading = counts[self._dp_rank], x.ndim - 2
             y = y.flatten(0, leading)[:real]
             weights = weights.flatten(0, leading)[:real] if unfinalized_columns else None
         return y, weights
@@ -205,6 +217,9 @@ class ConfigurableMoE(LayerState):
         unit = assembly.unit
         if torch.is_autocast_enabled(self._autocast_type):  # it would lower a unit's precision
             with torch.autocast(self._autocast_type, enabled=False):
+                return self._execute(call)
+        if self._gpu_index is not None and self._gpu_index != torch.cuda.current_device():
+            with as_current(self.device):
                 return self._execute(call)
         try:
             if not unit.weights_loaded:
@@ -238,7 +253,7 @@ class ConfigurableMoE(LayerState):
             logits = checked_logits(call.scores, call.x, num_experts)
             spec = method.spec(unit.setup.device)
             if spec is None:
-                ids, weights = method.apply(logits, call.input_ids)
+                ids, weights = method.apply(logits.float(), call.input_ids)
                 routed = checked_routing(ids, weights, call.x, num_experts, may_raise)
             else:
                 if spec.selection_bias is not None:
@@ -254,11 +269,17 @@ class ConfigurableMoE(LayerState):
         super()._install(blueprint, assembly)
         mapping, device = blueprint.config.mapping, self.device
         on_host, use_dp = device.type == "cpu", mapping.dp_size > 1
-        self._handle = registry.handle_tensor(self._number, device)
-        self._counts = TokenCounts(self._ranks, use_dp, assembly.has_collectives, on_host)
+        number = registry.register(self)
+        self._handle = registry.handle_tensor(number, device)
+        first_ranks_number = self._ranks.gather_json(number)[0]
+        self._counts = TokenCounts(
+            self._ranks, first_ranks_number, use_dp, assembly.has_collectives, on_host
+        )
+        self._gpu_index = device.index if device.type == "cuda" else None
         self._dp_rank = mapping.tp_rank if use_dp else 0
         self._raises_on_bad_ids = on_host and self._ranks.size == 1
         self._autocast_type = device.type if torch.amp.is_autocast_available(device.type) else "cpu"
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state | {"_number": registry.register(self)})
+
+def _listed(counts: Sequence[int] | Tensor) -> list[int]:
+    return counts.tolist() if isinstance(counts, Tensor) else list(counts)

@@ -30,7 +30,7 @@ def _(gradient: Tensor, like: Tensor) -> Tensor:
 
 def define_op(
     name: str, run: Callable[..., Any], fake: Callable[..., Any], *, capturable: bool
-) -> torch.library.CustomOpDef:
+) -> Callable[..., Any]:
     # The raising happens in a second op, since a compiler traces backward while it traces forward.
     def save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         ctx.wanted = [(t.shape, t.dtype) if isinstance(t, Tensor) else None for t in inputs]
@@ -87,3 +87,6 @@ def _fake(
 
 layer_op = define_op("layer", _run, _fake, capturable=True)
 host_waiting_layer_op = define_op("host_waiting_layer", _run, _fake, capturable=False)
+# A call whose result is empty or unused must still happen: other ranks are waiting for it.
+torch.fx.node.has_side_effect(torch.ops.moe_core.layer.default)
+torch.fx.node.has_side_effect(torch.ops.moe_core.host_waiting_layer.default)

@@ -107,7 +107,7 @@ def _compare_packed(unit: MoEImplBase) -> str | None:
 def _compare_routing(unit: MoEImplBase, normal: _Normal) -> str | None:
     problem = unit.setup.problem
     # Well apart, so that rounding cannot change the order.
-    logits = normal(5, problem.num_experts).argsort(dim=1) * (8 / problem.num_experts) - 4
+    logits = normal(5, problem.num_experts).argsort(dim=1).float() * (8 / problem.num_experts) - 4
     for bias in (None, torch.zeros_like(logits[0])):
         spec = RoutingSpec(
             top_k=problem.top_k, scoring="softmax", renormalize=True, selection_bias=bias
@@ -155,11 +155,11 @@ def _random_expert(setup: MoEUnitSetup, normal: _Normal) -> dict[str, Tensor]:
     """Unit-variance outputs, with scales that every provider can hold exactly."""
     problem, specs = setup.problem, setup.canonical_specs
     top_code = FP8_MAX * (6 if setup.activation_format == "nvfp4" else 1)
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for name, (n, k) in problem.projections(setup.deployment.local_intermediate_size).items():
         parts = problem.weight_format.quantize(normal(n, k) * k**-0.5, name)
         parts["bias"] = normal(n)
-        parts["input_scale"] = torch.tensor((32 if name == "w2" else 6) / top_code)
+        parts["input_scale"] = parts["bias"].new_tensor((32 if name == "w2" else 6) / top_code)
         if "weight_scale_inv" in parts:
             exponents = parts["weight_scale_inv"].log2()
             parts["weight_scale_inv"] = (exponents + normal(*exponents.shape) / 2).round().exp2()

@@ -16,6 +16,9 @@ _numbers = itertools.count(1 << 28)
 
 
 def register(layer: "ConfigurableMoE") -> int:
+    """A fresh handle. Any earlier one is dropped: its graphs hold stale addresses."""
+    for stale in [number for number, other in _layers.items() if other is layer]:
+        del _layers[stale]
     number = next(_numbers)
     _layers[number] = layer
     return number
@@ -41,5 +44,5 @@ def layer_of(handle: Tensor) -> "ConfigurableMoE":
 
 
 def live_layers() -> "list[ConfigurableMoE]":
-    """Every layer in this process, oldest first."""
+    """Every layer in this process, in the order in which they got their units."""
     return list(_layers.values())

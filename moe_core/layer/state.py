@@ -91,6 +91,7 @@ class LayerState(nn.Module):
             staged = weight_io.stage(self.backend, self.slots.local_experts, read, span, is_sharded)
         self._commit(staged)
         self.routing_method.load_state_dict(routing_state, strict=False)
+        self.routing_method.to(self.device)
 
     def load_experts(self, read: ExpertReader) -> None:
         """As `load_weights`, asking `read` for the whole canonical tensors of each local expert."""
@@ -107,9 +108,9 @@ class LayerState(nn.Module):
         taken = {}
         for name, own in self.routing_method.state_dict().items():
             if (given := tensors.pop(_ROUTING_PREFIX + name, None)) is not None:
-                if given.shape != own.shape:
+                if given.shape != own.shape or given.is_meta:
                     raise ValueError(
-                        f"{_ROUTING_PREFIX}{name} is {list(given.shape)}, "
+                        f"{_ROUTING_PREFIX}{name} is {list(given.shape)} on {given.device}, "
                         f"expected {list(own.shape)}"
                     )
                 taken[name] = given
@@ -166,7 +167,7 @@ class LayerState(nn.Module):
             self._rebuild(target.device, checked_dtype(target.dtype))
         for child in self.children():
             if recurse and child is not self.backend:
-                child._apply(fn)
+                child._apply(fn)  # type: ignore[no-untyped-call]
         super()._apply(fn, recurse=False)
         return self
 
@@ -196,7 +197,7 @@ class LayerState(nn.Module):
                 "a layer that spans ranks cannot be copied by one of them: build another on "
                 "every rank, and load this one's state_dict into it"
             )
-        state = copy.copy(super().__getstate__())
+        state = copy.copy(super().__getstate__())  # type: ignore[no-untyped-call]
         state["_modules"] = self._modules | {"backend": None}
         state["_assembly"] = (
             torch.empty(0, device=self.device),  # follows torch.load's map_location
@@ -206,7 +207,7 @@ class LayerState(nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         marker, saved = state["_assembly"]
-        super().__setstate__(state)
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
         self.slots.to(marker.device)
         blueprint = self._blueprint
         self._install(blueprint, assemble(blueprint, self._ranks, self.slots, marker.device))

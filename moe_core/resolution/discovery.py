@@ -3,6 +3,7 @@
 import functools
 import importlib
 import pkgutil
+from collections.abc import Callable
 from importlib.metadata import entry_points
 from types import ModuleType
 
@@ -16,6 +17,7 @@ ENTRY_POINT_GROUP = "moe_core.backends"
 def broken_plugins() -> dict[str, str]:
     """Import our units and the installed ones, once. Returns the error of each that failed."""
     ours = [f"moe_backends.{found.name}" for found in pkgutil.iter_modules(moe_backends.__path__)]
+    loaders: list[tuple[str, Callable[[], object]]]
     loaders = [(name, functools.partial(importlib.import_module, name)) for name in ours]
     loaders += [(point.name, point.load) for point in entry_points(group=ENTRY_POINT_GROUP)]
     errors = {}

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
@@ -14,16 +13,6 @@ from moe_core.config.limits import MAX_EXPERTS, check_size
 TensorSource = Tensor | Callable[[], Tensor]
 
 
-@dataclass(frozen=True)
-class _Borrowed:
-    """Another module's parameter. Unlike a lambda, it follows that module through `deepcopy`."""
-
-    parameter: Tensor
-
-    def __call__(self) -> Tensor:
-        return self.parameter
-
-
 class BaseMoeRoutingMethod(nn.Module):
     """Turns router logits into expert ids and weights. Subclasses define `select`."""
 
@@ -33,15 +22,20 @@ class BaseMoeRoutingMethod(nn.Module):
         self.top_k = top_k
         self.output_dtype = output_dtype
         self._sources: dict[str, Callable[[], Tensor]] = {}
+        self._held: set[str] = set()
+        self._writable: set[str] = set()  # which of those a load may overwrite in place
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        own = cls.__dict__
-        if "apply" in own:  # as TensorRT-LLM's methods are written
-            cls.apply = _also_module_apply(own["apply"])  # type: ignore[method-assign]
-        if "spec" not in own and ("apply" in own or "select" in own):
+
+        def definer(*names: str) -> type:
+            return next(base for base in cls.__mro__ if vars(base).keys() & names)
+
+        if "spec" not in vars(definer("apply", "select", "spec")):
             # An inherited spec would let a kernel route as the parent class does.
             cls.spec = BaseMoeRoutingMethod.spec  # type: ignore[method-assign]
+        if definer("apply") is not BaseMoeRoutingMethod:  # as TensorRT-LLM's methods are written
+            cls.apply = _also_module_apply(cls.apply)  # type: ignore[method-assign]
 
     @property
     def experts_per_token(self) -> int:
@@ -75,32 +69,87 @@ class BaseMoeRoutingMethod(nn.Module):
         return self.apply(router_logits, input_ids)
 
     def hold(self, name: str, source: TensorSource | None) -> None:
-        """Keep a tensor as this module's state. A parameter or a callable is read on each use."""
-        if isinstance(source, nn.Parameter):
-            source = _Borrowed(source)
-        if source is None or isinstance(source, Tensor):
-            is_float = source is not None and source.is_floating_point()
-            self.register_buffer(name, source.detach().float() if is_float else source)
-        else:
+        """Keep a tensor, uncopied, as state that is saved and never cast; or keep a callable."""
+        if source is not None and not isinstance(source, Tensor):
             self._sources[name] = source
+            return
+        self.register_buffer(name, source)
+        if source is not None:
+            self._held.add(name)
+        if isinstance(source, nn.Parameter):  # it stays tied to its owner, as parameters do
+            self._writable.add(name)
 
     def held(self, name: str, device: torch.device) -> Tensor | None:
-        tensor = self._sources[name]() if name in self._sources else self._buffers[name]
+        """The present value, in fp32 if it is floating point."""
+        tensor: Tensor | None
+        tensor = self._sources[name]() if name in self._sources else getattr(self, name)
         if tensor is None:
             return None
-        return tensor.to(device, torch.float32 if tensor.is_floating_point() else tensor.dtype)
+        if tensor.is_meta:
+            raise RuntimeError(
+                f"{name} was made on the meta device and has no values: load a state dict that "
+                "has it, or give it as a callable"
+            )
+        return tensor.to(device, _state_dtype(tensor))
+
+    def settings(self) -> dict[str, object]:
+        """What ranks compare. The values of tensors are left out: they may not be loaded yet."""
+        plain = (bool, int, float, str, torch.dtype)
+        chosen = {
+            name: str(value) for name, value in vars(self).items() if isinstance(value, plain)
+        }
+        del chosen["training"]
+        chosen = {name: value for name, value in chosen.items() if not name.startswith("_")}
+        return {
+            "class": type(self).__name__,
+            "tensors": sorted({*self._held, *self._sources}),
+            **chosen,
+        }
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         # State follows the model to another device, but `.half()` must not round it.
-        def move(tensor: Tensor) -> Tensor:
-            device = fn(tensor.new_empty(0)).device
-            return torch.empty_like(tensor, device=device) if tensor.is_meta else tensor.to(device)
+        held = [getattr(self, name) for name in self._held]
 
-        super()._apply(move, recurse)
+        def move(tensor: Tensor) -> Tensor:
+            is_held = any(tensor is other for other in held)
+            if is_held and tensor.is_meta:  # empty memory would pass for a bias, and route wrongly
+                return tensor
+            device = fn(tensor.new_empty(0)).device
+            if tensor.is_meta:
+                return torch.empty_like(tensor, device=device)
+            if is_held and isinstance(tensor, nn.Parameter) and device.type != "meta":
+                tensor.data = tensor.data.to(device)
+                return tensor
+            return tensor.to(device)
+
+        super()._apply(move, recurse)  # type: ignore[no-untyped-call]
         return self
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        for key in (prefix + name for name in self._held):  # safetensors refuses shared memory
+            destination[key] = destination[key].to(_state_dtype(destination[key]), copy=True)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        for name in self._held:
+            own, given = getattr(self, name), state_dict.get(prefix + name)
+            is_writable = name in self._writable and not (own.is_meta or own.is_inference())
+            if given is not None and given.shape == own.shape and not is_writable:
+                # The tensor that was passed in is the caller's, and other layers may share it.
+                device = given.device if own.is_meta else own.device
+                with torch.inference_mode(False):
+                    fresh = torch.empty(own.shape, dtype=_state_dtype(own), device=device)
+                delattr(self, name)
+                self.register_buffer(name, fresh)
+                self._writable.add(name)
+        super()._load_from_state_dict(state_dict, prefix, *args)  # type: ignore[no-untyped-call]
 
     def extra_repr(self) -> str:
         return f"top_k={self.top_k}"
+
+
+def _state_dtype(tensor: Tensor) -> torch.dtype:
+    return torch.float32 if tensor.is_floating_point() else tensor.dtype
 
 
 def _also_module_apply(route: Callable[..., Any]) -> Callable[..., Any]:

@@ -178,7 +178,8 @@ class DeepSeekV4MoeRoutingMethod(TopKMoeRoutingMethod):
     """sqrt(softplus) scores, renormalized and scaled.
 
     A hashed layer looks its experts up by token id in `callable_tid2eid` [vocabulary, K]; any
-    other ranks biased scores. The model's config has group sizes, but the model uses no groups.
+    other ranks biased scores. So a model may pass both to every layer, and each uses its own.
+    The model's config has group sizes, but the model uses no groups.
     """
 
     def __init__(

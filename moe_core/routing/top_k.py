@@ -1,6 +1,7 @@
 """Scored top-k routing: the torch twin of what `RoutingSpec` describes."""
 
 import math
+from collections.abc import Callable
 from typing import Literal
 
 import torch
@@ -12,7 +13,7 @@ from moe_core.config.limits import MAX_EXPERTS, check_size
 
 from .base import BaseMoeRoutingMethod, TensorSource
 
-_SCORINGS = {
+_SCORINGS: dict[str, Callable[[Tensor], Tensor]] = {
     "softmax": lambda logits: logits.softmax(dim=-1),
     "sigmoid": torch.sigmoid,
     "sqrt_softplus": lambda logits: F.softplus(logits).sqrt(),
@@ -155,7 +156,7 @@ def _best(keys: Tensor, count: int) -> Tensor:
 
 
 def _drop_losing_groups(spec: RoutingSpec, keys: Tensor) -> Tensor:
-    grouped = keys.unflatten(1, (spec.n_group, keys.shape[1] // spec.n_group))
+    grouped = keys.reshape(len(keys), spec.n_group, keys.shape[1] // spec.n_group)
     group_keys = grouped.topk(2 if spec.group_score == "top2_sum" else 1).values.sum(dim=-1)
     winners = _best(group_keys, spec.topk_group)
     lost = torch.ones_like(group_keys, dtype=torch.bool).scatter(1, winners, False)

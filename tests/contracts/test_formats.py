@@ -92,10 +92,11 @@ def test_rounding_stays_within_half_a_step(weight_format, step):
         lambda: SwigluActivation(float("nan")),
         lambda: SwigluActivation(torch.ones(4)),
         lambda: SwigluActivation(clamp_after_silu=True),
+        lambda: type("Mine", (SwigluActivation,), {}),
         lambda: SiTuActivation(1, -1),
         lambda: SimpleActivation("swiglu_bias"),
     ],
 )
 def test_meaningless_activations_are_refused(make):
-    with pytest.raises((TypeError, ValueError), match=r"clamp|softcap|one of"):
+    with pytest.raises((TypeError, ValueError), match=r"clamp|softcap|one of|subclassed"):
         make()

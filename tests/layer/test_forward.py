@@ -159,7 +159,8 @@ def test_output_dtype_keeps_the_fp32_sum(unit):
 def test_autocast_changes_nothing(unit):
     moe = build(WEIGHTS, unit=unit)
     with torch.autocast("cpu", torch.bfloat16):
-        y = moe(X, LOGITS)
+        y, lowered = moe(X, LOGITS), moe(X.bfloat16(), LOGITS)
+    assert torch.equal(lowered, moe(X.bfloat16().float(), LOGITS).bfloat16())
     assert torch.equal(y, moe(X, LOGITS))
 
 

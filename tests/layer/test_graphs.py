@@ -9,7 +9,7 @@ from moe_contracts import MoEBorrowedWeights
 from moe_core import SwigluActivation
 from moe_core.layer import run_borrowed
 from moe_core.layer.opaque import host_waiting_layer_op, layer_op
-from moe_core.routing import DeepSeekV4MoeRoutingMethod
+from moe_core.routing import DeepSeekV4MoeRoutingMethod, RenormalizeMoeRoutingMethod
 from tests.support.layers import (
     UNITS,
     E,
@@ -66,6 +66,41 @@ def test_inductor_leaves_inputs_and_earlier_outputs_alone(unit):
     assert torch.equal(x, X)
     for tokens, y in outputs.items():
         assert_close(y, block(x[:tokens], LOGITS[:tokens]))
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+def test_a_call_with_an_empty_or_unused_result_still_happens(backend):
+    moe, calls = build(), []
+    moe.register_routing_hook(lambda _, ids, weights: calls.append(len(ids)))
+
+    def idle_step(x, logits):
+        moe(x, logits)
+        return x[:0] + moe(x[:0], logits[:0])
+
+    with torch._inductor.config.patch(force_disable_caches=True):
+        torch.compile(idle_step, backend=backend, fullgraph=True)(X, LOGITS)
+    assert calls == [33, 0]
+
+
+def test_a_rebuilt_layer_has_a_new_handle():
+    moe = build()
+    before = moe._handle
+    assert moe.half().float()._handle.shape != before.shape
+    with pytest.raises(RuntimeError, match="no longer exists"):
+        layer_op(before, X, LOGITS, None, None, None, False, torch.float32, 0)
+
+
+def test_a_routing_parameter_gets_an_error_rather_than_no_gradient():
+    class Learned(RenormalizeMoeRoutingMethod):
+        def select(self, logits, input_ids):
+            return super().select(logits * self.temperature, input_ids)
+
+    routing = Learned(K)
+    routing.temperature = nn.Parameter(torch.ones(()))
+    y = build(WEIGHTS, routing, unit="CpuFusedMoE")(X, LOGITS)
+    assert_close(y, routed_loop(WEIGHTS, X, LOGITS))
+    with pytest.raises(RuntimeError, match="no backward pass"):
+        y.sum().backward()
 
 
 def test_every_argument_survives_compilation():

@@ -174,6 +174,16 @@ def test_a_unit_that_fails_its_probe_is_refused(monkeypatch, spoil, fault):
     assert build(config={"probe_backends": False}).resolution.winner == "Wrong"
 
 
+def test_the_probe_does_not_depend_on_the_default_dtype():
+    config = ModelConfig(moe_backend="CPU", quant_config=QuantConfig("FP8"))
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        moe = create_moe(RenormalizeMoeRoutingMethod(2), 300, 16, 16, model_config=config)
+        assert probe(moe.backend) is None
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
 def test_the_probe_covers_a_units_own_routing(monkeypatch):
     def route(self, spec, logits):
         return (-logits).topk(spec.top_k).indices.int(), logits[:, : spec.top_k]

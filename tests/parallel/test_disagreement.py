@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from moe_core import Mapping, QuantConfig, SwigluActivation
-from moe_core.routing import DefaultMoeRoutingMethod
+from moe_core.routing import DefaultMoeRoutingMethod, MiniMaxM2MoeRoutingMethod
 from moe_core.testing.ranks import RankFailure, RankPool
 from tests.support.layers import E, H, K, assert_close, build, randn, random_weights, routed_loop
 from tests.support.ranks import mapping, own_tokens
@@ -22,6 +22,7 @@ BUILT_DIFFERENTLY = {
     "dtype": lambda: {"dtype": torch.float16},
     "activation": lambda: {"activation": SwigluActivation(7)},
     "routing_method": lambda: {"routing": DefaultMoeRoutingMethod(K)},
+    "routing_method tensors": lambda: {"routing": MiniMaxM2MoeRoutingMethod(K, E, randn(E))},
     "layer_idx": lambda: {"layer_idx": 3},
     "moe_ep_size": lambda: {"config": {"mapping": mapping(1)}},
     "moe_max_num_tokens": lambda: {"config": {"mapping": mapping(), "moe_max_num_tokens": 4}},
@@ -96,6 +97,9 @@ def same_wrong_counts():
     x, logits = own_tokens([2, 3])
     with pytest.raises(ValueError, match="all_rank_num_tokens"):
         moe(x, logits, all_rank_num_tokens=[2, 4] if rank == 0 else None)
+    other = build(config={"mapping": mapping()})
+    with pytest.raises(ValueError, match="differ in the layer that they call"):
+        (moe, other)[rank](x, logits)
     replicated = build(config={"mapping": mapping(dp=False)}, reduce_results=True)
     with pytest.raises(ValueError, match="differ in number of tokens"):
         replicated(x, logits)

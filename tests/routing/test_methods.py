@@ -3,8 +3,10 @@ import math
 
 import pytest
 import torch
+from safetensors.torch import load, save
 from torch import nn
 
+from moe_core import create_moe
 from moe_core import routing as r
 from tests.support.layers import UNITS, build, randn, random_weights
 
@@ -215,17 +217,75 @@ def test_static_and_balanced_routing():
         build(routing=r.StaticMoeRoutingMethod(torch.tensor([[2**32]])))(randn(1, 24), randn(1, 6))
 
 
-def test_state_stays_fp32_and_a_parameter_is_followed():
+def test_state_stays_fp32():
     bias = torch.tensor([1.0, 1.001])  # equal in bf16
     method = r.MiniMaxM2MoeRoutingMethod(1, e_score_correction_bias=bias).bfloat16()
     assert method.apply(torch.zeros(1, 2))[0].item() == 1
 
-    model = nn.Module()
-    model.bias = nn.Parameter(torch.zeros(2))
-    model.routing = r.MiniMaxM2MoeRoutingMethod(1, e_score_correction_bias=model.bias)
-    twin = copy.deepcopy(model)
-    twin.load_state_dict({"bias": torch.tensor([0.0, 1.0])})
-    assert [m.routing.apply(torch.zeros(1, 2))[0].item() for m in (model, twin)] == [0, 1]
+
+class Gated(nn.Module):
+    """A model that owns the bias, and hands it to the layer."""
+
+    def __init__(self, kind):
+        super().__init__()
+        self.bias = kind(torch.zeros(2))
+        routing = r.MiniMaxM2MoeRoutingMethod(1, e_score_correction_bias=self.bias)
+        self.moe = create_moe(routing, 2, 4, 2)
+
+    def winner(self):
+        return self.moe.routing_method.apply(torch.zeros(1, 2))[0].item()
+
+
+OWNERS = [nn.Parameter, nn.Buffer, lambda zeros: nn.Buffer(zeros.bfloat16())]
+
+
+def filled(kind):
+    model = Gated(kind)
+    model.moe.load_weights(random_weights(2, 4, 2))
+    model.bias.data.copy_(torch.tensor([0.0, 1.0]))
+    return model
+
+
+@pytest.mark.parametrize("kind", OWNERS)
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+@pytest.mark.parametrize("assign", [False, True])
+def test_a_bias_that_the_model_owns_is_followed_saved_and_loaded(kind, device, assign):
+    source = filled(kind)
+    assert source.winner() == copy.deepcopy(source).winner() == 1
+    with torch.device(device):
+        target = Gated(kind)
+    if not assign:
+        target.to_empty(device="cpu")
+    target.load_state_dict(load(save(source.state_dict())), assign=assign)
+    assert target.winner() == 1
+
+
+def test_a_bias_from_the_meta_device_must_be_loaded():
+    with torch.device("meta"):
+        model = Gated(nn.Buffer)
+    model.to_empty(device="cpu").moe.load_weights(random_weights(2, 4, 2))
+    with pytest.raises(RuntimeError, match="has no values"):
+        model.moe(randn(1, 4), randn(1, 2))
+
+
+def test_loading_does_not_write_to_the_callers_bias():
+    with torch.inference_mode():
+        shared = torch.zeros(2)
+        moe = create_moe(r.MiniMaxM2MoeRoutingMethod(1, e_score_correction_bias=shared), 2, 4, 2)
+    moe.load_weights(filled(nn.Buffer).moe.state_dict())
+    assert (moe.routing_method.apply(torch.zeros(1, 2))[0].item(), shared.tolist()) == (1, [0, 0])
+
+
+def test_a_mixins_routing_is_obeyed():
+    class Reversing:
+        def select(self, logits, input_ids):
+            return super().select(-logits, input_ids)
+
+    class Reversed(Reversing, r.RenormalizeMoeRoutingMethod):
+        pass
+
+    x, logits = randn(3, 24), randn(3, 6)
+    torch.testing.assert_close(build(routing=Reversed(2))(x, logits), build()(x, -logits))
 
 
 @pytest.mark.parametrize("unit", UNITS)

@@ -19,7 +19,7 @@ def block_max(values: Tensor, n_block: int, k_block: int) -> Tensor:
     n, k = values.shape
     n_block, k_block = n_block or n, k_block or k
     padded = F.pad(values, (0, -k % k_block, 0, -n % n_block))
-    blocks = padded.unflatten(1, (-1, k_block)).unflatten(0, (-1, n_block))
+    blocks = padded.reshape(-(-n // n_block), n_block, -1, k_block)
     return blocks.amax(dim=(1, 3)).clamp(min=0)
 
 
