@@ -23,13 +23,13 @@ DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 FP32_ERROR = 3e-6
 EXTRAS = {"has_zero_point": True, "has_input_order": True, "has_pre_quant_scale": True}
 
-# (format, H, I). H spans several stretches, and panels and groups are ragged where they may be.
+# (format, H, I). H spans several sums, and panels and groups are ragged where they may be.
 INTEGER_CASES = [
-    (Int8Format(), 531, 83),
+    (Int8Format(), 1063, 83),
     (Int8Format(group_size=32, scale_dtype=torch.float16), 531, 83),
-    (Int8Format(group_size=96, **EXTRAS), 531, 83),
+    (Int8Format(group_size=96, **EXTRAS), 1063, 83),
     (Int4Format(), 530, 86),
-    (Int4Format(group_size=32, scale_dtype=torch.bfloat16), 530, 86),
+    (Int4Format(group_size=32, scale_dtype=torch.bfloat16), 1062, 86),
     (Int4Format(group_size=128, has_zero_point=True), 530, 86),
     (Int4Format(group_size=384, has_input_order=True), 802, 86),
     (Int4Format(group_size=64, **EXTRAS), 530, 86),
@@ -60,7 +60,7 @@ def assert_bits_do_not_depend_on_the_batch(layer, ctx, path):
 
 @pytest.mark.parametrize("path", PATHS)
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("shape", [(1, 1), (33, 17), (531, 290)])
+@pytest.mark.parametrize("shape", [(1, 1), (33, 17), (1063, 150)])
 def test_unquantized(path, dtype, shape):
     layer = random_layer(*shape, dtype, bias=True)
     ctx = every_tile_height(layer.problem)
@@ -151,7 +151,7 @@ LAYOUTS = {
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("shape", [(33, 17), (291, 112)])
+@pytest.mark.parametrize("shape", [(33, 17), (291, 112), (1312, 64)])
 def test_borrowed_weights_give_the_bits_of_packed_ones(dtype, shape):
     layer = random_layer(*shape, dtype, bias=True)
     ctx = every_tile_height(layer.problem)

@@ -43,7 +43,7 @@ class CpuFusedMoE(MoEImplBase):
     providers = (
         MoEProvider(
             module="moe_backends.cpu._kernels",
-            install="pip install --force-reinstall --no-deps --no-binary moe-core moe-core",
+            install="reinstall moe-core from its checkout, with a C++ compiler: pip install .",
         ),
     )
 

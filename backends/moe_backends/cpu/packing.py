@@ -27,7 +27,7 @@ def _padded(matrix: Tensor, columns: int) -> Tensor:
 
 def _to_panels(matrix: Tensor) -> Tensor:
     """[N, C] -> [N / 16, C, 16]"""
-    return matrix.unflatten(0, (-1, PANEL)).mT.contiguous()
+    return matrix.reshape(-1, PANEL, matrix.shape[1]).mT.contiguous()
 
 
 def _from_panels(panels: Tensor) -> Tensor:

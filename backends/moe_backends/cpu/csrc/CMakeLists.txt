@@ -23,7 +23,7 @@ function(add_path name)
   add_library(moe_${name} OBJECT kernels.cpp)
   target_compile_definitions(moe_${name} PRIVATE MOE_PATH=${name} ${ARG_DEFINES})
   # Fused operations are written out: if the compiler chose them, bits could differ between tiles.
-  target_compile_options(moe_${name} PRIVATE -ffp-contract=off ${ARG_FLAGS})
+  target_compile_options(moe_${name} PRIVATE -ffp-contract=off -falign-loops=32 ${ARG_FLAGS})
   target_sources(moe_kernels PRIVATE $<TARGET_OBJECTS:moe_${name}>)
   set(built "${built} MOE_BUILT(${name})" PARENT_SCOPE)
 endfunction()

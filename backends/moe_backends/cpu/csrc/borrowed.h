@@ -2,7 +2,7 @@
 // same tiles as packed weights, and give the same bits.
 #pragma once
 
-#include "simd.h"
+#include "tile.h"
 
 namespace moe::MOE_PATH {
 
@@ -44,6 +44,28 @@ struct Borrowed {
     }
   }
 
+  // 64 bytes from each of 16 rows make 16 lines. A row's bytes are used up at once: rows that lie
+  // a power of two apart share a cache set, and would evict each other.
+  static MOE_INLINE void transpose_square(const char* square, Index step, char* to) {
+    MOE_NO_UNROLL
+    for (int v = 0; v < kPanelVectors; ++v) {
+      const char* from = square + v * kLanes * step;
+      MOE_UNROLL
+      for (int quad = 0; quad < 4; ++quad) {
+        Words rows[4];
+        MOE_UNROLL
+        for (int row = 0; row < 4; ++row)
+          rows[row] = load_quads(from + row * step + 16 * quad, 4 * step);
+        MOE_UNROLL
+        for (int i = 0; i < 4; ++i) {
+          const Words lanes =
+              zip(zip(rows[0], rows[2], i / 2), zip(rows[1], rows[3], i / 2), i % 2);
+          store_lanes(to + (4 * quad + i) * kLine, v, lanes);
+        }
+      }
+    }
+  }
+
  private:
   static MOE_INLINE void prefetch_from(const Patch& patch, const char* at) {
     prefetch(reinterpret_cast<std::uintptr_t>(at) + patch.ahead);
@@ -56,29 +78,17 @@ struct Borrowed {
     store(line + 2 * (kPanel + v * kLanes), __builtin_convertvector(lanes >> 16, LaneHalves));
   }
 
-  // Inputs are contiguous. A row's 64 bytes are used up at once: rows that lie a power of two
-  // apart share a cache set, and would evict each other.
+  // Inputs are contiguous.
   static MOE_INLINE void transpose(const Patch patch, int panel, int inputs, char* to) {
-    const Index step = patch.n_step;
+    const char* const first_row = patch.data + panel * kPanel * patch.n_step;
+    // Memory is asked for row by row, which it serves faster than the order of use.
+    Index row = 0, wanted = 0;
     for (int at = 0; at < inputs * kSize; at += kLine) {
-      for (int v = 0; v < kPanelVectors; ++v) {
-        const char* from = patch.data + (panel * kPanel + v * kLanes) * step + at;
-        MOE_UNROLL
-        for (int row = 0; row < kLanes; ++row) prefetch_from(patch, from + row * step);
-        MOE_UNROLL
-        for (int quad = 0; quad < 4; ++quad) {
-          Words rows[4];
-          MOE_UNROLL
-          for (int row = 0; row < 4; ++row)
-            rows[row] = load_quads(from + row * step + 16 * quad, 4 * step);
-          MOE_UNROLL
-          for (int i = 0; i < 4; ++i) {
-            const Words lanes =
-                zip(zip(rows[0], rows[2], i / 2), zip(rows[1], rows[3], i / 2), i % 2);
-            store_lanes(to + (at / 4 + 4 * quad + i) * kLine, v, lanes);
-          }
-        }
+      for (int i = 0; i < kPanel; ++i) {
+        prefetch_from(patch, first_row + row * patch.n_step + wanted);
+        if ((wanted += kLine) == inputs * kSize) wanted = 0, ++row;
       }
+      transpose_square(first_row + at, patch.n_step, to + at * kPanel);
     }
   }
 
@@ -113,6 +123,27 @@ struct Borrowed {
     // The element after a matrix's last may not exist, so no load may reach past it.
     return v > 0 ? load<Words>(from - 2) >> 16 : load_even_halves(from);
   }
+};
+
+// A tile's lines, made 16 at a time from a panel of contiguous rows. With few rows of input this
+// beats packing first, because the shuffles, the products and the wait for memory all overlap.
+template <Codec kCodec>
+class TransposedLines {
+ public:
+  MOE_INLINE const char* line(const Tile& t, const char* place) {
+    const Index at = place - t.weights, within = at % sizeof lines_;
+    if (within == 0)
+      Borrowed<kCodec>::transpose_square(t.weights + at / kPanel, t.panel_stride / kPanel, lines_);
+    // The hardware does not follow 16 rows at once, so each line brings one of them nearer.
+    const Index soon =
+        (at - within) / kPanel + 2 * kLine + within / kLine * (t.panel_stride / kPanel);
+    __builtin_prefetch(
+        reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(t.weights) + soon));
+    return lines_ + within;
+  }
+
+ private:
+  alignas(kLine) char lines_[kPanel * kLine];
 };
 
 }  // namespace moe::MOE_PATH

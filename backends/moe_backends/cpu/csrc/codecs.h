@@ -21,7 +21,9 @@ struct Defaults {
   static constexpr bool kWidenOnce = false;
 
   static MOE_INLINE Floats widen(Words bits, int, const char*) { return (Floats)bits; }
-  static MOE_INLINE Floats accumulate(Floats w, Floats x, Floats sum) { return fma(w, x, sum); }
+  static MOE_INLINE Floats accumulate(Floats w, Floats x, Floats sum) {
+    return fma_in_place(w, x, sum);
+  }
 };
 
 struct F32 : Defaults {

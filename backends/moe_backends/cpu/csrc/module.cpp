@@ -201,6 +201,7 @@ void bind_inspection(nb::module_& m) {
 }  // namespace moe
 
 NB_MODULE(_kernels, m) {
+  nb::set_leak_warnings(false);  // a layer may well be alive when the interpreter exits
   moe::bind_enums(m);
   moe::bind_matrix(m);
   moe::bind_experts(m);

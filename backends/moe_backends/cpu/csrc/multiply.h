@@ -8,15 +8,19 @@
 
 namespace moe::MOE_PATH {
 
-// Each stretch is summed on its own and then added to the output, so these are part of the
-// arithmetic: they may depend on the format, but never on the number of rows.
-constexpr int kStretch = 256;
-constexpr int kStretchGroups = 16;
+// A floating-point sum ends with its group, or after this many of the group's inputs, and is then
+// added to the output. This is part of the arithmetic.
+constexpr int kLongestSum = 256;
+// The inputs are taken a stretch at a time, so that they and the weights stay in the cache. No
+// stretch ends a sum early, so its length does not reach the bits.
+constexpr int kStretch = 4 * kLongestSum;
+constexpr int kStretchGroups = 32;
 
 // How many panels a tile of `rows` rows takes at once.
 template <class T>
 constexpr int tile_panels(int rows) {
-  const int fit = T::kAccumulators / (rows * kPanelVectors);
+  // Three rows by two panels would leave 16 registers none to spare.
+  const int fit = T::kAccumulators / ((rows == 3 ? 4 : rows) * kPanelVectors);
   return fit >= 4 ? 4 : fit >= 2 ? 2 : 1;
 }
 
@@ -30,20 +34,15 @@ MOE_INLINE void run_tile(const Tile& tile, int rows, int panels) {
   Tile one = tile;
   for (int p = 0; p < panels; ++p) {
     T::template run<M, 1>(one);
-    one.weights += one.panel_stride, one.ahead += one.ahead_stride;
-    one.scales += kPanel, one.zeros += kPanel, one.out += kPanel;
+    if (p + 1 < panels) one.skip_panels(1);
   }
 }
 
-// All the rows, in near-equal tiles that share out the prefetching of `ahead_bytes` a panel.
+// All the rows, in near-equal tiles that share out the prefetching of `ahead_bytes` a line.
 template <class T>
 MOE_INLINE void run_tiles(Tile tile, int rows, int panels, int ahead_bytes) {
-  if (rows <= T::kTileRows) {
-    tile.ahead_step = ahead_bytes ? kLine / (tile.lines * kLine / ahead_bytes) : 0;
-    return run_tile<T>(tile, rows, panels);
-  }
   int tiles = ceil_div(rows, T::kTileRows);
-  tile.ahead_step = ceil_div(ahead_bytes, tiles * tile.lines);
+  tile.ahead_step = (ahead_bytes + tiles - 1) / tiles;
   for (; tiles; --tiles) {
     const int height = (rows + tiles - 1) / tiles;
     run_tile<T>(tile, height, panels);
@@ -57,7 +56,7 @@ template <class T>
 MOE_INLINE void widen_lines(Tile& tile, int panels, char* to) {
   constexpr int kDepth = inputs_per_line(T::kCodec);
   const Tile from = tile;
-  tile.weights = to, tile.lines *= kDepth, tile.lines_per_group *= kDepth;
+  tile.weights = to, tile.lines *= kDepth, tile.lines_per_sum *= kDepth;
   tile.panel_stride = tile.lines * kLine;
   for (int p = 0; p < panels; ++p) {
     const char* line = from.weights + p * from.panel_stride;
@@ -78,7 +77,7 @@ MOE_INLINE void widen_lines(Tile& tile, int panels, char* to) {
           }
         }
       }
-      if (++used == from.lines_per_group) used = 0, zeros += 4 * kTaskColumns;
+      if (++used == from.lines_per_sum) used = 0, zeros += 4 * from.table_step;
     }
   }
 }
@@ -98,12 +97,11 @@ struct GroupTables {
     }
   }
 
-  void fill(int count, float scale, int zero) {
-    for (int g = 0; g < count; ++g) {
-      for (int column = 0; column < kTaskColumns; column += kLanes) {
-        store(&scales[g][column], splat(scale));
-        store(&zeros[g][column], splat_word((-zero & 0xFFFF) * 0x10001u));
-      }
+  // For a matrix that stores no scales, or no zero points. Its tiles read only the first group's.
+  void set_defaults(float scale, int zero) {
+    for (int column = 0; column < kTaskColumns; column += kLanes) {
+      store(&scales[0][column], splat(scale));
+      store(&zeros[0][column], splat_word((-zero & 0xFFFF) * 0x10001u));
     }
   }
 
@@ -173,68 +171,126 @@ inline void start_from_bias(const Product& product) {
   }
 }
 
+constexpr int kStagedBytes = kTaskPanels * kLongestSum * kLine;
+
+// One stretch of `span` panels, which `tile` describes at its first panel. `next` follows it.
+template <class T>
+MOE_INLINE void run_span(Tile tile, int rows, int span, std::uintptr_t next, int ahead_bytes,
+                         char* staged) {
+  constexpr int kDepth = inputs_per_line(T::kCodec);
+  const bool widens = T::kWidenOnce && rows > T::kTileRows;
+  const int width =
+      widens ? tile_panels<F32>(F32::kTileRows) : tile_panels<T>(least(rows, T::kTileRows));
+  for (; span > 0; span -= width) {
+    tile.ahead = span > width
+                     ? reinterpret_cast<std::uintptr_t>(tile.weights) + width * tile.panel_stride
+                     : next;
+    if constexpr (T::kWidenOnce) {
+      if (widens) {
+        Tile wide = tile;
+        widen_lines<T>(wide, least(width, span), staged);
+        run_tiles<FloatTile<F32>>(wide, rows, least(width, span), ahead_bytes / kDepth);
+      }
+    }
+    if (!widens) run_tiles<T>(tile, rows, least(width, span), ahead_bytes);
+    if (span > width) tile.skip_panels(width);
+  }
+}
+
+// The same for borrowed weights, which first have to be put into lines.
+template <class T>
+MOE_INLINE void run_borrowed(Tile tile, const Product& product, Index k, int span,
+                             std::uintptr_t next, char* staged) {
+  const Matrix& m = *product.matrix;
+  const int inputs = least(tile.lines * inputs_per_line(T::kCodec), m.k - k);
+  const char* const source = tile.weights;
+  tile.panel_stride = tile.lines * kLine;
+  for (int p = 0; p < product.panels; p += span) {
+    const int panels = least(span, product.panels - p);
+    const int outputs = least(panels * kPanel, m.n - (product.first_panel + p) * kPanel);
+    const char* from = source + p * m.panel_stride;
+    const Index ahead = p + span < product.panels ? span * m.panel_stride
+                                                  : next - reinterpret_cast<std::uintptr_t>(from);
+    Borrowed<T::kCodec>::pack({from, m.n_step, m.k_step, outputs, inputs, ahead}, staged,
+                              tile.panel_stride);
+    Tile part = tile;
+    part.weights = staged, part.ahead_stride = 0, part.out += p * kPanel;
+    run_span<T>(part, product.num_rows, panels, reinterpret_cast<std::uintptr_t>(staged), 0,
+                staged);
+  }
+}
+
+// Whether `run_contiguous_rows` can take this product: one tile of whole squares.
+template <class T>
+MOE_INLINE bool has_contiguous_rows(const Product& product) {
+  constexpr int kDepth = inputs_per_line(T::kCodec);
+  const Matrix& m = *product.matrix;
+  return m.borrowed && m.k_step * kDepth == 4 && product.num_rows <= T::kTileRows &&
+         m.k % (kPanel * kDepth) == 0 && (product.first_panel + product.panels) * kPanel <= m.n;
+}
+
+template <class T, int M = T::kTileRows>
+MOE_INLINE void run_contiguous_rows(Tile tile, const Product& product) {
+  if constexpr (M > 1) {
+    if (product.num_rows < M) return run_contiguous_rows<T, M - 1>(tile, product);
+  }
+  const Matrix& m = *product.matrix;
+  tile.lines = m.k / inputs_per_line(T::kCodec), tile.ahead_step = kLine;
+  for (int p = 0; p < product.panels; ++p, tile.out += kPanel) {
+    const std::uintptr_t here = m.address(product.slot, product.first_panel + p);
+    tile.weights = reinterpret_cast<const char*>(here);
+    tile.ahead = p + 1 < product.panels ? here + m.panel_stride : product.next;
+    T::template run<M, 1, TransposedLines<T::kCodec>>(tile);
+  }
+}
+
 template <class T>
 void multiply(const Product& product) {
   constexpr int kDepth = inputs_per_line(T::kCodec);
   const Matrix& m = *product.matrix;
   const int rows = product.num_rows;
-  const bool widens = T::kWidenOnce && rows > T::kTileRows;
-  const int width =
-      widens ? tile_panels<F32>(F32::kTileRows) : tile_panels<T>(least(rows, T::kTileRows));
+  // Borrowed weights are staged in the shape that reads the longest runs of memory.
+  const int span = m.borrowed && m.k_step < m.n_step ? 2 : kTaskPanels;
+  Index stretch = kStretch;
+  if (T::kWidenOnce && rows > T::kTileRows) stretch = kLongestSum;
+  if (m.borrowed) stretch = kStagedBytes / (span * kLine) * kDepth;
   const Index group = m.group ? m.group : m.depth, groups = m.groups();
-  const int most_groups = group < kStretch ? least(kStretch / group, kStretchGroups) : 1;
+  const int most_groups = group <= kLongestSum ? least(stretch / group, kStretchGroups) : 1;
   const float gain = T::kGain * (m.factor ? load<float>(m.factor[product.slot]) : 1);
   const std::uintptr_t origin = m.address(product.slot, product.first_panel);
   const Index input_bytes = m.borrowed ? m.k_step : kLine / kDepth;
+  // When a tile only waits for memory, it is best to start each stream and leave the rest to the
+  // hardware's prefetcher.
+  const int ahead_bytes = kDepth <= 2 && rows <= 2 ? rows * kLine / 4 : kLine;
 
   GroupTables tables;
-  tables.fill(most_groups, gain, T::kMiddle);
-  alignas(kLine) char staged[kTaskPanels * kStretch * kLine];
+  tables.set_defaults(gain, T::kMiddle);
+  alignas(kLine) char staged[kStagedBytes];
   start_from_bias(product);
 
+  Tile tile = {};
+  tile.panel_stride = tile.ahead_stride = m.panel_stride;
+  tile.rows = product.rows, tile.out = product.out, tile.out_stride = product.out_stride;
+  tile.lines_per_sum = least(group, kLongestSum) / kDepth;
+  tile.scales = tables.scales[0], tile.zeros = tables.zeros[0];
+  tile.table_step = most_groups > 1 ? kTaskColumns : 0;
+  if constexpr (kDepth <= 2) {
+    if (has_contiguous_rows<T>(product)) return run_contiguous_rows<T>(tile, product);
+  }
   for (Index k = 0, first_group = 0, stop; k < m.depth; k = stop) {
     const Index groups_end = least((first_group + most_groups) * group, m.depth);
-    stop = least(k + kStretch, groups_end);
-    const std::uintptr_t here = origin + k * input_bytes;
-    const std::uintptr_t next = stop < m.depth ? origin + stop * input_bytes : product.next;
+    stop = least(k + stretch, groups_end);
     if (m.scales && k == first_group * group) {
       tables.read(product, groups, first_group, least(most_groups, groups - first_group), gain);
     }
     if (stop == groups_end) first_group += most_groups;
-
-    const int lines = (stop - k) / kDepth;
-    const char* weights = reinterpret_cast<const char*>(here);
-    Index panel_stride = m.panel_stride;
+    tile.weights = reinterpret_cast<const char*>(origin + k * input_bytes);
+    tile.row_offset = operand_bytes(T::kOperand, k), tile.lines = (stop - k) / kDepth;
+    const std::uintptr_t next = stop < m.depth ? origin + stop * input_bytes : product.next;
     if constexpr (kDepth <= 2) {
-      if (m.borrowed) {
-        const int outputs = least(product.panels * kPanel, m.n - product.first_panel * kPanel);
-        const int inputs = least(stop, m.k) - k;
-        panel_stride = lines * kLine;
-        Borrowed<T::kCodec>::pack(
-            {weights, m.n_step, m.k_step, outputs, inputs, Index(next - here)}, staged,
-            panel_stride);
-        weights = staged;
-      }
+      if (m.borrowed) run_borrowed<T>(tile, product, k, span, next, staged);
     }
-    for (int p = 0; p < product.panels; p += width) {
-      const int panels = least(width, product.panels - p);
-      Tile tile;
-      tile.weights = weights + p * panel_stride, tile.panel_stride = panel_stride;
-      tile.rows = product.rows, tile.row_offset = operand_bytes(T::kOperand, k);
-      tile.lines = lines, tile.lines_per_group = least(group / kDepth, lines);
-      tile.scales = tables.scales[0] + p * kPanel, tile.zeros = tables.zeros[0] + p * kPanel;
-      tile.out = product.out + p * kPanel, tile.out_stride = product.out_stride;
-      tile.ahead = next + p * m.panel_stride, tile.ahead_stride = m.panel_stride;
-      const int ahead_bytes = m.borrowed ? 0 : lines * kLine;
-      if constexpr (T::kWidenOnce) {
-        if (widens) {
-          widen_lines<T>(tile, panels, staged);
-          run_tiles<FloatTile<F32>>(tile, rows, panels, ahead_bytes);
-          continue;
-        }
-      }
-      run_tiles<T>(tile, rows, panels, ahead_bytes);
-    }
+    if (!m.borrowed) run_span<T>(tile, rows, product.panels, next, ahead_bytes, staged);
   }
 }
 

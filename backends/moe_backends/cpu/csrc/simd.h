@@ -65,6 +65,17 @@ MOE_INLINE Floats fma(Floats a, Floats b, Floats c) {
 #endif
 }
 
+// `fma`, with the sum held to its register. Left to itself, GCC moves a tile's sums about and then
+// spills them.
+MOE_INLINE Floats fma_in_place(Floats a, Floats b, Floats sum) {
+#if defined(MOE_AVX2)
+  asm volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+  return sum;
+#else
+  return fma(a, b, sum);
+#endif
+}
+
 MOE_INLINE Words load_halves(const char* from) {
 #if defined(MOE_AVX512)
   return (Words)_mm512_cvtepu16_epi32(load<__m256i>(from));
@@ -285,6 +296,15 @@ template <class T>
 MOE_INLINE T opaque(T value) {
   asm volatile("" : "+r"(value));
   return value;
+}
+
+// Has a sum ready in a register at this point. GCC would otherwise regroup integer additions, and
+// spill the terms.
+MOE_INLINE Words settled(Words sum) {
+#if defined(MOE_AVX2)
+  asm volatile("" : "+x"(sum));
+#endif
+  return sum;
 }
 
 MOE_INLINE void prefetch(std::uintptr_t address) {

@@ -13,14 +13,20 @@ struct Tile {
   Index panel_stride;
   const char* const* rows;
   Index row_offset;  // bytes
-  int lines, lines_per_group;
-  const float* scales;         // [groups, kTaskColumns]
+  int lines, lines_per_sum;
+  const float* scales;         // for the first sum
   const std::uint32_t* zeros;  // likewise
+  int table_step;              // from one sum's scales or zeros to the next one's
   float* out;
   Index out_stride;
   // Weights to prefetch: each line of work moves `ahead_step` bytes along each of P panels.
   std::uintptr_t ahead;
   Index ahead_stride, ahead_step;
+
+  MOE_INLINE void skip_panels(int count) {
+    weights += count * panel_stride, ahead += count * ahead_stride;
+    scales += count * kPanel, zeros += count * kPanel, out += count * kPanel;
+  }
 };
 
 template <int P>
@@ -34,40 +40,48 @@ MOE_INLINE void add_scaled(float* out, Floats sum, Floats scale) {
   store(out, fma(sum, scale, load<Floats>(out)));
 }
 
+// Gives a tile its lines, from where they lie. borrowed.h has one that makes them on the way.
+struct PackedLines {
+  static MOE_INLINE const char* line(const Tile&, const char* place) { return place; }
+};
+
 template <class C>
 struct FloatTile : C {
-  template <int M, int P>
-  static void run(const Tile& tile) {
+  template <int M, int P, class Source = PackedLines>
+  __attribute__((noinline)) static void run(const Tile& tile) {
     constexpr int V = P * kPanelVectors;
     const Tile t = tile;
     const char* rows[M];
     MOE_UNROLL
     for (int m = 0; m < M; ++m) rows[m] = t.rows[m] + t.row_offset;
-    const char* line = t.weights;
+    Source source;
+    const char* place = t.weights;
     std::uintptr_t ahead = t.ahead;
     Index at = 0;
-    for (int first = 0, group = 0; first < t.lines; first += t.lines_per_group, ++group) {
-      const auto* zeros = reinterpret_cast<const char*>(t.zeros + group * kTaskColumns);
+    for (int first = 0, group = 0; first < t.lines;
+         first += t.lines_per_sum, group += t.table_step) {
+      const auto* zeros = reinterpret_cast<const char*>(t.zeros + group);
       Floats sums[M][V];
       MOE_UNROLL
       for (int m = 0; m < M; ++m) {
         MOE_UNROLL
         for (int v = 0; v < V; ++v) sums[m][v] = Floats{};
       }
-      const char* const end = line + least(t.lines_per_group, t.lines - first) * kLine;
+      const char* const end = place + least(t.lines_per_sum, t.lines - first) * kLine;
       do {
         prefetch_ahead<P>(t, ahead);
+        const char* line = source.line(t, place);
         MOE_UNROLL
         for (int step = 0; step < C::kSteps; ++step) {
           if (step) line = opaque(line);
           add_step<M, V>(line, t.panel_stride, step, zeros, rows, at + 4 * C::kWays * step, sums);
         }
         at += 4 * C::kWays * C::kSteps;
-        line += kLine;
-      } while (line != end);
+        place += kLine;
+      } while (place != end);
       MOE_UNROLL
       for (int v = 0; v < V; ++v) {
-        const auto scale = load<Floats>(t.scales + group * kTaskColumns + v * kLanes);
+        const auto scale = load<Floats>(t.scales + group + v * kLanes);
         MOE_UNROLL
         for (int m = 0; m < M; ++m)
           add_scaled(t.out + m * t.out_stride + v * kLanes, sums[m][v], scale);
@@ -84,15 +98,20 @@ struct FloatTile : C {
       return C::fetch(line + v / kPanelVectors * panel_stride, v % kPanelVectors, step,
                       zeros + v * kVectorBytes);
     };
-    if constexpr (M < V && C::kWays == 1) {
-      Floats x[M];
+    if constexpr (M < V) {
+      Words bits[V];
       MOE_UNROLL
-      for (int m = 0; m < M; ++m) x[m] = input(rows[m] + at);
-      MOE_UNROLL
-      for (int v = 0; v < V; ++v) {
-        const Floats w = C::widen(fetch(v), 0, zeros + v * kVectorBytes);
+      for (int way = 0; way < C::kWays; ++way) {
+        Floats x[M];
         MOE_UNROLL
-        for (int m = 0; m < M; ++m) sums[m][v] = C::accumulate(w, x[m], sums[m][v]);
+        for (int m = 0; m < M; ++m) x[m] = input(rows[m] + at + 4 * way);
+        MOE_UNROLL
+        for (int v = 0; v < V; ++v) {
+          if (way == 0) bits[v] = fetch(v);
+          const Floats w = C::widen(bits[v], way, zeros + v * kVectorBytes);
+          MOE_UNROLL
+          for (int m = 0; m < M; ++m) sums[m][v] = C::accumulate(w, x[m], sums[m][v]);
+        }
       }
     } else {
       Words bits[V];
@@ -130,7 +149,7 @@ struct Int8Tile {
   static constexpr bool kWidenOnce = false;
 
   template <int M, int P>
-  static void run(const Tile& tile) {
+  __attribute__((noinline)) static void run(const Tile& tile) {
     constexpr int V = P * kPanelVectors, kSteps = kIsNibbles ? 2 : 1;
     constexpr int kBlockLines = kBlock / (4 * kSteps);
     const Tile t = tile;
@@ -146,7 +165,8 @@ struct Int8Tile {
         const Words input_sums = splat_word(load<std::uint32_t>(rows[m][block].sums));
         MOE_UNROLL
         for (int v = 0; v < V; ++v)
-          sums[m][v] = start(input_sums, load<Words>(t.zeros + group + v * kLanes));
+          sums[m][v] =
+              start(input_sums, load<Words>(t.zeros + (kHasZeros ? group : 0) + v * kLanes));
       }
       MOE_NO_UNROLL
       for (int at = 0; at < kBlock; at += 4 * kSteps, line += kLine) {
@@ -163,7 +183,7 @@ struct Int8Tile {
             const Words w =
                 fetch(line + v / kPanelVectors * t.panel_stride, v % kPanelVectors, step);
             MOE_UNROLL
-            for (int m = 0; m < M; ++m) sums[m][v] = accumulate(w, x[m], sums[m][v]);
+            for (int m = 0; m < M; ++m) sums[m][v] = settled(accumulate(w, x[m], sums[m][v]));
           }
         }
       }
@@ -176,12 +196,13 @@ struct Int8Tile {
           add_scaled(t.out + m * t.out_stride + v * kLanes, finish(sums[m][v]), scale);
         }
       }
-      if ((used += kBlockLines) == t.lines_per_group) used = 0, group += kTaskColumns;
+      if ((used += kBlockLines) == t.lines_per_sum) used = 0, group += t.table_step;
     }
   }
 
  private:
   using Block = Int8Block<kBlock>;
+  static constexpr bool kHasZeros = kKind == Codec::int8_zero || kKind == Codec::int4_zero;
   // Without a byte dot product, 4-bit sums stay in 16-bit halves. They may wrap on the way, but
   // each ends within 16 * 127 * 16 of zero.
   static constexpr bool kSumsInHalves = kIsNibbles && !kHasByteDot;
