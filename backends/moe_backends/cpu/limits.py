@@ -11,8 +11,11 @@ from .binding import BEST_PATH
 __all__ = ["BEST_PATH", "multiply_rate", "read_bandwidth"]
 
 
-def read_bandwidth(num_bytes: int = 1 << 30) -> float:
-    """Bytes a second, from a buffer that should be far larger than the caches."""
+def read_bandwidth(num_bytes: int = 10**9) -> float:
+    """Bytes a second, from a buffer that should be far larger than the caches.
+
+    Avoid a power of two: the streams would then compete for the same banks, and read less.
+    """
     return _kernels.read_bandwidth(BEST_PATH, num_bytes, torch.get_num_threads())
 
 
