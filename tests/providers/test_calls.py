@@ -89,8 +89,7 @@ def test_flashinfer():
     calls = calls_of("flashinfer")
     for call in calls:
         function = pkgutil.resolve_name(call.name)
-        bound_self = (None,) if call.name.endswith(".forward") else ()
-        inspect.signature(function).bind(*bound_self, *call.args, **call.kwargs)
+        inspect.signature(function).bind(*call.args, **call.kwargs)
     assert last_names(calls) >= {
         "trtllm_bf16_routed_moe",
         "trtllm_fp8_block_scale_routed_moe",
