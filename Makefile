@@ -7,11 +7,12 @@ PROMPT ?= Explain in two sentences what a mixture-of-experts layer does.
 
 BIN := $(abspath $(VENV))/bin
 export PYTHON := $(BIN)/python
+export PATH := $(BIN):$(PATH)
 PYTEST := "$(PYTHON)" -m pytest -q
 NATIVE_SOURCES := CMakeLists.txt $(wildcard backends/moe_backends/cpu/csrc/*)
 
 .PHONY: install demo lint test test-slow test-granite test-kernels test-providers test-sanitizers \
-	test-package clean
+	test-cpu-paths test-package clean
 
 install: $(VENV)/.installed
 
@@ -48,6 +49,9 @@ test-providers: install
 
 test-sanitizers: install
 	bash tests/cpu/sanitize.sh
+
+test-cpu-paths: install
+	bash tests/cpu/native/run.sh emulate
 
 test-package: install
 	bash tests/package/run.sh

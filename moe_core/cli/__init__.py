@@ -1,15 +1,13 @@
 """The `moe-core` command."""
 
-import importlib
-import pkgutil
 import sys
 
 import typer
 
-from moe_core.resolution import MoEResolutionError
+from . import backends, bench, check, eplb, explain, generate, tune
 
 # Faults of the input or the installation. Anything else is a bug, and keeps its traceback.
-_USER_ERRORS = (ValueError, OSError, ImportError, MoEResolutionError)
+_USER_ERRORS = (ValueError, OSError, ImportError)
 
 
 def build_app() -> typer.Typer:
@@ -19,10 +17,8 @@ def build_app() -> typer.Typer:
         add_completion=False,
         pretty_exceptions_enable=False,
     )
-    app.callback()(lambda: None)
-    names = [found.name for found in pkgutil.iter_modules(__path__) if found.name[0] != "_"]
-    for name in [n for n in names if n in sys.argv[1:2]] or names:
-        app.add_typer(importlib.import_module(f"{__name__}.{name}").app)
+    for command in (generate, backends, explain, check, bench, tune, eplb):
+        app.add_typer(command.app)
     return app
 
 
