@@ -118,11 +118,10 @@ class MoEBlock(nn.Module):
         if self.shared_expert is None:
             return routed()
         real = x
-        if use_dp_padding and all_rank_num_tokens is not None:
+        if use_dp_padding and all_rank_num_tokens and len(set(all_rank_num_tokens)) > 1:
             # The routed experts leave the padding rows out of their result.
-            mapping = self.experts.model_config.mapping
-            count = all_rank_num_tokens[mapping.tp_rank if mapping.dp_size > 1 else 0]
-            real = x if count == max(all_rank_num_tokens) else x.flatten(0, -2)[:count]
+            count = all_rank_num_tokens[self.experts.model_config.mapping.tp_rank]
+            real = x.reshape(-1, x.shape[-1])[:count]
         if not x.is_cuda or torch.compiler.is_compiling():
             return routed().add(self.shared_expert(real))
         main, side = torch.cuda.current_stream(x.device), _side_stream(x.device)

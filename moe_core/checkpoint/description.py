@@ -37,16 +37,12 @@ class ModelDescription:
         self.dtype = _dtype(config) or _dtype(text)  # None if the config does not say
         if self.config.integer("num_hidden_layers", 1) > MAX_LAYERS:
             raise text.error(f"num_hidden_layers is over the limit of {MAX_LAYERS}")
-        has_experts = any(
-            self.config.values.get(key) != 0 for key in given.keys() & self.family.num_experts
-        )
         is_moe = self.family.moe_layers(self.config)
         self.num_layers = len(is_moe)
         self.layer_indices = tuple(i for i, flag in enumerate(is_moe) if flag)
-        if self.layer_indices and not has_experts:
-            self.config.integer(self.family.num_experts, least=0)
-        if not (self.layer_indices and has_experts):
+        if not self.layer_indices or any(given.get(key) == 0 for key in self.family.num_experts):
             raise text.error(f"this {self.model_type} model has no experts")
+        self.problem()  # so that a config without sizes is refused here
 
     def problem(self, layer_idx: int | None = None, dtype: torch.dtype | None = None) -> MoEProblem:
         """The routed experts. The dtype of integer formats' scales is the dialect's usual one."""

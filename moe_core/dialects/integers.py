@@ -180,7 +180,7 @@ class Gptq(IntCodes):
         return scale.T
 
     def _zeros(self, zero: Tensor, n: int) -> Tensor:
-        return self._unpack(_as_bytes(zero))[:, :n].T.add(self.zero_offset)
+        return self._unpack(_as_bytes(zero))[:, :n].T + self.zero_offset
 
     def matrix_shape(self, stored: Mapping[str, StoredTensor]) -> tuple[int, int]:
         words, n = code_shape(stored)
@@ -199,7 +199,7 @@ class AwqGemm(Gptq):
         return pack_nibbles(self._zeros(tensors["codes"], n))
 
     def _zeros(self, zero: Tensor, n: int) -> Tensor:
-        nibbles = unpack_nibbles(_as_bytes(zero)).unflatten(1, (-1, 8))
+        nibbles: Tensor = unpack_nibbles(_as_bytes(zero)).unflatten(1, (-1, 8))
         return nibbles[..., _AWQ_NIBBLES].flatten(1)[:, :n].T
 
     def matrix_shape(self, stored: Mapping[str, StoredTensor]) -> tuple[int, int]:

@@ -149,7 +149,7 @@ def _from_state(
             raise ValueError(f"{files.folder}: nothing has a use for {key}")
     model.name_or_path = model.config.name_or_path = files.name
     # It recorded only the renamings that it used, and would save the experts under mixed names.
-    model._weight_conversions = None
+    model._weight_conversions = None  # type: ignore[assignment]
     return model
 
 

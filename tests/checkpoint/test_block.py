@@ -71,7 +71,7 @@ def _on_a_rank(folder, layout, x, counts, pad):
         block = load_moe_block(folder, 1, model_config=ModelConfig(mapping=mapping))
     if counts is not None:
         x = x.split(counts)[rank]
-        x = F.pad(x, (0, 0, 0, max(counts) - len(x)), value=torch.nan) if pad else x
+        x = F.pad(x, (0, 0, 0, max(counts) - len(x)), value=torch.nan)[None] if pad else x
     y = block(x, all_rank_num_tokens=counts, use_dp_padding=pad)
     return y, {int(origin.split(".")[-3]) for origin in origins if ".mlp.experts." in origin}
 
