@@ -57,8 +57,9 @@ def activate(projected: Tensor, activation: Activation) -> Tensor:
 
 def weighted_sum(outputs: Tensor, ctx: MoERunContext) -> Tensor:
     """[T, K, H] to [T, H], in fp32. Whatever stands at an id of -1 is left out, NaN too."""
-    terms = outputs * ctx.weights[:, :, None]
-    return terms.masked_fill_((ctx.slot_ids < 0)[:, :, None], 0).sum(dim=1).to(ctx.output_dtype)
+    is_here = (ctx.slot_ids >= 0)[:, :, None]
+    terms = torch.where(is_here, outputs, 0) * torch.where(is_here, ctx.weights[:, :, None], 0)
+    return terms.sum(dim=1).to(ctx.output_dtype)
 
 
 def combine(outputs: Tensor, rows: SortedRows, ctx: MoERunContext) -> Tensor:

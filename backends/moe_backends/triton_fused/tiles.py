@@ -71,16 +71,20 @@ def choose_tiles(experts: Experts, regime: str, sm: int) -> tuple[Tile, Tile]:
             tile = replace(tile, inputs=128)
         return tile, tile
 
-    tile = (_FP8 if encoding.codes == "fp8" else _HALF)[regime]
     is_strided = experts.last.codes.stride(-1) != 1
+    if is_strided and experts.gate is not None and regime == "prefill":
+        regime = "batch"  # a prefill tile has no registers for strided addresses and gates both
+    tile = (_FP8 if encoding.codes == "fp8" else _HALF)[regime]
     # The data-centre chips from Hopper on have 227 KiB of shared memory, and the others 99 or more.
     is_large = sm // 10 in (9, 10)
-    if is_strided and not is_large and regime != "decode":
-        tile = replace(tile, stages=2)  # these chips stage such weights in registers
+    if is_strided and regime != "decode":
+        # More threads share its addresses. The smaller chips also stage it in registers.
+        tile = replace(tile, warps=8, stages=tile.stages if is_large else 2)
     if regime != "prefill" or not is_large:
         return tile, tile
-    if encoding.is_grouped or experts.gate is not None or is_strided:
-        # A block's partial sums, the gates, or strided addresses need the other half's registers.
+    if sm != 90 or encoding.is_grouped or experts.gate is not None or is_strided:
+        # Twice the width would spill: beside a block's partial sums, the gates or strided
+        # addresses, and on SM100 when the epilogue reads tensor memory.
         tile = replace(tile, stages=4, tma=True, persistent=True)
         return tile, tile
     tile = replace(tile, outputs=256, stages=4, tma=True, persistent=True)

@@ -37,14 +37,17 @@ def narrow(values, dtype: tl.constexpr):
 
 
 @triton.jit
-def dot(left, right, total):
-    """total + left @ right. fp32 operands keep all their bits: Triton's default is tf32."""
+def dot(left, right, total, FP8_RUN: tl.constexpr):
+    """total + left @ right. fp32 operands keep all their bits: Triton's default is tf32.
+
+    Hopper sums FP8 products in fewer bits than fp32: FP8_RUN of them at a time, or all if None.
+    """
     if INTERPRETED:
         return tl.dot(widen(left), widen(right), total, input_precision="ieee")
     elif left.dtype == tl.float32:
         return tl.dot(left, right, total, input_precision="ieee")
     else:
-        return tl.dot(left, right, total)
+        return tl.dot(left, right, total, max_num_imprecise_acc=FP8_RUN)
 
 
 @triton.jit

@@ -86,10 +86,14 @@ def project(
     PER_ELEMENT: tl.constexpr = ENCODING.per_element
     IS_LAST: tl.constexpr = ACTIVATION is None
     FP8_BLOCKS: tl.constexpr = ENCODING.codes == "fp8" and group_scale is not None
+    # Where memory is the limit, it is free to move FP8 sums into fp32 after every step.
+    FP8_RUN: tl.constexpr = BK if ENCODING.codes == "fp8" and BM < 128 else None
     await_previous_kernel(CHAINED)
 
     # Unsorted, each pair is a tile of its own, and `tiles` holds the slot ids.
     num_row_tiles = num_pairs if TILE.takes_unsorted and unsorted != 0 else tl.load(totals)
+    # Such tiles share no weights, and side by side the absent ones would leave gaps in each wave.
+    band = tl.where(unsorted != 0, 1, _BAND) if TILE.takes_unsorted else _BAND
     N = width * PARTS
     num_output_tiles = tl.cdiv(N, BN)
     # Packed rows are padded to 64 codes.
@@ -98,8 +102,8 @@ def project(
     for work in tl.range(
         tl.program_id(0), num_row_tiles * num_output_tiles, tl.num_programs(0), flatten=TILE.flatten
     ):
-        band_start = work // (num_output_tiles * _BAND) * _BAND
-        band_height = tl.minimum(num_row_tiles - band_start, _BAND)
+        band_start = work // (num_output_tiles * band) * band
+        band_height = tl.minimum(num_row_tiles - band_start, band)
         in_band = work - band_start * num_output_tiles
         output_tile = in_band // band_height
         row_tile = band_start + in_band - output_tile * band_height
@@ -175,13 +179,13 @@ def project(
                     group_scale, slot, first_output, start, N, K, ENCODING, PARTS, BN
                 )
                 if TILE.transposed:
-                    total += dot(w, x.T, None) * (w_scales[:, None] * x_scales[None, :])
+                    total += dot(w, x.T, None, None) * (w_scales[:, None] * x_scales[None, :])
                 else:
-                    total += dot(x, w.T, None) * (x_scales[:, None] * w_scales[None, :])
+                    total += dot(x, w.T, None, None) * (x_scales[:, None] * w_scales[None, :])
             elif TILE.transposed:
-                total = dot(w, x.T, total)
+                total = dot(w, x.T, total, FP8_RUN)
             else:
-                total = dot(x, w.T, total)
+                total = dot(x, w.T, total, FP8_RUN)
 
         result = total.T if TILE.transposed else total
         # Only scalars cross the loop: flattened, it keeps a copy of them for each stage.
