@@ -1,7 +1,7 @@
 """`moe-core eplb`: record loads, plan a placement from them, and see what it gains."""
 
 import json
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from statistics import fmean
@@ -83,13 +83,14 @@ def plan(
         typer.Option(min=1, help="Over all ranks. Default: those of --current, or the fewest."),
     ] = None,
     current: Annotated[
-        Path | None, typer.Option(help="The placement in use, to move little from.")
+        Path | None,
+        typer.Option(help="The placement in use, to move little from. Its settings are kept."),
     ] = None,
     groups: Annotated[int, typer.Option(min=1, help="Expert groups, each kept in a node.")] = 1,
     nodes: Annotated[int, typer.Option(min=1, help="Nodes that the ranks are on.")] = 1,
     layer_updates_per_iter: Annotated[
-        int, typer.Option(min=0, help="Above 0, the file also turns on online rebalancing.")
-    ] = 0,
+        int | None, typer.Option(min=0, help="Above 0, the file also turns on online rebalancing.")
+    ] = None,
     as_json: _Json = False,
 ) -> None:
     """Write a placement for these loads, in the YAML that TensorRT-LLM reads too."""
@@ -113,7 +114,11 @@ def plan(
         num_nodes=nodes,
     ).numpy()
     assignments = dict(zip(recorded.layer_indices, new.tolist(), strict=True))
-    config = MoeLoadBalancerConfig(new.shape[1], assignments, layer_updates_per_iter)
+    config = in_use or MoeLoadBalancerConfig(new.shape[1])
+    unrecorded = config.initial_global_assignments or {}
+    config = replace(config, initial_global_assignments={**unrecorded, **assignments})
+    if layer_updates_per_iter is not None:
+        config = replace(config, layer_updates_per_iter=layer_updates_per_iter)
     _write(output, placement_yaml(config, ranks).encode())
 
     before, after = (balance(rank_loads(recorded.totals, p, ranks)).mean() for p in (old, new))

@@ -42,11 +42,12 @@ class MoeLoadBalancerConfig:
     @classmethod
     def from_dict(cls, data: object, source: FilePath) -> "MoeLoadBalancerConfig":
         """Read parsed YAML. `source` names it in errors."""
-        if isinstance(data, dict):
-            # Some TensorRT-LLM planners note the ranks they planned for. A Mapping decides that.
-            data = {key: value for key, value in data.items() if key != "ep_size"}
-            if isinstance(assignments := data.get("initial_global_assignments"), dict):
-                _check_distinct_layers(assignments, f"{source}: ")
+        if not isinstance(data, dict):
+            raise ValueError(f"{source} holds no settings, such as `num_slots: 36`")
+        # Some TensorRT-LLM planners note the ranks they planned for. A Mapping decides that.
+        data = {key: value for key, value in data.items() if key != "ep_size"}
+        if isinstance(assignments := data.get("initial_global_assignments"), dict):
+            _check_distinct_layers(assignments, f"{source}: ")
         return validate(cls, data, source)
 
     @classmethod

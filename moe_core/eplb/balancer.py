@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import logging
-import math
 import time
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
@@ -18,7 +17,7 @@ from moe_core.config.balancer import checked_assignment
 from moe_core.config.limits import check_size
 from moe_core.layer import ConfigurableMoE
 
-from .channel import Channel
+from .channel import Channel, check_timeout
 from .layers import layers_of
 from .metrics import balance, rank_loads
 from .moves import Snapshot
@@ -30,6 +29,7 @@ from .window import LoadWindow
 
 _log = logging.getLogger(__name__)
 _MAX_STEPS = 2**62
+_MAX_PAUSE = 4096
 _open_balancers: "weakref.WeakSet[MoeLoadBalancer]" = weakref.WeakSet()
 
 
@@ -74,8 +74,7 @@ class MoeLoadBalancer:
         with self._ranks.together("building the load balancer") as facts:
             if not 0 <= decay <= 1:
                 raise ValueError(f"decay must be from 0 to 1, got {decay}")
-            if not 0 < timeout < math.inf:
-                raise ValueError(f"timeout must be a positive number of seconds, got {timeout}")
+            check_timeout(timeout)
             check_size("warmup_steps", warmup_steps, _MAX_STEPS, least=0)
             check_size("interval", interval, _MAX_STEPS)
             for layer in self._layers:
@@ -100,6 +99,7 @@ class MoeLoadBalancer:
         self._channel: Channel | None = None
         self._round: Round | None = None
         self._steps, self._next_round = 0, warmup_steps + interval
+        self._pause = interval  # after a failure; it doubles with each in a row
         self._suspended = False
         self._totals = _Totals()
 
@@ -135,6 +135,8 @@ class MoeLoadBalancer:
         """
         with self._call():
             with self._ranks.together("applying a placement") as facts:
+                if not isinstance(placements, Mapping):
+                    raise TypeError("placements must be a dict: {layer_idx: expert of each slot}")
                 targets = [t for item in placements.items() for t in self._targets(*item, model)]
                 targets.sort(key=lambda target: self._layers.index(target[0]))
                 facts |= {
@@ -268,11 +270,14 @@ class MoeLoadBalancer:
         self._totals.background_seconds += done.seconds
         names = ", ".join(str(snapshot.layer.layer_idx) for snapshot in done.snapshots)
         if verdict is Status.STAGED:
+            self._pause = self._interval
             self._commit(done)
         elif verdict is Status.STALE:
             _log.info("layer %s: reloaded during a move, which is dropped", names)
         else:
             self._totals.failed_rounds += 1
+            self._pause = min(2 * self._pause, _MAX_PAUSE)
+            self._next_round = max(self._next_round, self._steps + self._pause)
             self._channel = None  # it may hold half of a message
             late = f"no end after {self._timeout:g} s" if done.status is Status.STALLED else None
             causes = enumerate(self._ranks.gather_json(late or done.error))

@@ -41,12 +41,14 @@ def placement_of(
 
 
 def placement_yaml(config: MoeLoadBalancerConfig, num_ranks: int) -> str:
-    """Only keys that TensorRT-LLM knows, with a layer on each line."""
-    settings = {
+    """A layer on each line. TensorRT-LLM knows every key but `split_tokens`."""
+    settings: dict[str, object] = {
         "num_slots": config.num_slots,
         "layer_updates_per_iter": config.layer_updates_per_iter,
         "initial_global_assignments": config.initial_global_assignments,
     }
+    if config.split_tokens:
+        settings["split_tokens"] = True
     width = config.num_slots // num_ranks
     heading = f"# The expert of each slot, planned for {num_ranks} ranks of {width} slots.\n"
     return heading + yaml.safe_dump(settings, default_flow_style=None, sort_keys=False, width=2**30)

@@ -56,9 +56,10 @@ class OnlinePlanner:
         now, total = by_rank(old), float(loads_E.sum())
         planned, shares = self._latest.get(id(snapshot.layer), (None, now))
         expected = total * shares if planned == old else total / num_ranks
-        # A count of n varies by about the root of n, and chasing that gains nothing.
+        # A count of n varies by about the root of n, and the highest of many counts by more.
         mean = total / num_ranks
-        if np.abs(now - expected).max() <= max(math.sqrt(2 * mean), MIN_GAIN * mean):
+        noise = max(math.sqrt(2 * mean) * (0.5 + math.sqrt(math.log(num_ranks))), MIN_GAIN * mean)
+        if min(now.max() - mean, np.abs(now - expected).max()) <= noise:
             return old
         current = torch.tensor([old], device="cpu")
         plan = torch.as_tensor(self._policy(loads_E[None], len(old), num_ranks, current=current))

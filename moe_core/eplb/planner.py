@@ -52,7 +52,7 @@ def plan_placement(
                 f"current has shape {list(old.shape)}, expected {[num_layers, num_slots]}"
             )
     if not num_layers:
-        return torch.empty((0, num_slots), dtype=torch.int64)
+        return torch.empty((0, num_slots), dtype=torch.int64, device="cpu")
 
     scaled = given / np.maximum(given.max(axis=1, keepdims=True), np.finfo(np.float64).tiny)
     if num_groups == 1 or num_nodes == 1:
@@ -81,12 +81,12 @@ def rebalance_experts(
     plan = plan_placement(
         weight, num_replicas, num_gpus, num_groups=num_groups, num_nodes=num_nodes
     )
-    counts = torch.from_numpy(count_replicas(plan.numpy(), weight.shape[1]))
-    experts, slots = plan.sort(dim=1, stable=True)
-    replica = torch.arange(num_replicas) - (counts.cumsum(dim=1) - counts).gather(1, experts)
-    slots_of_expert = torch.full((*counts.shape, int(counts.max())), -1)
-    slots_of_expert[torch.arange(len(plan))[:, None], experts, replica] = slots
-    return plan, slots_of_expert, counts
+    counts = count_replicas(plan.numpy(), weight.shape[1])
+    slots_of_expert = np.full((*counts.shape, counts.max()), -1, dtype=np.int64)
+    # Both sides run by layer, then by expert, then by replica.
+    is_replica = np.arange(counts.max()) < counts[:, :, None]
+    slots_of_expert[is_replica] = np.argsort(plan.numpy(), axis=1, kind="stable").ravel()
+    return plan, torch.from_numpy(slots_of_expert), torch.from_numpy(counts)
 
 
 def _check_nodes(num_experts: int, num_ranks: int, num_groups: int, num_nodes: int) -> None:
@@ -113,13 +113,16 @@ def _best_grid(loads_BE: Floats, num_ranks: int, width: int) -> Ints:
     batch, num_experts = loads_BE.shape
     spare = num_ranks * width - num_experts
 
+    counts = replicate_hottest(loads_BE, spare, num_ranks)
+    if width == 1:  # there is nothing to pack, and these counts are the best
+        return deal(loads_BE, counts, num_ranks)[0]
     level = np.full(batch, _LEVEL)
-    grid = deal_linked(loads_BE, replicate_hottest(loads_BE, spare, num_ranks), num_ranks)
+    grid = deal_linked(loads_BE, counts, num_ranks)
     grid = swap_until(loads_BE, grid, level, keep_links=True)
     grid = swap_until(loads_BE, grid, np.full(batch, _LEVEL_AT_ANY_COST))
     peak = peaks(loads_BE, grid)
     uneven = np.flatnonzero(peak > 1 + _MIN_RECOUNT_GAIN)
-    if spare and width > 1 and len(uneven):
+    if spare and len(uneven):
         loads = loads_BE[uneven]
         counts = search_replica_counts(loads, num_ranks, num_ranks * width)
         other = swap_until(loads, deal(loads, counts, num_ranks)[0], level[uneven])

@@ -14,7 +14,7 @@ from moe_core.layer import ConfigurableMoE
 from moe_core.layer.sharding import shard_expert, width_span
 from moe_core.resolution.report import plain_fields
 
-from .channel import Channel, Message
+from .channel import Channel, Message, check_timeout
 from .layers import layers_of
 
 # What `_describe` gives on each rank.
@@ -38,6 +38,7 @@ def transfer_experts(
     size, rank = dist.get_world_size(group), dist.get_rank(group)
     ranks = Ranks(Mapping(size, rank, tp_size=size, group=group))
     with ranks.together("finding the layers"):
+        check_timeout(timeout)
         sources, targets = ({} if model is None else layers_of(model) for model in (old, new))
         if not sources and not targets:
             raise ValueError("a rank needs an old model or a new one")

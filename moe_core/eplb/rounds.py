@@ -1,9 +1,11 @@
 """One round of rebalancing, run by a background thread: choose placements, and stage them."""
 
+import atexit
 import enum
 import math
 import threading
 import time
+import weakref
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 
@@ -14,6 +16,7 @@ from .moves import Move, Snapshot
 
 # Gives each layer's new placement, the same on every rank.
 Chooser = Callable[[Channel], Sequence[list[int]]]
+_rounds: "weakref.WeakSet[Round]" = weakref.WeakSet()
 
 
 class Status(enum.IntEnum):
@@ -36,13 +39,12 @@ class Round:
         self._timeout = timeout
         self._started = time.monotonic()
         self._ended: float | None = None
-        stream = None
-        if (device := snapshots[0].layer.device).type == "cuda":
-            stream = torch.cuda.Stream(device)
-            stream.wait_stream(torch.cuda.current_stream(device))
+        if channel.stream is not None:
+            channel.stream.wait_stream(torch.cuda.current_stream(channel.stream.device))
         self._thread = threading.Thread(
-            target=self._run, args=(choose, channel, stream), name="moe-core-eplb"
+            target=self._run, args=(choose, channel), name="moe-core-eplb", daemon=True
         )
+        _rounds.add(self)
         self._thread.start()
 
     @property
@@ -62,10 +64,10 @@ class Round:
         """Until the round has ended here, or has stalled."""
         self._thread.join(min(most_seconds, self._timeout - self.seconds))
 
-    def _run(self, choose: Chooser, channel: Channel, stream: "torch.cuda.Stream | None") -> None:
+    def _run(self, choose: Chooser, channel: Channel) -> None:
         try:
             with ExitStack() as stack:
-                if stream is not None:
+                if (stream := channel.stream) is not None:
                     stack.enter_context(torch.cuda.stream(stream))
                     stack.callback(stream.synchronize)
                 self.moves = [
@@ -73,8 +75,17 @@ class Round:
                     for snapshot, placement in zip(self.snapshots, choose(channel), strict=True)
                     if placement != snapshot.placement
                 ]
+                if self.moves:
+                    channel.barrier()  # nothing is sent until every rank has its memory
                 for move in self.moves:
                     move.stage(channel)
         except Exception as error:
             self.error = f"{type(error).__name__}: {error}"
         self._ended = time.monotonic()
+
+
+@atexit.register
+def _let_rounds_end() -> None:
+    """A thread cut off inside torch aborts the process, and a stalled one must not keep it."""
+    for unfinished in list(_rounds):
+        unfinished.wait()

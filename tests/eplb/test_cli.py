@@ -61,6 +61,14 @@ def test_planning_again_for_the_same_loads_moves_nothing(placement):
     assert placement.read_text() == before
 
 
+def test_planning_again_keeps_the_files_settings_and_other_layers(placement):
+    text = placement.read_text().replace("per_iter: 0", "per_iter: 2\nsplit_tokens: true")
+    placement.write_text(text + "  9: [3, 2, 1, 0, 1, 2]\n")
+    before = yaml.safe_load(placement.read_text())
+    eplb("plan", STORED, "--ranks", 2, "--current", placement, "-o", placement)
+    assert yaml.safe_load(placement.read_text()) == before
+
+
 def test_the_report_gives_balance_before_and_after(tmp_path):
     text = "num_slots: 6\ninitial_global_assignments: {1: [0,1,2, 0,1,3], 3: [0,1,2, 3,0,1]}"
     (path := tmp_path / "placement.yaml").write_text(text)

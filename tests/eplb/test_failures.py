@@ -104,6 +104,10 @@ def _bad_policy():
     start = layers[0].placement
     with MoeLoadBalancer(layers, policy=lambda *_, current: current * 0) as balancer:
         history = step_until(lambda: balancer.report().failed_rounds, layers, balancer)
+        for _ in range(30):
+            balancer.step()
+            balancer.wait()
+        assert balancer.report().failed_rounds <= 5  # after 2, 4, 8 and 16 more steps
     assert history == [start] * len(history)
 
 

@@ -157,7 +157,8 @@ def test_groups_change_node_only_for_a_real_gain():
 @pytest.mark.parametrize("groups", [4, 3])
 def test_rebalance_experts_gives_three_consistent_maps(groups):
     weight = torch.tensor(skewed(3, 12)).int()
-    experts, slots, counts = rebalance_experts(weight, 16, groups, 2, 8)
+    with torch.device("meta"):  # engines set a default device
+        experts, slots, counts = rebalance_experts(weight, 16, groups, 2, 8)
     assert experts.dtype == slots.dtype == counts.dtype == torch.int64
     assert slots.shape == (3, 12, counts.max())
     for layer, expert in itertools.product(range(3), range(12)):

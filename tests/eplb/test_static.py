@@ -44,6 +44,7 @@ def test_files_as_people_save_them(tmp_path, text):
         ("4, ", "4.5, ", "initial_global_assignments.0.1"),
         ("  0:", "  '00': [0]\n  0:", "names layer 0 twice"),
         ("num_slots", "num_slot", "num_slot"),
+        (YAML, "# empty", "holds no settings"),
     ],
 )
 def test_a_bad_edit_names_the_file_and_the_layer(tmp_path, old, new, message):
