@@ -19,12 +19,13 @@ import torch
 from moe_contracts import MoEEnvironment, MoEImplBase
 from moe_core.config.limits import check_size
 from moe_core.config.tuning import describe_hardware
+from moe_core.layer.blueprint import checked_dtype
 from moe_core.resolution import all_units, detect_environment
 from moe_core.resolution.discovery import broken_plugins
 from moe_core.resolution.resolve import find_units
 
 from .case import MAX_RANKS, Case
-from .catalog import ACTIVATION_FORMATS, DTYPES, FORMATS, base_name
+from .catalog import ACTIVATION_FORMATS, FORMATS, base_name
 from .checks import CHECKS
 from .evidence import Label
 from .fuzz import FUZZED, draw_case, draw_together, shrink
@@ -60,7 +61,7 @@ def check_unit(
     only "interface checked".
     """
     started = time.perf_counter()
-    _check_arguments(checks, formats, dtypes, size)
+    _check_arguments(checks, formats, size)
     replayed = None if case is None else Case.parse(case)
     if replayed and (len(checks) != 1 or fuzz_seconds):
         raise ValueError("replaying a case takes exactly one check, and no fuzzing")
@@ -76,7 +77,7 @@ def check_unit(
         device=(device := _usable(device)),
         environment=environment or detect_environment(device),
         formats=tuple(formats),
-        dtypes=tuple(dtypes),
+        dtypes=tuple(map(checked_dtype, dtypes)),
         ranks=pool.size,
         seed=seed,
     )
@@ -206,22 +207,21 @@ def _drawn(subject: Subject, checks: list[Check], seconds: float) -> Iterator[tu
     if not (checks := [check for check in checks if check.name in FUZZED]):
         raise ValueError(f"the checks that can be fuzzed are {', '.join(FUZZED)}")
     rng, deadline = random.Random(subject.seed), time.monotonic() + seconds
-    while subject.accepted and time.monotonic() < deadline:
+    while subject.accepted:
         check = rng.choice(checks)
         draw = draw_together if check.name == "together" else draw_case
         yield check, draw(subject, rng).but(**FUZZED[check.name])
+        if time.monotonic() >= deadline:
+            return
 
 
-def _check_arguments(
-    checks: Collection[str], formats: Collection[str], dtypes: Collection[str], size: Size | None
-) -> None:
+def _check_arguments(checks: Collection[str], formats: Collection[str], size: Size | None) -> None:
     labels = {
         f"{base_name(name)}+{rounding}" for name in FORMATS for rounding in ACTIVATION_FORMATS
     }
     filters: list[tuple[str, Collection[str], Collection[str]]] = [
         ("check", checks, CHECKS),
         ("format", formats if isinstance(formats, str) else set(formats) - labels, FORMATS),
-        ("dtype", dtypes, DTYPES),
         ("size", [size] if size else [], get_args(Size)),
     ]
     for kind, given, known in filters:

@@ -35,7 +35,7 @@ class Subject:
     environment: MoEEnvironment
     size: Size = "normal"
     formats: Collection[str] = ()  # empty: all
-    dtypes: Collection[str] = ()
+    dtypes: Collection[torch.dtype] = ()
     ranks: int = 1
     seed: int = 0
 
@@ -71,7 +71,7 @@ class Subject:
             label = "+".join(filter(None, (base_name(name), rounding)))
             if self.formats and not {name, base_name(name), label} & set(self.formats):
                 continue
-            if self.dtypes and dtype not in self.dtypes:
+            if self.dtypes and DTYPES[dtype] not in self.dtypes:
                 continue
             start = Case(dtype=dtype, format=name, activation_format=rounding, seed=self.seed)
             case, verdict = self._search(start)

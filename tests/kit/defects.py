@@ -462,9 +462,9 @@ class InheritsFromAUnit(VanillaMoE):
     pass
 
 
-@caught_by("declarations", "auto_priority is 'high'")
-class PriorityAsAWord(Steps, MoEImplBase):
-    auto_priority = "high"
+@caught_by("declarations", "scheduler_kind is 'fused_comm'")
+class SchedulerKindAsAWord(Steps, MoEImplBase):
+    scheduler_kind = "fused_comm"
 
 
 @caught_by("eligibility", "torch.cuda.is_available")

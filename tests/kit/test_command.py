@@ -22,7 +22,7 @@ from tests.kit.defects import DroppedRepeatedId, SwappedHalves
 from tests.kit.sound import Sound, Steps, unlisted
 
 QUICK = {"checks": ["values"], "formats": ["unquantized"], "dtypes": ["fp32"]}
-QUICK_FLAGS = "--check values --format unquantized --dtype fp32"
+QUICK_FLAGS = "--check values --format unquantized --dtype float32"
 
 
 @pytest.fixture
@@ -71,15 +71,12 @@ def test_a_fuzzed_failure_is_shrunk_and_its_command_replays_it(run):
     assert run(failure.replay.replace("defects:DroppedRepeatedId", "sound:Sound"))[0] == 0
 
 
-def test_a_seed_draws_the_same_cases():
-    def cases(seed):
-        report = check_unit(Sound, checks=["determinism"], fuzz_seconds=0.2, seed=seed)
-        return [result.case for result in report.results]
+def test_a_seed_decides_the_case_and_the_shortest_fuzz_draws_one():
+    def drawn(seed):
+        (result,) = check_unit(Sound, fuzz_seconds=1e-9, seed=seed, **QUICK).results
+        return result.case
 
-    first, again = cases(5), cases(5)
-    shared = min(len(first), len(again))
-    assert first[:shared] == again[:shared]
-    assert first[0] != cases(6)[0]
+    assert drawn(5) == drawn(5) != drawn(6)
 
 
 def test_json_has_the_device_the_versions_and_every_case(run, tmp_path):
@@ -142,7 +139,7 @@ def test_a_declared_format_without_cases_is_reported_as_skipped():
         ("json:JSONDecoder", "not a subclass of MoEImplBase"),
         ("vanilla --check valeus", "unknown check 'valeus'; known: declarations"),
         ("vanilla --format fp5", "unknown format 'fp5'"),
-        ("vanilla --dtype fp64", "unknown dtype 'fp64'"),
+        ("vanilla --dtype fp64", "not fp64"),
         ("vanilla --device cuda:99", "cuda:99"),
         ("vanilla --ranks 1000", "ranks must be from 1 to 16"),
         ("vanilla --case tokens=1", "exactly one check"),

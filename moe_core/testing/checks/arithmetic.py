@@ -9,7 +9,7 @@ from ..case import Case
 from ..catalog import ACTIVATIONS, DTYPES, FORMATS
 from ..inputs import EDGE_COUNTS, Batch, make_logits
 from ..subject import Subject
-from ..trial import Check, Trial, require
+from ..trial import Broken, Check, Trial, require
 from ..weights import experts_for
 
 _TAKING_TURNS = ("swiglu", "swiglu_bias-clamp", "relu2", "swiglu")
@@ -55,7 +55,7 @@ def _exact(trial: Trial) -> None:
     result = trial.run(batch, layer).cpu()
     for row, column in (result != expected).nonzero()[:1].tolist():
         got, right = result[row, column].item(), expected[row, column].item()
-        require(False, f"y[{row}, {column}] is {got}, and must be exactly {right}")
+        raise Broken(f"y[{row}, {column}] is {got}, and must be exactly {right}")
 
 
 def _activation_cases(subject: Subject) -> Iterator[Case]:

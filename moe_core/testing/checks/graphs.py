@@ -14,7 +14,7 @@ from ..case import Case
 from ..decoding import to_float64
 from ..inputs import Batch, make_batch, make_logits
 from ..subject import Subject
-from ..trial import Check, Refused, Skipped, Trial, must_raise, require, same_bits
+from ..trial import Broken, Check, Refused, Skipped, Trial, must_raise, require, same_bits
 from .routing import routed_expectation
 
 
@@ -36,7 +36,7 @@ def _backward(trial: Trial) -> None:
 
     result.backward(upstream)
     if x.grad is None or weights.grad is None:
-        return require(False, "x or the routing weights got no gradient")
+        raise Broken("x or the routing weights got no gradient")
     step = 1e-6
     along_x, along_weights = step * direction.x.double(), step * direction.weights.double()
     ahead, behind = (

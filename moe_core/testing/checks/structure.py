@@ -55,8 +55,6 @@ def _declarations(trial: Trial) -> None:
     for name in _FRAMEWORK_METHODS:
         require(getattr(unit, name) is getattr(MoEImplBase, name), f"it replaces {name}")
     kinds: dict[str, Any] = {
-        "family": str,
-        "auto_priority": int | None,
         "scheduler_kind": MoESchedulerKind,
         "capabilities": MoEStaticCapability,
         "input_requirement": MoEInputRequirement,
@@ -127,8 +125,8 @@ def _construction(trial: Trial) -> None:
     require(set(live_layers()) - others == {layer}, "building it registered a layer of its own")
     owners = [module for module in layer.modules() if is_moe_weight_owner(module)]
     require(owners == [unit], "loaders would not find it as the layer's one weight owner")
-    for name in set(_FRAMEWORK_METHODS) & vars(unit).keys():
-        require(False, f"it replaces {name} on the instance")
+    for name in _FRAMEWORK_METHODS:
+        require(name not in vars(unit), f"it replaces {name} on the instance")
     with must_raise(NotImplementedError, "calling the unit as a layer"):
         unit(trial.batch.x)
     with must_raise(TypeError, "building it alone", unit_class.__name__, "create_moe"):
