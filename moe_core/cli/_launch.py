@@ -7,7 +7,16 @@ from contextlib import contextmanager
 import torch
 import torch.distributed as dist
 
-from ._options import present_device
+
+def present_device(name: str | None) -> torch.device:
+    """The device that `--device` names, if this machine has it. The default is a GPU, if any."""
+    try:
+        device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+    except RuntimeError:
+        raise ValueError(f"--device takes cpu, cuda or cuda:N, got {name!r}") from None
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise ValueError(f"--device {device}: torch finds {torch.cuda.device_count()} GPUs here")
+    return device
 
 
 def choose_device(name: str | None) -> torch.device:
@@ -28,7 +37,7 @@ def torchrun_ranks(device: torch.device) -> Iterator[tuple[int, int]]:
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
         yield 0, 1
         return
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
     try:
         yield dist.get_rank(), dist.get_world_size()
     finally:

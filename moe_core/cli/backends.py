@@ -43,7 +43,7 @@ def _describe_units(device: str | None) -> list[dict[str, Any]]:
     from moe_core.testing.evidence import shipped_evidence
     from moe_core.testing.subject import Subject
 
-    from ._options import present_device
+    from ._launch import present_device
 
     devices = present_device(device), present_device(device or "cpu")
     machines = {place: detect_environment(place) for place in devices}

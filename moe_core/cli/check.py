@@ -60,7 +60,7 @@ def check(
     from moe_core.testing import RankPool, check_unit
     from moe_core.testing.runner import units_named
 
-    from ._options import present_device
+    from ._launch import present_device
 
     if not faulthandler.is_enabled():
         faulthandler.enable()  # if a kernel crashes the process, the stack names the check

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
+from moe_core.config.files import write_whole
 from moe_core.config.limits import MAX_RANKS
 
 app = typer.Typer()
@@ -47,7 +48,7 @@ def record(
     from moe_core.hf.generation import load_tokenizer
     from moe_core.layer.blueprint import checked_dtype
 
-    from ._options import present_device
+    from ._launch import present_device
 
     _check_output(output, *texts)
     place, precision = present_device(device), None if dtype is None else checked_dtype(dtype)
@@ -63,7 +64,7 @@ def record(
     with torch.inference_mode():
         runs = (partial(loaded.base_model, input_ids=ids, use_cache=False) for ids in batches)
         loads = record_loads(loaded, runs)
-    _write(output, loads.to_bytes())
+    write_whole(output, loads.to_bytes())
     _, layers, experts = loads.counts.shape
     tokens = sum(ids.numel() for ids in batches)
     _tell(
@@ -119,7 +120,7 @@ def plan(
     config = replace(config, initial_global_assignments={**unrecorded, **assignments})
     if layer_updates_per_iter is not None:
         config = replace(config, layer_updates_per_iter=layer_updates_per_iter)
-    _write(output, placement_yaml(config, ranks).encode())
+    write_whole(output, placement_yaml(config, ranks).encode())
 
     before, after = (balance(rank_loads(recorded.totals, p, ranks)).mean() for p in (old, new))
     moved = None if in_use is None else moved_share(old, new, ranks).mean()
@@ -157,7 +158,7 @@ def report(
     layers = compare(recorded, placement_of(config, recorded, ranks), ranks)
     if plot is not None:
         _check_output(plot, loads, placement)
-        _write(plot, draw_loads(layers, plot.suffix.lower()[1:]))
+        write_whole(plot, draw_loads(layers, plot.suffix.lower()[1:]))
     rows = [asdict(layer) for layer in layers]
     means = {name: fmean(row[name] for row in rows) for name in _COLUMNS}
     if as_json:
@@ -190,12 +191,6 @@ def _check_output(output: Path, *inputs: Path) -> None:
         raise ValueError(f"cannot write {output}: name a file in a folder that exists")
     if output.exists() and any(map(output.samefile, inputs)):
         raise ValueError(f"{output} is an input, and would be overwritten")
-
-
-def _write(path: Path, content: bytes) -> None:
-    draft = path.with_name(f".{path.name}.part")
-    draft.write_bytes(content)
-    draft.replace(path)
 
 
 def _tell(as_json: bool, facts: dict[str, Any], sentence: str) -> None:

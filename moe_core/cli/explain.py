@@ -16,7 +16,7 @@ from moe_core.layer.blueprint import Blueprint, check_problem, checked_dtype
 from moe_core.layer.sharding import width_span
 from moe_core.resolution import detect_environment
 
-from ._options import present_device
+from ._launch import present_device
 
 app = typer.Typer()
 _SHAPE = "A shape, in place of MODEL"

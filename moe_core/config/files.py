@@ -1,7 +1,8 @@
-"""Reading users' YAML and JSON files, within limits, with errors that name the file."""
+"""Users' files: read within limits, with errors that name the file, and written whole."""
 
 import json
 from os import PathLike
+from pathlib import Path
 from typing import Any, TypeVar
 
 import yaml
@@ -39,6 +40,13 @@ def read_json(path: FilePath) -> Any:
         return json.loads(data)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is not usable JSON: {error}") from None
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    """An interruption leaves the old file, never half of the new one."""
+    draft = path.with_name(f".{path.name}.part")
+    draft.write_bytes(content)
+    draft.replace(path)
 
 
 def validate(schema: type[_Schema], data: object, source: FilePath) -> _Schema:
