@@ -1,16 +1,6 @@
 """Moving tokens between ranks. Subclass `Communication` to add a strategy."""
 
-from .all_gather import AllGatherReduceScatter
-from .all_to_all import AllToAll
+from . import all_gather, all_to_all  # noqa: F401  (importing a strategy registers it)
 from .base import Communication, CommunicationSetup, TokenBatch, Transfer
-from .ranks import MoERankError
 
-__all__ = [
-    "AllGatherReduceScatter",
-    "AllToAll",
-    "Communication",
-    "CommunicationSetup",
-    "MoERankError",
-    "TokenBatch",
-    "Transfer",
-]
+__all__ = ["Communication", "CommunicationSetup", "TokenBatch", "Transfer"]

@@ -1,7 +1,7 @@
 """Loads a whole model: the experts straight into their packed form, the rest by transformers."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 import transformers
@@ -149,8 +149,8 @@ def _from_state(
             raise ValueError(f"{files.folder}: nothing has a use for {key}")
     model.name_or_path = model.config.name_or_path = files.name
     # It recorded only the renamings that it used, and would save the experts under mixed names.
-    model._weight_conversions = None  # type: ignore[assignment]
-    return model
+    model._weight_conversions = None
+    return cast(PreTrainedModel, model)
 
 
 def _restore_router(block: nn.Module, layer: StoredLayer) -> None:

@@ -27,6 +27,7 @@ from .blueprint import as_current, checked_dtype
 from .call import checked_routing, checked_rows
 from .opaque import define_op
 from .probe import PROBED_DEVICE_TYPE, probe_borrowed
+from .schedulers import joined
 
 _CHUNK = MoEDeployment.max_num_tokens
 
@@ -60,25 +61,22 @@ def _execute(
     problem = _problem_of(weights, ids.shape[-1], activation)
     rows = checked_rows(x, problem, device, x.dtype)
     ids, scores = checked_routing(ids, scores, x, problem.num_experts, device.type == "cpu")
+    if not len(rows):
+        return MoEExecutionContractMixin.traced_output(x, x.dtype)
+    contexts = (
+        MoERunContext(
+            x=rows[start : start + _CHUNK],
+            x_sf=None,
+            slot_ids=ids[start : start + _CHUNK],
+            weights=scores[start : start + _CHUNK],
+            output_dtype=x.dtype,
+        )
+        for start in range(0, len(rows), _CHUNK)
+    )
     with as_current(device):
         unit = _unit_for(problem, device)
-        parts = [
-            unit.run_borrowed(
-                problem,
-                weights,
-                MoERunContext(
-                    x=rows[start : start + _CHUNK],
-                    x_sf=None,
-                    slot_ids=ids[start : start + _CHUNK],
-                    weights=scores[start : start + _CHUNK],
-                    output_dtype=x.dtype,
-                ),
-            )
-            for start in range(0, len(rows), _CHUNK)
-        ]
-    if not parts:
-        return unit.traced_output(x, x.dtype)
-    return (parts[0] if len(parts) == 1 else torch.cat(parts)).view(x.shape)
+        y = joined((unit.run_borrowed(problem, weights, ctx) for ctx in contexts), len(rows))
+    return y.view(x.shape)
 
 
 def _problem_of(weights: MoEBorrowedWeights, top_k: int, activation: Activation) -> MoEProblem:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from moe_contracts import MoEImplBase
 
-from .schedulers import Scheduler, Work
+from .schedulers import Scheduler, Work, joined
 
 
 class ColumnFitter:
@@ -30,11 +30,13 @@ class ColumnFitter:
         if columns <= width:
             return self._run(work)
         groups = -(-columns // width)
-        sums = [
-            self._run_in_groups(_padded(chunk, groups * width), groups, torch.float32).sum(dim=1)
+        sums = (
+            self._run_in_groups(_padded(chunk, groups * width), groups, torch.float32)
+            .sum(dim=1)
+            .to(work.output_dtype)
             for chunk in work.chunks(max(self._max_rows // groups, 1)) or [work]
-        ]
-        return torch.cat(sums).to(work.output_dtype)
+        )
+        return joined(sums, work.x.shape[0])
 
     def separate_rows(self, work: Work) -> tuple[Tensor, Tensor]:
         """Each expert's output [T, K, H], and the weights [T, K] that are still to be applied."""

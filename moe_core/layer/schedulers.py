@@ -3,7 +3,7 @@
 Shapes: T tokens, H hidden size, K experts per token.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -65,8 +65,10 @@ class ExternalCommScheduler:
         chunks = work.chunks(self._chunk_size)
         if not chunks:
             return self._unit.traced_output(work.x, work.output_dtype)
+        return joined(self._results(work, chunks), work.x.shape[0])
+
+    def _results(self, work: Work, chunks: list[Work]) -> Iterator[Tensor]:
         row_dtype = work.output_dtype if self._senders == 1 else work.x.dtype
-        results: list[Tensor] = []
         returning: Transfer[Tensor] | None = None
         arriving = self._dispatch(chunks[0])
         for following in (*chunks[1:], None):
@@ -77,11 +79,10 @@ class ExternalCommScheduler:
             rows = self._compute(batch, row_dtype)
             work.finished("compute")
             if returning is not None:
-                results.append(_finish_combine(work, returning))
+                yield _finish_combine(work, returning)
             returning = self._comm.combine(dispatched, rows, work.output_dtype)
             if following is None:
-                results.append(_finish_combine(work, returning))
-        return _joined(results)
+                yield _finish_combine(work, returning)
 
     def _dispatch(self, chunk: Work) -> Transfer[TokenBatch]:
         x, x_sf = _quantized(self._unit, chunk.x)
@@ -101,14 +102,13 @@ class ExternalCommScheduler:
             return _run_unit(self._unit, x, x_sf, ids, weights, dtype)
         # More ranks than rows allowed: even one row from each is too many.
         parts = [slice(i, i + self._max_rows) for i in range(0, num_rows, self._max_rows)]
-        return _joined(
-            [
-                _run_unit(
-                    self._unit, x[p], None if x_sf is None else x_sf[p], ids[p], weights[p], dtype
-                )
-                for p in parts
-            ]
+        results = (
+            _run_unit(
+                self._unit, x[p], None if x_sf is None else x_sf[p], ids[p], weights[p], dtype
+            )
+            for p in parts
         )
+        return joined(results, num_rows)
 
 
 class FusedCommScheduler:
@@ -119,14 +119,16 @@ class FusedCommScheduler:
         self._chunk_size = max(unit.setup.deployment.max_num_tokens // senders, 1)
 
     def run(self, work: Work) -> Tensor:
-        results = []
-        for chunk in work.chunks(self._chunk_size):
-            x, x_sf = _quantized(self._unit, chunk.x)
-            results.append(
-                _run_unit(self._unit, x, x_sf, chunk.slot_ids, chunk.weights, work.output_dtype)
-            )
-            work.finished("compute")
-        return _joined(results) if results else self._unit.traced_output(work.x, work.output_dtype)
+        chunks = work.chunks(self._chunk_size)
+        if not chunks:
+            return self._unit.traced_output(work.x, work.output_dtype)
+        return joined(map(self._launch, chunks), work.x.shape[0])
+
+    def _launch(self, chunk: Work) -> Tensor:
+        x, x_sf = _quantized(self._unit, chunk.x)
+        y = _run_unit(self._unit, x, x_sf, chunk.slot_ids, chunk.weights, chunk.output_dtype)
+        chunk.finished("compute")
+        return y
 
 
 class ShareOutTokens:
@@ -191,5 +193,13 @@ def _finish_combine(work: Work, returning: Transfer[Tensor]) -> Tensor:
     return y
 
 
-def _joined(parts: list[Tensor]) -> Tensor:
-    return parts[0] if len(parts) == 1 else torch.cat(parts)
+def joined(parts: Iterator[Tensor], num_rows: int) -> Tensor:
+    """Like torch.cat, but each part is freed once it is copied."""
+    y = next(parts)
+    filled = y.shape[0]
+    if filled < num_rows:
+        y = F.pad(y, (0, 0, 0, num_rows - filled))
+    for part in parts:  # to the end even when y is full: other ranks may have more chunks
+        y[filled : filled + len(part)] = part
+        filled += len(part)
+    return y

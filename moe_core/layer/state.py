@@ -168,7 +168,7 @@ class LayerState(nn.Module):
         for child in self.children():
             if recurse and child is not self.backend:
                 child._apply(fn)  # type: ignore[no-untyped-call]
-        super()._apply(fn, recurse=False)
+        super()._apply(fn, recurse=False)  # type: ignore[no-untyped-call]
         return self
 
     def _rebuild(self, device: torch.device, dtype: torch.dtype) -> None:

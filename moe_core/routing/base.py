@@ -126,7 +126,7 @@ class BaseMoeRoutingMethod(nn.Module):
         return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        super()._save_to_state_dict(destination, prefix, keep_vars)
         for key in (prefix + name for name in self._held):  # safetensors refuses shared memory
             destination[key] = destination[key].to(_state_dtype(destination[key]), copy=True)
 
@@ -142,7 +142,7 @@ class BaseMoeRoutingMethod(nn.Module):
                 delattr(self, name)
                 self.register_buffer(name, fresh)
                 self._writable.add(name)
-        super()._load_from_state_dict(state_dict, prefix, *args)  # type: ignore[no-untyped-call]
+        super()._load_from_state_dict(state_dict, prefix, *args)
 
     def extra_repr(self) -> str:
         return f"top_k={self.top_k}"

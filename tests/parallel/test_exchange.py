@@ -10,7 +10,7 @@ import torch.distributed as dist
 from moe_contracts import Fp8BlockFormat
 from moe_contracts.unit import forget_unit
 from moe_core import Mapping, ModelConfig, QuantConfig, create_moe
-from moe_core.comm import AllGatherReduceScatter
+from moe_core.comm.all_gather import AllGatherReduceScatter
 from moe_core.routing import DeepSeekV3MoeRoutingMethod, RenormalizeMoeRoutingMethod
 from tests.support.layers import (
     E,
