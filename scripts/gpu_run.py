@@ -95,13 +95,13 @@ def run_bench(**settings: Any) -> None:
         raise RuntimeError(f"wrong output: {failed}")
 
 
-def other_units(device: str) -> list[str]:
+def other_units() -> list[str]:
     """Providers' units whose provider is installed."""
-    env = detect_environment(torch.device(device))
+    env = detect_environment(torch.device("cpu"))  # only for what is installed
     return [
         unit.__name__
         for unit in all_units()
-        if unit.providers and unit.__name__ not in OURS and not missing_provider(unit, env)
+        if unit.capabilities.device_types == {"cuda"} and not missing_provider(unit, env)
     ]
 
 
@@ -139,12 +139,12 @@ def checking_jobs(device: str, rehearse: bool) -> Iterator[Job]:
         yield kit(TRITON, f"activations {dtype}", checks=["activations"], dtypes=[dtype], **plain)
     yield tests("test_cuda.py", "compiled")
     yield tests("test_triton_kernels.py", "not every_tile")
-    yield from (kit(unit, "") for unit in other_units(device))
+    yield from (kit(unit, "") for unit in other_units())
 
 
 def benchmark_jobs(device: str, rehearse: bool, folder: Path) -> Iterator[Job]:
     # The benchmark of one rank has no process group for a unit with fused communication.
-    units = (*OURS[:2], *(unit for unit in other_units(device) if not unit.startswith("MegaMoE")))
+    units = (*OURS[:2], *(unit for unit in other_units() if not unit.startswith("MegaMoE")))
     for name, own in BENCHMARKS.items():
         is_comparison = name.endswith("-others")
         settings = {

@@ -80,13 +80,14 @@ def choose_tiles(experts: Experts, regime: str, sm: int) -> tuple[Tile, Tile]:
     if is_strided and regime != "decode":
         # More threads share its addresses. The smaller chips also stage it in registers.
         tile = replace(tile, warps=8, stages=tile.stages if is_large else 2)
+    elif regime == "batch" and not is_large and sm != 80:
+        tile = replace(tile, warps=8, stages=3)  # two programs fit in 99 KiB
     if regime != "prefill" or not is_large:
         return tile, tile
-    if sm != 90 or encoding.is_grouped or experts.gate is not None or is_strided:
-        # Twice the width would spill: beside a block's partial sums, the gates or strided
-        # addresses, and on SM100 when the epilogue reads tensor memory.
-        tile = replace(tile, stages=4, tma=True, persistent=True)
-        return tile, tile
-    tile = replace(tile, outputs=256, stages=4, tma=True, persistent=True)
+    tile = replace(tile, stages=4, tma=True, persistent=True)
+    if encoding.is_grouped or experts.gate is not None or is_strided:
+        return tile, tile  # a block's partial sums, gates or strided addresses need the registers
+    if sm == 90:  # SM100's epilogue would spill while it reads so wide a tile from tensor memory
+        tile = replace(tile, outputs=256)
     # The last projection has few inputs, so its epilogue is a large share of each tile.
     return tile, replace(tile, flatten=True)
