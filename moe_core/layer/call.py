@@ -76,7 +76,9 @@ def checked_routing(
     if not may_raise:
         ids = torch.where((ids >= 0) & (ids < num_experts), ids, -1)
     elif ids.numel():
-        lowest, highest = (int(end) for end in ids.aminmax())
+        # For one token, a list is quicker than a reduction.
+        values = ids.tolist()[0] if ids.shape[0] == 1 else [int(end) for end in ids.aminmax()]
+        lowest, highest = min(values), max(values)
         if lowest < -1 or highest >= num_experts:
             bad = highest if highest >= num_experts else lowest
             raise ValueError(f"expert id {bad} is out of range for {num_experts} experts")

@@ -196,7 +196,8 @@ class ConfigurableMoE(LayerState):
             x = x.to(self.dtype)
         needs_op = torch.compiler.is_compiling()
         if torch.is_grad_enabled() and (needs_op or not self._assembly.differentiable):
-            for parameter in self.routing_method.parameters():
+            method = self.routing_method
+            for parameter in method.parameters() if method._parameters or method._modules else ():
                 scores = scores + parameter.flatten()[:0].sum()  # adds 0, for autograd to see
             needs_op = needs_op or x.requires_grad or scores.requires_grad
         arguments = (x, scores, expert_ids, input_ids, counts, padded, dtype, unfinalized_columns)

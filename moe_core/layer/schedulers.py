@@ -62,6 +62,10 @@ class ExternalCommScheduler:
         self._chunk_size = max(self._max_rows // senders, 1)
 
     def run(self, work: Work) -> Tensor:
+        if self._senders == 1 and 0 < work.counts[0] <= self._chunk_size and not work.hooks:
+            # Decoding: nothing travels and nothing is cut, and each microsecond shows.
+            x, x_sf = _quantized(self._unit, work.x)
+            return self._compute(x, x_sf, work.slot_ids, work.weights, work.output_dtype)
         chunks = work.chunks(self._chunk_size)
         if not chunks:
             return self._unit.traced_output(work.x, work.output_dtype)
@@ -76,7 +80,7 @@ class ExternalCommScheduler:
             if following is not None:  # it travels while this chunk is computed
                 arriving = self._dispatch(following)
             work.finished("dispatch", dispatched.bytes_sent)
-            rows = self._compute(batch, row_dtype)
+            rows = self._compute(batch.x, batch.x_sf, batch.slot_ids, batch.weights, row_dtype)
             work.finished("compute")
             if returning is not None:
                 yield _finish_combine(work, returning)
@@ -89,9 +93,10 @@ class ExternalCommScheduler:
         batch = TokenBatch(x=x, x_sf=x_sf, slot_ids=chunk.slot_ids, weights=chunk.weights)
         return self._comm.dispatch(batch, chunk.counts, chunk.fixed_shape)
 
-    def _compute(self, batch: TokenBatch, dtype: torch.dtype) -> Tensor:
+    def _compute(
+        self, x: Tensor, x_sf: Tensor | None, ids: Tensor, weights: Tensor, dtype: torch.dtype
+    ) -> Tensor:
         setup = self._unit.setup
-        x, x_sf, ids, weights = batch.x, batch.x_sf, batch.slot_ids, batch.weights
         num_rows = x.shape[0]
         if num_rows == 0:
             return x.new_empty((0, setup.problem.hidden_size), dtype=dtype)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
@@ -26,6 +26,8 @@ class TopKMoeRoutingMethod(BaseMoeRoutingMethod):
 
     `is_fused=False` keeps routing out of the unit's kernels.
     """
+
+    _unbiased_spec: RoutingSpec | None
 
     def __init__(
         self,
@@ -88,8 +90,18 @@ class TopKMoeRoutingMethod(BaseMoeRoutingMethod):
         return route_in_torch(self._describe(logits.device), logits)
 
     def spec(self, device: torch.device) -> RoutingSpec | None:
-        is_plain = self.is_fused and self.output_dtype == torch.float32
-        return self._describe(device) if is_plain else None
+        if self._unbiased_spec is not None:
+            return self._unbiased_spec
+        if not self.is_fused or self.output_dtype != torch.float32:
+            return None
+        spec = self._describe(device)
+        if spec.selection_bias is None and not self._sources:
+            vars(self)["_unbiased_spec"] = spec  # making one is a tenth of a call's Python time
+        return spec
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        vars(self)["_unbiased_spec"] = None
+        super().__setattr__(name, value)
 
     def extra_repr(self) -> str:
         groups = f", groups={self.topk_group} of {self.n_group}" if self.n_group > 1 else ""

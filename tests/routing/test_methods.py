@@ -217,6 +217,15 @@ def test_static_and_balanced_routing():
         build(routing=r.StaticMoeRoutingMethod(torch.tensor([[2**32]])))(randn(1, 24), randn(1, 6))
 
 
+def test_a_changed_setting_takes_effect(route):
+    method, logits = r.RenormalizeMoeRoutingMethod(1), torch.zeros(1, 4)
+    assert route(method, logits)[1].item() == 1
+    method.routed_scaling_factor = 3.0
+    assert route(method, logits)[1].item() == 3
+    method.e_score_correction_bias = torch.tensor([0.0, 0, 1, 0])
+    assert route(method, logits)[0].item() == 2
+
+
 def test_state_stays_fp32():
     bias = torch.tensor([1.0, 1.001])  # equal in bf16
     method = r.MiniMaxM2MoeRoutingMethod(1, e_score_correction_bias=bias).bfloat16()
