@@ -12,7 +12,7 @@ PYTEST := "$(PYTHON)" -m pytest -q
 NATIVE_SOURCES := CMakeLists.txt $(wildcard backends/moe_backends/cpu/csrc/*)
 
 .PHONY: install demo lint test test-slow test-granite test-kernels test-providers test-sanitizers \
-	test-cpu-paths test-package clean
+	test-cpu-paths test-peers test-package clean
 
 install: $(VENV)/.installed
 
@@ -52,6 +52,9 @@ test-sanitizers: install
 
 test-cpu-paths: install
 	bash tests/cpu/native/run.sh emulate
+
+test-peers: install
+	$(PYTEST) -m peers
 
 test-package: install
 	bash tests/package/run.sh

@@ -15,7 +15,7 @@ from tests.checkpoint import tiny
 
 ROOT = Path(__file__).parents[2]
 pytestmark = [
-    pytest.mark.slow,
+    pytest.mark.peers,
     pytest.mark.skipif(platform.machine() != "x86_64", reason="the peers are fetched for x86-64"),
 ]
 
