@@ -81,7 +81,7 @@ def choose_tiles(experts: Experts, regime: str, sm: int) -> tuple[Tile, Tile]:
         # More threads share its addresses. The smaller chips also stage it in registers.
         tile = replace(tile, warps=8, stages=tile.stages if is_large else 2)
     elif regime == "batch" and not is_large and sm != 80:
-        tile = replace(tile, warps=8, stages=3)  # two programs fit in 99 KiB
+        tile = replace(tile, stages=3)  # two programs fit in 99 KiB
     if regime != "prefill" or not is_large:
         return tile, tile
     tile = replace(tile, stages=4, tma=True, persistent=True)
