@@ -167,7 +167,7 @@ class LayerState(nn.Module):
             self._rebuild(target.device, checked_dtype(target.dtype))
         for child in self.children():
             if recurse and child is not self.backend:
-                child._apply(fn)  # type: ignore[no-untyped-call]
+                child._apply(fn)
         super()._apply(fn, recurse=False)  # type: ignore[no-untyped-call]
         return self
 
