@@ -18,6 +18,7 @@ install: $(VENV)/.installed
 
 $(VENV)/.installed: pyproject.toml $(NATIVE_SOURCES)
 	$(SYSTEM_PYTHON) -m venv "$(VENV)"
+	"$(PYTHON)" -m pip install --quiet --upgrade pip
 	"$(PYTHON)" -m pip install --quiet "$(TORCH)"
 	"$(PYTHON)" -m pip install --quiet --editable ".[dev]" "$(TORCH)"
 	touch "$@"
