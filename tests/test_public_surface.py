@@ -37,6 +37,8 @@ def arguments(path, function):
     for position, p in enumerate(parameters):
         place = "keyword" if p.kind is p.KEYWORD_ONLY else f"position {position}"
         default = p.default.__name__ if inspect.isfunction(p.default) else repr(p.default)
+        if isinstance(p.default, Path):  # it depends on where the package lies
+            default = p.default.name
         yield f"{path}({p.name}): {place}, " + ("required" if p.default is p.empty else default)
 
 
