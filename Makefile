@@ -9,6 +9,8 @@ BIN := $(abspath $(VENV))/bin
 export PYTHON := $(BIN)/python
 export PATH := $(BIN):$(PATH)
 PYTEST := "$(PYTHON)" -m pytest -q
+# For tests of small tensors: spinning OpenMP threads would fight the other processes for cores.
+ONE_THREAD := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive
 NATIVE_SOURCES := CMakeLists.txt $(wildcard backends/moe_backends/cpu/csrc/*)
 
 .PHONY: install demo lint test test-slow test-granite test-kernels test-providers test-sanitizers \
@@ -32,21 +34,20 @@ lint: install
 	"$(BIN)/mypy" --strict
 	"$(BIN)/lint-imports"
 
-# One thread for each of two workers: spinning OpenMP threads would fight over the cores.
 test: install
-	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(PYTEST) -n 2 --dist loadfile
+	$(ONE_THREAD) $(PYTEST) -n 2 --dist loadfile
 
 test-slow: install
-	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(PYTEST) -n 2 -m slow
+	$(ONE_THREAD) $(PYTEST) -n 2 -m slow
 
 test-granite: install
 	$(PYTEST) -m granite
 
 test-kernels: install
-	bash tests/gpu/run.sh
+	$(ONE_THREAD) bash tests/gpu/run.sh
 
 test-providers: install
-	bash tests/providers/run.sh
+	$(ONE_THREAD) bash tests/providers/run.sh
 
 test-sanitizers: install
 	bash tests/cpu/sanitize.sh
