@@ -1,5 +1,6 @@
 """FlashInfer's CuTe DSL kernels: 16-bit weights on Hopper, NVFP4 weights on Blackwell."""
 
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -14,11 +15,11 @@ from moe_contracts import (
     MoEProblem,
     MoEQuantMethod,
     MoERunContext,
-    MoEStaticCapability,
     Nvfp4Format,
 )
 
 from ..shared import provider_limits as limits
+from ..shared.capabilities import BF16_ON_CUDA
 from ..shared.choices import distinct_choices
 from ..shared.expert_scales import check_weight_scales, weight_only_alphas
 from ..shared.flashinfer_calls import (
@@ -28,7 +29,7 @@ from ..shared.flashinfer_calls import (
     sort_limits,
     sorted_expert_count,
 )
-from ..shared.packing import PackedQuantMethod, Packing, Stored, up_gate
+from ..shared.packing import PackedQuantMethod, Packing, both_gemms, up_gate
 from ..shared.rearrange import SWIZZLE_128X4, interleave_halves
 
 
@@ -37,28 +38,28 @@ class CuteDslFusedMoE(MoEImplBase):
 
     family = "CUTEDSL"
     providers = (limits.FLASHINFER,)
-    capabilities = MoEStaticCapability(
-        device_types={"cuda"},
+    capabilities = replace(
+        BF16_ON_CUDA,
         dtypes={torch.bfloat16, torch.float16},
         weight_formats={"unquantized", "nvfp4"},
         activations=set(ACTIVATION_CODES),
         supports_activation_clamp=True,
-        supports_eplb=True,
     )
     quant_method: PackedQuantMethod
 
     @classmethod
     def can_implement(cls, problem: MoEProblem, deployment: MoEDeployment) -> MoEEligibility:
         if isinstance(problem.weight_format, Nvfp4Format):
-            refusal = limits.first_refusal(
+            own = [
                 limits.needs_sm(deployment, limits.BLACKWELL, "the NVFP4 kernel"),
                 limits.needs_bf16(problem, "the NVFP4 kernel"),
                 limits.needs_linear_up(problem),
-            )
+            ]
         else:
-            refusal = limits.needs_sm(deployment, (90,), "the 16-bit kernel")
-        refusal = limits.first_refusal(refusal, sort_limits(problem, deployment))
-        return _packing(problem).accept(problem, deployment) if refusal is None else refusal
+            own = [limits.needs_sm(deployment, (90,), "the 16-bit kernel")]
+        return _packing(problem).eligibility(
+            problem, deployment, *own, *sort_limits(problem, deployment)
+        )
 
     def _get_quant_method(self) -> MoEQuantMethod:
         return PackedQuantMethod(self.setup, _packing(self.setup.problem))
@@ -102,15 +103,11 @@ class CuteDslFusedMoE(MoEImplBase):
 
 def _packing(problem: MoEProblem) -> Packing:
     is_nvfp4 = isinstance(problem.weight_format, Nvfp4Format)
-    pairs = (interleave_halves(64 if is_nvfp4 else 32),) if problem.activation.is_gated else ()
-    stored = {
-        "weight1": Stored(up_gate("weight", problem), pairs),
-        "weight2": Stored(("w2.weight",)),
-    }
+    pairing = interleave_halves(64 if is_nvfp4 else 32) if problem.activation.is_gated else None
+    stored = both_gemms("weight", up_gate("weight", problem), pairing=pairing)
     if not is_nvfp4:
         return Packing(hidden_multiple=8, width_multiple=32, stored=stored)
-    stored["scale1"] = Stored(up_gate("weight_scale", problem), (*pairs, SWIZZLE_128X4))
-    stored["scale2"] = Stored(("w2.weight_scale",), (SWIZZLE_128X4,))
+    stored |= both_gemms("scale", up_gate("weight_scale", problem), SWIZZLE_128X4, pairing=pairing)
     return Packing(
         hidden_multiple=128,
         width_multiple=128,

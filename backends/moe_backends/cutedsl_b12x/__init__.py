@@ -1,5 +1,6 @@
 """NVFP4 on SM120: FlashInfer's b12x kernel for few tokens, its CUTLASS grouped GEMM for many."""
 
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -12,14 +13,14 @@ from moe_contracts import (
     MoEProblem,
     MoEQuantMethod,
     MoERunContext,
-    MoEStaticCapability,
 )
 
 from ..shared import provider_limits as limits
+from ..shared.capabilities import BF16_ON_CUDA
 from ..shared.choices import distinct_choices
 from ..shared.expert_scales import check_static_scales, static_scales
 from ..shared.flashinfer_calls import SCRATCH_LOCK, mma_scale_view
-from ..shared.packing import PackedQuantMethod, Packing, Stored
+from ..shared.packing import PackedQuantMethod, Packing, both_gemms
 from ..shared.rearrange import SWIZZLE_128X4
 
 # Where TensorRT-LLM changes over. It has not been measured here.
@@ -31,10 +32,8 @@ _PACKING = Packing(
     width_multiple=128,
     min_width=256,
     stored={
-        "weight1": Stored(("w3.weight", "w1.weight")),
-        "weight2": Stored(("w2.weight",)),
-        "scale1": Stored(("w3.weight_scale", "w1.weight_scale"), (SWIZZLE_128X4,)),
-        "scale2": Stored(("w2.weight_scale",), (SWIZZLE_128X4,)),
+        **both_gemms("weight", ("w3.weight", "w1.weight")),
+        **both_gemms("scale", ("w3.weight_scale", "w1.weight_scale"), SWIZZLE_128X4),
     },
     derive=partial(static_scales, suffix="weight_scale_2"),
     check=partial(check_static_scales, suffix="weight_scale_2"),
@@ -46,11 +45,9 @@ class CuteDslB12xFusedMoE(MoEImplBase):
 
     family = "CUTEDSL"
     providers = (limits.FLASHINFER,)
-    capabilities = MoEStaticCapability(
-        device_types={"cuda"},
-        dtypes={torch.bfloat16},
+    capabilities = replace(
+        BF16_ON_CUDA,
         weight_formats={"nvfp4"},
-        supports_eplb=True,
         nondeterministic=True,  # b12x adds a token's experts with bf16 atomics
         syncs_host=True,  # b12x refuses graph capture when its cache misses, as it always does here
     )
@@ -58,12 +55,13 @@ class CuteDslB12xFusedMoE(MoEImplBase):
 
     @classmethod
     def can_implement(cls, problem: MoEProblem, deployment: MoEDeployment) -> MoEEligibility:
-        refusal = limits.first_refusal(
-            limits.needs_sm(deployment, (120, 121), "b12x"), limits.needs_rows_in(problem, "nvfp4")
+        return _PACKING.eligibility(
+            problem,
+            deployment,
+            limits.needs_sm(deployment, (120, 121), "b12x"),
+            limits.needs_rows_in(problem, "nvfp4"),
+            quantizes_rows=True,
         )
-        if refusal is not None:
-            return refusal
-        return _PACKING.accept(problem, deployment, quantizes_rows=True)
 
     def _get_quant_method(self) -> MoEQuantMethod:
         return PackedQuantMethod(self.setup, _PACKING)

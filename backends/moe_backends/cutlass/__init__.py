@@ -1,13 +1,13 @@
 """CutlassFusedMoE: CUTLASS's grouped GEMM as torch ships it, between our sort and our sum."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from moe_contracts import (
-    ActivationType,
     MoEDeployment,
     MoEEligibility,
     MoEImplBase,
@@ -15,16 +15,14 @@ from moe_contracts import (
     MoEProvider,
     MoERejectReason,
     MoERunContext,
-    MoEStaticCapability,
     UnquantizedFormat,
 )
 
 from ..shared import provider_limits as limits
+from ..shared.capabilities import ANY_ACTIVATION_AND_BIAS
 from ..shared.fp8_rows import quantize_rows
-from ..shared.packing import PackedQuantMethod, Packing, gate_up, plain_tensors
+from ..shared.packing import PackedQuantMethod, Packing, gate_up, weights_and_biases
 from ..shared.sorted_rows import SortedRows, activate, combine, sort_by_slot
-
-__all__ = ["CutlassFusedMoE"]
 
 _MOST_GROUPS = 1023
 _ALIGNMENT_BYTES = 16
@@ -36,37 +34,36 @@ class CutlassFusedMoE(MoEImplBase):
     family = "CUTLASS"
     auto_priority = 50
     providers = (MoEProvider(module="torch", versions=">=2.10", install="pip install -U torch"),)
-    capabilities = MoEStaticCapability(
+    capabilities = replace(
+        ANY_ACTIVATION_AND_BIAS,
         device_types={"cuda", "cpu"},
         dtypes={torch.float32, torch.float16, torch.bfloat16},
         weight_formats={"unquantized", "fp8_tensor", "fp8_channel"},
-        activations=set(ActivationType),
-        supports_activation_clamp=True,
-        supports_bias=True,
-        supports_eplb=True,
     )
     quant_method: PackedQuantMethod
 
     @classmethod
     def can_implement(cls, problem: MoEProblem, deployment: MoEDeployment) -> MoEEligibility:
-        is_fp8 = _is_fp8(problem)
-        accepted = _packing(problem).accept(problem, deployment, quantizes_rows=is_fp8)
+        is_fp8, packing = _is_fp8(problem), _packing(problem)
         if deployment.env.device_type == "cpu":
             if is_fp8:
                 return MoEEligibility.refuse(
                     MoERejectReason.QUANT_UNSUPPORTED, "torch has no scaled grouped GEMM on the CPU"
                 )
-            notes = ("on the CPU, torch loops over the experts without CUTLASS", accepted.detail)
+            padding = packing.eligibility(problem, deployment).detail
+            notes = ("on the CPU, torch loops over the experts without CUTLASS", padding)
             return MoEEligibility.accept("; ".join(filter(None, notes)), by_name_only=True)
         # In all other cases torch reads the offsets back and loops, which no graph can capture.
         kernel = f"torch's CUTLASS {'FP8 ' if is_fp8 else ''}grouped GEMM"
-        refusal = limits.first_refusal(
+        return packing.eligibility(
+            problem,
+            deployment,
             limits.needs_sm(deployment, (90,) if is_fp8 else (90, *limits.BLACKWELL), kernel),
             limits.needs_bf16(problem, kernel),
             limits.needs_rows_in(problem, "fp8") if is_fp8 else None,
             limits.at_most(_MOST_GROUPS, deployment.num_local_slots, "the experts on a rank"),
+            quantizes_rows=is_fp8,
         )
-        return accepted if refusal is None else refusal
 
     def _get_quant_method(self) -> PackedQuantMethod:
         return PackedQuantMethod(self.setup, _packing(self.setup.problem))
@@ -125,10 +122,9 @@ def _packing(problem: MoEProblem) -> Packing:
         return {"scale1": of(*gate_up("weight", problem)), "scale2": of("w2.weight")}
 
     multiple = _ALIGNMENT_BYTES // (1 if _is_fp8(problem) else problem.dtype.itemsize)
-    suffixes = {"weight": "weight"} | ({"bias": "bias"} if problem.bias else {})
     return Packing(
         hidden_multiple=multiple,
         width_multiple=multiple,
-        stored=plain_tensors(problem, gate_up, **suffixes),
+        stored=weights_and_biases(problem, gate_up),
         derive=row_scales if _is_fp8(problem) else lambda expert: {},
     )

@@ -1,10 +1,11 @@
 """DeepGEMM's grouped GEMMs, in bf16 and in FP8 with 128 x 128 blocks."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
 from moe_contracts import (
-    ActivationType,
     Fp8BlockFormat,
     MoEDeployment,
     MoEEligibility,
@@ -12,10 +13,10 @@ from moe_contracts import (
     MoEProblem,
     MoEQuantMethod,
     MoERunContext,
-    MoEStaticCapability,
 )
 
 from ..shared import provider_limits as limits
+from ..shared.capabilities import ANY_ACTIVATION_AND_BIAS
 from ..shared.choices import add_bias, distinct_choices
 from ..shared.fp8_rows import quantize_rows
 from ..shared.packing import PackedQuantMethod
@@ -29,28 +30,20 @@ class DeepGemmFusedMoE(MoEImplBase):
 
     family = "DEEPGEMM"
     providers = (limits.DEEP_GEMM,)
-    capabilities = MoEStaticCapability(
-        device_types={"cuda"},
-        dtypes={torch.bfloat16},
-        weight_formats={"unquantized", "fp8_block"},
-        activations=set(ActivationType),
-        supports_activation_clamp=True,
-        supports_bias=True,
-        supports_eplb=True,
-    )
+    capabilities = replace(ANY_ACTIVATION_AND_BIAS, weight_formats={"unquantized", "fp8_block"})
     quant_method: PackedQuantMethod
 
     @classmethod
     def can_implement(cls, problem: MoEProblem, deployment: MoEDeployment) -> MoEEligibility:
         is_fp8 = isinstance(problem.weight_format, Fp8BlockFormat)
-        refusal = limits.first_refusal(
+        return packing(problem, deployment).eligibility(
+            problem,
+            deployment,
             limits.needs_sm(deployment, (90, *limits.BLACKWELL), "DeepGEMM"),
             limits.needs_128_blocks(problem),
             limits.needs_rows_in(problem, "fp8") if is_fp8 else None,
+            quantizes_rows=is_fp8,
         )
-        if refusal is not None:
-            return refusal
-        return packing(problem, deployment).accept(problem, deployment, quantizes_rows=is_fp8)
 
     def _get_quant_method(self) -> MoEQuantMethod:
         return PackedQuantMethod(self.setup, packing(self.setup.problem, self.setup.deployment))

@@ -9,7 +9,7 @@ from torch import Tensor
 from moe_contracts import Fp8BlockFormat, MoEDeployment, MoEProblem
 from moe_contracts.formats.fp8 import FP8_MAX
 
-from ..shared.packing import Packing, Tensors, gate_up, plain_tensors, stack
+from ..shared.packing import Packing, Tensors, both_gemms, gate_up, stack, weights_and_biases
 from ..shared.provider_limits import BLACKWELL
 from ..shared.rearrange import TRANSPOSE, View, apply_steps
 
@@ -18,12 +18,11 @@ _MANTISSA_BITS = 23
 
 
 def packing(problem: MoEProblem, deployment: MoEDeployment) -> Packing:
-    suffixes = {"weight": "weight"} | ({"bias": "bias"} if problem.bias else {})
-    stored = plain_tensors(problem, gate_up, **suffixes)
+    stored = weights_and_biases(problem, gate_up)
     if not isinstance(problem.weight_format, Fp8BlockFormat):
         return Packing(hidden_multiple=64, width_multiple=64, stored=stored)
     if deployment.env.sm not in BLACKWELL:
-        stored |= plain_tensors(problem, gate_up, scale="weight_scale_inv")
+        stored |= both_gemms("scale", gate_up("weight_scale_inv", problem))
         return Packing(hidden_multiple=BLOCK, width_multiple=BLOCK, stored=stored)
     return Packing(
         hidden_multiple=BLOCK,

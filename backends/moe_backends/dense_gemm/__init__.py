@@ -4,12 +4,12 @@ Shapes: T tokens, H hidden size, I expert width, K experts per token, L slots.
 """
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from moe_contracts import (
-    ActivationType,
     MoEDeployment,
     MoEEligibility,
     MoEImplBase,
@@ -17,27 +17,22 @@ from moe_contracts import (
     MoEProblem,
     MoEQuantMethod,
     MoERunContext,
-    MoEStaticCapability,
 )
 
+from ..shared.capabilities import ANY_ACTIVATION_AND_BIAS
 from ..shared.packing import PackedQuantMethod, Packing, Stored, gate_up
 from ..shared.rearrange import TRANSPOSE
 from ..shared.sorted_rows import activate
-
-__all__ = ["DenseGEMMFusedMoE"]
 
 
 class DenseGEMMFusedMoE(MoEImplBase):
     """No sort, and L / K times the arithmetic: for few tokens and small experts."""
 
     family = "DENSEGEMM"
-    capabilities = MoEStaticCapability(
+    capabilities = replace(
+        ANY_ACTIVATION_AND_BIAS,
         device_types={"cuda", "cpu"},
         dtypes={torch.float32, torch.float16, torch.bfloat16},
-        activations=set(ActivationType),
-        supports_activation_clamp=True,
-        supports_bias=True,
-        supports_eplb=True,
     )
     input_requirement = MoEInputRequirement(max_num_tokens=256)  # scratch is [T, L, 2I] in fp32
 

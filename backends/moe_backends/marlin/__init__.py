@@ -1,10 +1,11 @@
 """vLLM's Marlin GEMM: 4-bit weights, expanded in registers, against 16-bit activations."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
 from moe_contracts import (
-    ActivationType,
     Int4Format,
     MoEDeployment,
     MoEEligibility,
@@ -14,11 +15,11 @@ from moe_contracts import (
     MoEQuantMethod,
     MoERejectReason,
     MoERunContext,
-    MoEStaticCapability,
     Mxfp4Format,
 )
 
 from ..shared import provider_limits as limits
+from ..shared.capabilities import ANY_ACTIVATION_AND_BIAS
 from ..shared.choices import add_bias
 from ..shared.packing import PackedQuantMethod
 from ..shared.sorted_rows import activate, weighted_sum
@@ -41,35 +42,25 @@ class MarlinFusedMoE(MoEImplBase):
             install='pip install "moe-core[marlin]"',
         ),
     )
-    capabilities = MoEStaticCapability(
-        device_types={"cuda"},
+    capabilities = replace(
+        ANY_ACTIVATION_AND_BIAS,
         dtypes={torch.bfloat16, torch.float16},
         weight_formats={"int4", "int_zero_point", "nvfp4", "mxfp4"},
-        activations=set(ActivationType),
-        supports_activation_clamp=True,
-        supports_bias=True,
-        supports_eplb=True,
         nondeterministic=True,  # atomics order the rows, and a row's tile decides how K is split
     )
     quant_method: PackedQuantMethod
 
     @classmethod
     def can_implement(cls, problem: MoEProblem, deployment: MoEDeployment) -> MoEEligibility:
-        weight_format = problem.weight_format
-        is_mxfp4 = isinstance(weight_format, Mxfp4Format)
-        refusal = limits.first_refusal(
+        is_mxfp4 = isinstance(problem.weight_format, Mxfp4Format)
+        return packing(problem).eligibility(
+            problem,
+            deployment,
             limits.needs_sm(deployment, (80, 86, 87, 89, 90, 100, 103, 120, 121), "Marlin"),
             limits.needs_bf16(problem, "the MXFP4 kernel") if is_mxfp4 else None,
             limits.at_most(992, deployment.num_local_slots, "the number of slots on one rank"),
+            _needs_known_groups(problem),
         )
-        if refusal is not None:
-            return refusal
-        if isinstance(weight_format, Int4Format) and weight_format.group_size not in _GROUP_SIZES:
-            return MoEEligibility.refuse(
-                MoERejectReason.QUANT_UNSUPPORTED,
-                f"Marlin's groups are 32, 64, 128 or a whole row, got {weight_format.group_size}",
-            )
-        return packing(problem).accept(problem, deployment)
 
     def _get_quant_method(self) -> MoEQuantMethod:
         return PackedQuantMethod(self.setup, packing(self.setup.problem))
@@ -88,3 +79,13 @@ class MarlinFusedMoE(MoEImplBase):
         outputs = gemm.multiply(activated.flatten(0, 1).to(problem.dtype), 2)
         y = weighted_sum(add_bias(outputs, weights.get("bias2"), ids), ctx)
         return self.quant_method.trim_rows(y, ctx)
+
+
+def _needs_known_groups(problem: MoEProblem) -> limits.Refusal:
+    weight_format = problem.weight_format
+    if not isinstance(weight_format, Int4Format) or weight_format.group_size in _GROUP_SIZES:
+        return None
+    return MoEEligibility.refuse(
+        MoERejectReason.QUANT_UNSUPPORTED,
+        f"Marlin's groups are 32, 64, 128 or a whole row, got {weight_format.group_size}",
+    )

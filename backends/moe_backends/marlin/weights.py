@@ -12,7 +12,7 @@ from moe_contracts import Int4Format, MoEProblem, Mxfp4Format
 from moe_contracts.formats.blocks import usable_scale
 from moe_contracts.formats.fp8 import FP8_MAX
 
-from ..shared.packing import Packing, Stored, Tensors, gate_up, plain_tensors, stack
+from ..shared.packing import Packing, Stored, Tensors, both_gemms, gate_up, stack
 from ..shared.rearrange import PackNibbles, Permute, Step, UnpackNibbles, View, apply_steps
 
 # uint8 [N, K / 2] to int32 [K / 16, 2N]. A tile is 16 inputs by 64 outputs, for one warp.
@@ -40,13 +40,10 @@ _GLOBAL_SCALE_BIAS = {torch.float16: 2.0 ** (14 - 7), torch.bfloat16: 2.0 ** (12
 
 def packing(problem: MoEProblem) -> Packing:
     def both(name: str, suffix: str, *steps: Step) -> dict[str, Stored]:
-        return {
-            f"{name}1": Stored(gate_up(suffix, problem), steps),
-            f"{name}2": Stored((f"w2.{suffix}",), steps),
-        }
+        return both_gemms(name, gate_up(suffix, problem), *steps)
 
     weight_format = problem.weight_format
-    stored = plain_tensors(problem, gate_up, bias="bias") if problem.bias else {}
+    stored = both("bias", "bias") if problem.bias else {}
     if isinstance(weight_format, Int4Format):
         stored |= both("weight", "weight_codes", *_CODES)
         if weight_format.has_zero_point:

@@ -1,5 +1,6 @@
 """FlashInfer's mega layer, with its kernel for NVFP4 weights and bf16 rows on Blackwell."""
 
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -16,15 +17,15 @@ from moe_contracts import (
     MoEQuantMethod,
     MoERunContext,
     MoESchedulerKind,
-    MoEStaticCapability,
 )
 
 from ..shared import provider_limits as limits
+from ..shared.capabilities import BF16_ON_CUDA
 from ..shared.choices import distinct_choices
 from ..shared.expert_scales import check_weight_scales, weight_only_alphas
 from ..shared.flashinfer_calls import SCRATCH_LOCK
 from ..shared.fused_group import exchange_group, max_tokens_per_rank
-from ..shared.packing import PackedQuantMethod, Packing, Stored
+from ..shared.packing import PackedQuantMethod, Packing, both_gemms
 from ..shared.rearrange import SWIZZLE_128X4, interleave_halves
 
 _NVSHMEM = MoEProvider(
@@ -37,10 +38,10 @@ _PACKING = Packing(
     hidden_multiple=128,
     width_multiple=64,
     stored={
-        "weight1": Stored(("w1.weight", "w3.weight"), (_PAIRS,)),
-        "weight2": Stored(("w2.weight",)),
-        "scale1": Stored(("w1.weight_scale", "w3.weight_scale"), (_PAIRS, SWIZZLE_128X4)),
-        "scale2": Stored(("w2.weight_scale",), (SWIZZLE_128X4,)),
+        **both_gemms("weight", ("w1.weight", "w3.weight"), pairing=_PAIRS),
+        **both_gemms(
+            "scale", ("w1.weight_scale", "w3.weight_scale"), SWIZZLE_128X4, pairing=_PAIRS
+        ),
     },
     derive=weight_only_alphas,
     check=partial(check_weight_scales, suffix="weight_scale_2"),
@@ -54,21 +55,17 @@ class MegaMoECuteDsl(MoEImplBase):
     providers = (limits.FLASHINFER, _NVSHMEM)
     scheduler_kind = MoESchedulerKind.FUSED_COMM
     input_requirement = MoEInputRequirement(fixed_top_k=True)
-    capabilities = MoEStaticCapability(
-        device_types={"cuda"},
-        dtypes={torch.bfloat16},
-        weight_formats={"nvfp4"},
-        supports_eplb=True,
-    )
+    capabilities = replace(BF16_ON_CUDA, weight_formats={"nvfp4"})
     quant_method: PackedQuantMethod
 
     @classmethod
     def can_implement(cls, problem: MoEProblem, deployment: MoEDeployment) -> MoEEligibility:
-        refusal = limits.first_refusal(
+        return _PACKING.eligibility(
+            problem,
+            deployment,
             limits.needs_sm(deployment, limits.BLACKWELL, "FlashInfer's NVFP4 mega kernel"),
             limits.at_most(32, problem.top_k, "top_k"),
         )
-        return _PACKING.accept(problem, deployment) if refusal is None else refusal
 
     def _get_quant_method(self) -> MoEQuantMethod:
         return PackedQuantMethod(self.setup, _PACKING)

@@ -20,13 +20,13 @@ from moe_contracts import (
     MoEQuantMethod,
     MoERunContext,
     MoESchedulerKind,
-    MoEStaticCapability,
 )
 
 from ..shared import provider_limits as limits
+from ..shared.capabilities import BF16_ON_CUDA
 from ..shared.choices import distinct_choices
 from ..shared.fused_group import exchange_group, max_tokens_per_rank
-from ..shared.packing import PackedQuantMethod, Packing, Stored, round_up
+from ..shared.packing import PackedQuantMethod, Packing, both_gemms, round_up
 from ..shared.rearrange import TRANSPOSE, Permute, View, interleave_halves
 
 _PAIRS = interleave_halves(8)
@@ -38,20 +38,16 @@ _HOPPER = Packing(
     hidden_multiple=512,
     width_multiple=256,
     stored={
-        "weight1": Stored(("w1.weight", "w3.weight"), (_PAIRS,)),
-        "weight2": Stored(("w2.weight",)),
-        "scale1": Stored(("w1.weight_scale_inv", "w3.weight_scale_inv")),
-        "scale2": Stored(("w2.weight_scale_inv",)),
+        **both_gemms("weight", ("w1.weight", "w3.weight"), pairing=_PAIRS),
+        **both_gemms("scale", ("w1.weight_scale_inv", "w3.weight_scale_inv")),
     },
 )
 _BLACKWELL = Packing(
     hidden_multiple=512,
     width_multiple=512,
     stored={
-        "weight1": Stored(("w1.weight", "w3.weight"), (_PAIRS, View(torch.int8))),
-        "weight2": Stored(("w2.weight",), (View(torch.int8),)),
-        "scale1": Stored(("w1.weight_scale", "w3.weight_scale"), (_PAIRS, *_EXPONENTS)),
-        "scale2": Stored(("w2.weight_scale",), _EXPONENTS),
+        **both_gemms("weight", ("w1.weight", "w3.weight"), View(torch.int8), pairing=_PAIRS),
+        **both_gemms("scale", ("w1.weight_scale", "w3.weight_scale"), *_EXPONENTS, pairing=_PAIRS),
     },
 )
 
@@ -67,40 +63,36 @@ class MegaMoEDeepGemm(MoEImplBase):
     providers = (limits.DEEP_GEMM,)
     scheduler_kind = MoESchedulerKind.FUSED_COMM
     input_requirement = MoEInputRequirement(fixed_top_k=True)
-    capabilities = MoEStaticCapability(
-        device_types={"cuda"},
-        dtypes={torch.bfloat16},
-        weight_formats={"fp8_block", "mxfp4"},
-        supports_activation_clamp=True,
-        supports_eplb=True,
+    capabilities = replace(
+        BF16_ON_CUDA, weight_formats={"fp8_block", "mxfp4"}, supports_activation_clamp=True
     )
     quant_method: PackedQuantMethod
 
     @classmethod
     def can_implement(cls, problem: MoEProblem, deployment: MoEDeployment) -> MoEEligibility:
         if isinstance(problem.weight_format, Fp8BlockFormat):
-            refusal = limits.first_refusal(
+            own = [
                 limits.needs_sm(deployment, (90,), "the FP8 mega kernel"),
                 limits.needs_128_blocks(problem),
                 limits.needs_rows_in(problem, "fp8"),
                 limits.at_most(4096, deployment.local_intermediate_size, "the expert width"),
-            )
+            ]
         else:
-            refusal = limits.first_refusal(
+            own = [
                 limits.needs_sm(deployment, limits.BLACKWELL, "the MXFP4 mega kernel"),
                 limits.needs_rows_in(problem, "mxfp8"),
-            )
-        refusal = limits.first_refusal(
-            refusal,
+            ]
+        return _packing(problem).eligibility(
+            problem,
+            deployment,
+            *own,
             limits.at_most(8192, problem.hidden_size, "hidden_size"),
             limits.at_most(32, problem.top_k, "top_k"),
             limits.at_most(72, deployment.ep_size, "moe_ep_size"),
             limits.at_most(512, deployment.num_local_slots, "the number of slots on one rank"),
             limits.at_most(2048, deployment.num_slots, "the number of slots"),
+            quantizes_rows=True,
         )
-        if refusal is not None:
-            return refusal
-        return _packing(problem).accept(problem, deployment, quantizes_rows=True)
 
     def _get_quant_method(self) -> MoEQuantMethod:
         return PackedQuantMethod(self.setup, _packing(self.setup.problem))

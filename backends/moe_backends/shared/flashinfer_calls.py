@@ -7,7 +7,7 @@ from torch import Tensor
 from moe_contracts import ActivationType, MoEDeployment, MoEProblem
 
 from .packing import round_up
-from .provider_limits import Refusal, at_most, first_refusal
+from .provider_limits import Refusal, at_most
 
 # The values of flashinfer.ActivationType. The variants of Swiglu differ only in their constants.
 ACTIVATION_CODES = {
@@ -26,8 +26,8 @@ def sorted_expert_count(problem: MoEProblem, deployment: MoEDeployment) -> int:
     return round_up(max(deployment.num_local_slots, problem.top_k + 1), 4)
 
 
-def sort_limits(problem: MoEProblem, deployment: MoEDeployment) -> Refusal:
-    return first_refusal(
+def sort_limits(problem: MoEProblem, deployment: MoEDeployment) -> tuple[Refusal, ...]:
+    return (
         at_most(32, problem.top_k, "top_k"),
         at_most(1024, deployment.num_local_slots, "the number of slots on one rank"),
     )

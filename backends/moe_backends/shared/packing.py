@@ -21,6 +21,7 @@ from moe_contracts import (
     TensorSpec,
 )
 
+from .provider_limits import Refusal
 from .rearrange import Step, apply_steps, undo_steps
 
 Tensors = Mapping[str, Tensor]
@@ -54,10 +55,17 @@ class Packing:
             round_up(width, self.width_multiple),
         )
 
-    def accept(
-        self, problem: MoEProblem, deployment: MoEDeployment, *, quantizes_rows: bool = False
+    def eligibility(
+        self,
+        problem: MoEProblem,
+        deployment: MoEDeployment,
+        *limits: Refusal,
+        quantizes_rows: bool = False,
     ) -> MoEEligibility:
-        """An acceptance whose note owns up to any padding."""
+        """The first refusal among `limits`, or an acceptance whose note owns up to any padding."""
+        for refusal in limits:
+            if refusal is not None:
+                return refusal
         real = (problem.hidden_size, deployment.local_intermediate_size)
         padded = self.sizes(problem, deployment)
         return MoEEligibility.accept(
@@ -132,15 +140,26 @@ def up_gate(suffix: str, problem: MoEProblem) -> tuple[str, ...]:
     return gate_up(suffix, problem)[::-1]
 
 
-def plain_tensors(
-    problem: MoEProblem, first: Callable[[str, MoEProblem], tuple[str, ...]], **suffixes: str
+def both_gemms(
+    name: str, first: tuple[str, ...], *steps: Step, pairing: Step | None = None
 ) -> dict[str, Stored]:
-    """Both GEMMs' tensors, only stacked: `scale="weight_scale"` gives "scale1" and "scale2"."""
-    stored = {}
-    for name, suffix in suffixes.items():
-        stored[f"{name}1"] = Stored(first(suffix, problem))
-        stored[f"{name}2"] = Stored((f"w2.{suffix}",))
-    return stored
+    """The tensors under the keys `first` as name + "1", and w2's like them as name + "2".
+
+    Both go through `steps`. Before those, `pairing` brings each gate row near to its up row.
+    """
+    suffix = first[0].partition(".")[2]
+    return {
+        f"{name}1": Stored(first, steps if pairing is None else (pairing, *steps)),
+        f"{name}2": Stored((f"w2.{suffix}",), steps),
+    }
+
+
+def weights_and_biases(
+    problem: MoEProblem, order: Callable[[str, MoEProblem], tuple[str, ...]]
+) -> dict[str, Stored]:
+    """Only stacked, in the order of `gate_up` or `up_gate`."""
+    stored = both_gemms("weight", order("weight", problem))
+    return stored | both_gemms("bias", order("bias", problem)) if problem.bias else stored
 
 
 def _pad_to(tensor: Tensor, shape: torch.Size) -> Tensor:

@@ -36,10 +36,6 @@ BLACKWELL = (100, 103)
 Refusal = MoEEligibility | None
 
 
-def first_refusal(*refusals: Refusal) -> Refusal:
-    return next((refusal for refusal in refusals if refusal is not None), None)
-
-
 def needs_sm(deployment: MoEDeployment, sms: Collection[int], kernel: str) -> Refusal:
     if deployment.env.sm in sms:
         return None

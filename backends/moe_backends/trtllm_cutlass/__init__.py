@@ -16,11 +16,11 @@ from moe_contracts import (
     MoEProvider,
     MoEQuantMethod,
     MoERunContext,
-    MoEStaticCapability,
 )
 from moe_contracts.formats.fp8 import round_to_fp8
 
 from ..shared import provider_limits as limits
+from ..shared.capabilities import BF16_ON_CUDA
 from ..shared.choices import distinct_choices
 from ..shared.expert_scales import (
     check_static_scales,
@@ -28,7 +28,7 @@ from ..shared.expert_scales import (
     swiglu_constants,
     up_to_gate_ratio,
 )
-from ..shared.packing import PackedQuantMethod, Packing, Tensors, plain_tensors, up_gate
+from ..shared.packing import PackedQuantMethod, Packing, Tensors, up_gate, weights_and_biases
 from ..shared.sorted_rows import weighted_sum
 
 _FP8_SMS = (89, 90, 100, 103, 120, 121)
@@ -47,14 +47,13 @@ class TrtllmCutlassFusedMoE(MoEImplBase):
             install='pip install "moe-core[trtllm]"',
         ),
     )
-    capabilities = MoEStaticCapability(
-        device_types={"cuda"},
+    capabilities = replace(
+        BF16_ON_CUDA,
         dtypes={torch.bfloat16, torch.float16},
         weight_formats={"unquantized", "fp8_tensor"},
         activations={ActivationType.Swiglu, ActivationType.SwigluBias},
         supports_activation_clamp=True,
         supports_bias=True,
-        supports_eplb=True,
     )
     quant_method: PackedQuantMethod
 
@@ -62,17 +61,15 @@ class TrtllmCutlassFusedMoE(MoEImplBase):
     def can_implement(cls, problem: MoEProblem, deployment: MoEDeployment) -> MoEEligibility:
         is_fp8 = isinstance(problem.weight_format, Fp8TensorFormat)
         if is_fp8:
-            refusal = limits.first_refusal(
+            own = [
                 limits.needs_sm(deployment, _FP8_SMS, "the FP8 kernel"),
                 limits.needs_rows_in(problem, "fp8"),
                 limits.needs_no_bias(problem),
                 limits.needs_linear_up(problem),
-            )
+            ]
         else:
-            refusal = limits.needs_sm(deployment, (80, 86, *_FP8_SMS), "TensorRT-LLM")
-        if refusal is not None:
-            return refusal
-        return _packing(problem).accept(problem, deployment, quantizes_rows=is_fp8)
+            own = [limits.needs_sm(deployment, (80, 86, *_FP8_SMS), "TensorRT-LLM")]
+        return _packing(problem).eligibility(problem, deployment, *own, quantizes_rows=is_fp8)
 
     def _get_quant_method(self) -> MoEQuantMethod:
         return PackedQuantMethod(self.setup, _packing(self.setup.problem))
@@ -123,8 +120,7 @@ class TrtllmCutlassFusedMoE(MoEImplBase):
 
 
 def _packing(problem: MoEProblem) -> Packing:
-    suffixes = {"weight": "weight"} | ({"bias": "bias"} if problem.bias else {})
-    stored = plain_tensors(problem, up_gate, **suffixes)
+    stored = weights_and_biases(problem, up_gate)
     packing = Packing(hidden_multiple=64, width_multiple=64, stored=stored)
     if not isinstance(problem.weight_format, Fp8TensorFormat):
         return replace(packing, derive=partial(swiglu_constants, problem=problem))

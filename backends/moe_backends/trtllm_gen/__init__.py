@@ -1,5 +1,6 @@
 """FlashInfer's TRTLLM-Gen kernels for Blackwell, through the calls that take chosen experts."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,10 +15,10 @@ from moe_contracts import (
     MoEProblem,
     MoEQuantMethod,
     MoERunContext,
-    MoEStaticCapability,
 )
 
 from ..shared import provider_limits as limits
+from ..shared.capabilities import BF16_ON_CUDA
 from ..shared.choices import distinct_choices
 from ..shared.flashinfer_calls import ACTIVATION_CODES, sort_limits, sorted_expert_count
 from ..shared.fp8_rows import quantize_rows
@@ -36,14 +37,12 @@ class TRTLLMGenFusedMoE(MoEImplBase):
 
     family = "TRTLLM"
     providers = (limits.FLASHINFER,)
-    capabilities = MoEStaticCapability(
-        device_types={"cuda"},
-        dtypes={torch.bfloat16},
+    capabilities = replace(
+        BF16_ON_CUDA,
         weight_formats={"unquantized", "fp8_block", "nvfp4", "mxfp4"},
         activations={ActivationType.Swiglu, ActivationType.SwigluBias},
         supports_activation_clamp=True,
         supports_bias=True,
-        supports_eplb=True,
     )
     quant_method: PackedQuantMethod
 
@@ -51,17 +50,17 @@ class TRTLLMGenFusedMoE(MoEImplBase):
     def can_implement(cls, problem: MoEProblem, deployment: MoEDeployment) -> MoEEligibility:
         name = problem.weight_format.name
         row_format = _ROW_FORMATS.get(name)
-        refusal = limits.first_refusal(
+        return packing(problem).eligibility(
+            problem,
+            deployment,
             limits.needs_sm(deployment, limits.BLACKWELL, "TRTLLM-Gen"),
             limits.needs_128_blocks(problem),
             limits.needs_rows_in(problem, row_format) if row_format else None,
             limits.needs_no_bias(problem) if name != "mxfp4" else None,
             limits.needs_linear_up(problem) if name == "nvfp4" else None,
-            sort_limits(problem, deployment),
+            *sort_limits(problem, deployment),
+            quantizes_rows=row_format is not None,
         )
-        if refusal is not None:
-            return refusal
-        return packing(problem).accept(problem, deployment, quantizes_rows=row_format is not None)
 
     def _get_quant_method(self) -> MoEQuantMethod:
         return PackedQuantMethod(self.setup, packing(self.setup.problem))
