@@ -1,12 +1,13 @@
 """Each unit against a double of its provider."""
 
+import sys
 from dataclasses import replace
 
 import pytest
 import torch
 
 from moe_backends.shared.rearrange import Permute
-from moe_contracts import MoERunContext
+from moe_contracts import Int4Format, MoERunContext, SimpleActivation
 from moe_core.layer.probe import probe
 from moe_core.testing.evidence import shipped_evidence
 from tests.providers.conformance import RUNS, evidence_of, run_kit
@@ -36,12 +37,12 @@ def test_the_probe_admits_the_unit(name):
         assert probe(KERNELS[name].sized(256, 128).build()) is None
 
 
-def error_of(unit, kernel, tokens):
+def error_of(unit, kernel, tokens, *, size=1):
     """Against the reference unit, on random rows, with a repeated id and a -1."""
     reference, experts = replace(kernel, unit="VanillaMoE").load()
     unit.commit_weights(unit.stage_weights(experts.__getitem__))
     generator = torch.Generator().manual_seed(tokens)
-    x = torch.randn(tokens, kernel.hidden_size, generator=generator).to(kernel.dtype)
+    x = (size * torch.randn(tokens, kernel.hidden_size, generator=generator)).to(kernel.dtype)
     ids = torch.randint(kernel.num_experts, (tokens, 2), generator=generator, dtype=torch.int32)
     weights = torch.rand(tokens, 2, generator=generator) + 0.5
     ids[0], ids[1, 0], weights[1, 0] = 1, -1, torch.nan
@@ -86,3 +87,27 @@ def test_the_double_agrees_and_notices_each_planted_layout_fault(name):
         for fault, packing in faults_in(unit.quant_method._packing):
             unit.quant_method._packing = packing
             assert error_of(unit, kernel, 9) > 1.5 * right, fault
+
+
+@pytest.mark.parametrize("tile_rows", [64, 240])
+@pytest.mark.parametrize("name", ["deepgemm-bf16-100", "deepgemm-fp8-100"])
+def test_deepgemm_follows_a_tile_that_another_library_has_set(name, tile_rows):
+    kernel = KERNELS[name].sized(128, 128)
+    with double_for(name).installed(sm=kernel.sm):
+        sys.modules["deep_gemm"].set_mk_alignment_for_contiguous_layout(tile_rows)
+        assert error_of(kernel.build(), kernel, 9) < RIGHT[kernel.activation_format]
+
+
+@pytest.mark.parametrize("has_zero_point", [False, True])
+@pytest.mark.parametrize(("group_size", "width"), [(0, 192), (0, 64), (128, 128)])
+def test_marlin_scales_a_single_group_before_its_sum_can_overflow(
+    group_size, width, has_zero_point
+):
+    """Rows of size 1000 give results of some thousands, and unscaled sums of over 65504."""
+    kernel = replace(
+        KERNELS["marlin-int4-zeros"].sized(512, width),
+        weight_format=Int4Format(group_size=group_size, has_zero_point=has_zero_point),
+        activation=SimpleActivation("identity"),
+    )
+    with double_for("marlin").installed(sm=kernel.sm):
+        assert error_of(kernel.build(), kernel, 9, size=1000) < RIGHT[None]

@@ -43,13 +43,14 @@ def test_codes(vllm, name, suffix):
 
 
 @pytest.mark.parametrize(
-    ("name", "group"), [("marlin-int4", 128), ("marlin-int4-row", -1), ("marlin-int4-zeros", 32)]
+    ("name", "groups"),
+    [("marlin-int4", (2, 3)), ("marlin-int4-row", (2, 6)), ("marlin-int4-zeros", (8, 12))],
 )
-def test_int4_scales(vllm, name, group):
+def test_int4_scales(vllm, name, groups):
     for gemm, stored, scales in gemms(name, "weight_scale"):
-        size_k = {1: 256, 2: 384}[gemm]
-        scales = scales.to(KERNELS[name].dtype)
-        theirs = vllm.marlin_permute_scales(scales, size_k, scales.shape[1], group)
+        size_k, count = {1: 256, 2: 384}[gemm], groups[gemm - 1]
+        scales = scales.to(KERNELS[name].dtype).expand(count, -1)
+        theirs = vllm.marlin_permute_scales(scales, size_k, scales.shape[1], size_k // count)
         assert same_bits(stored[f"scale{gemm}"], theirs)
 
 

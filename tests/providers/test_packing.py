@@ -28,6 +28,8 @@ def test_unpack_restores_every_bit_and_pack_leaves_its_argument(name, sizes):
         ("deepgemm-fp8-100", "w2.weight_scale_inv", -0.5, "not powers of two"),
         ("flashinfer-b12x", "w2.input_scale", 0, "calibrated"),
         ("flashinfer-b12x", "w3.weight_scale_2", 0, "must be positive"),
+        ("flashinfer-b12x", "w2.weight_scale", torch.nan, "NaN or infinity"),
+        ("flashinfer-b12x", "w1.weight_scale_2", torch.inf, "NaN or infinity"),
         ("flashinfer-cutedsl-nvfp4", "w1.weight_scale_2", 0, "must be positive"),
         ("flashinfer-mega", "w1.weight_scale_2", 0, "must be positive"),
         ("trtllm-fp8", "w1.input_scale", 0, "calibrated"),

@@ -1,5 +1,6 @@
 """Provider units on two ranks, through the whole layer, with each rank holding a double."""
 
+import gc
 from dataclasses import replace
 
 import pytest
@@ -72,3 +73,28 @@ def errors_on_this_rank(name):
 def test_two_ranks_give_the_answer_of_one(ranks, name):
     first, second = ranks(2).run(errors_on_this_rank, name)
     assert max(*first, *second) < RIGHT[KERNELS[name].activation_format]
+
+
+def allocations_after_one_rank_dropped_its_layer():
+    kernel, rank = KERNELS["deepgemm-mega-fp8"], dist.get_rank()
+    mapping = Mapping(2, rank, tp_size=2, moe_ep_size=2, enable_attention_dp=True)
+    x, logits = torch.ones(1, kernel.hidden_size, dtype=kernel.dtype), torch.ones(1, 3)
+
+    def used_layer():
+        layer = layer_for(kernel, kernel.environment(), mapping)
+        layer(x, logits, all_rank_num_tokens=[1, 1])
+        return layer
+
+    with double_for("deepgemm").installed(sm=kernel.sm) as calls:
+        layers = [used_layer(), used_layer()]
+        shared = sum("get_symm_buffer" in call.name for call in calls)
+        calls.clear()  # they hold the buffer too
+        if rank == 1:
+            layers.clear()
+            gc.collect()
+        used_layer()
+        return shared, sum("get_symm_buffer" in call.name for call in calls)
+
+
+def test_ranks_share_and_allocate_exchange_buffers_together(ranks):
+    assert ranks(2).run(allocations_after_one_rank_dropped_its_layer) == [(1, 1), (1, 1)]

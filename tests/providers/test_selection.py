@@ -195,6 +195,17 @@ def test_one_change_turns_acceptance_into_a_refusal(name, change, reason):
     assert rejection.reason.value == reason
 
 
+@pytest.mark.parametrize(
+    ("format_name", "sm", "most"), [("fp8-block", 90, 32), ("w4a8-mxfp4", 100, 72)]
+)
+def test_the_most_ranks_of_a_mega_kernel(format_name, sm, most):
+    problem, deployment = describe("DeepSeek-V3", format_name, sm)
+    (unit,) = find_units("MegaMoEDeepGemm")
+    for ranks in (most, most + 1):
+        verdict = unit.can_implement(problem, replace(deployment, num_local_slots=8, ep_size=ranks))
+        assert verdict.eligible == (ranks == most)
+
+
 def test_each_extra_installs_the_range_that_its_units_declare():
     project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
     for name in UNITS.values():

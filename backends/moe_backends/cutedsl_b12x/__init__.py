@@ -20,11 +20,18 @@ from ..shared.capabilities import BF16_ON_CUDA
 from ..shared.choices import distinct_choices
 from ..shared.expert_scales import check_static_scales, static_scales
 from ..shared.flashinfer_calls import SCRATCH_LOCK, mma_scale_view
-from ..shared.packing import PackedQuantMethod, Packing, both_gemms
+from ..shared.packing import PackedQuantMethod, Packing, Tensors, both_gemms, check_finite
 from ..shared.rearrange import SWIZZLE_128X4
 
 # Where TensorRT-LLM changes over. It has not been measured here.
 _GROUPED_GEMM_MIN_TOKENS = 64
+
+
+def _check_scales(expert: Tensors) -> None:
+    # For a few tokens, b12x runs slot 0 in place of each id of -1, and multiplies it by zero.
+    check_finite(expert, (key for key in expert if "scale" in key), "CuteDslB12xFusedMoE")
+    check_static_scales(expert, "weight_scale_2")
+
 
 # Both kernels read this one copy. At other widths b12x would pad and cache a copy of its own.
 _PACKING = Packing(
@@ -36,7 +43,7 @@ _PACKING = Packing(
         **both_gemms("scale", ("w3.weight_scale", "w1.weight_scale"), SWIZZLE_128X4),
     },
     derive=partial(static_scales, suffix="weight_scale_2"),
-    check=partial(check_static_scales, suffix="weight_scale_2"),
+    check=_check_scales,
 )
 
 

@@ -21,7 +21,7 @@ from ..shared.choices import add_bias, distinct_choices
 from ..shared.fp8_rows import quantize_rows
 from ..shared.packing import PackedQuantMethod
 from ..shared.sorted_rows import activate, weighted_sum
-from .grouped import MASKED_CAPACITY, ContiguousGroups, Groups, MaskedGroups
+from .grouped import ContiguousGroups, Groups, MaskedGroups, fits_masked_layout
 from .scales import BLOCK, packing, quantize_rows_ue8m0
 
 
@@ -54,7 +54,7 @@ class DeepGemmFusedMoE(MoEImplBase):
     def run_moe(self, ctx: MoERunContext) -> Tensor:
         num_slots = self.setup.deployment.num_local_slots
         groups: Groups
-        if len(ctx.x) <= MASKED_CAPACITY:
+        if fits_masked_layout(len(ctx.x)):
             ctx = distinct_choices(ctx)  # so that no slot gets more rows than there are tokens
             groups = MaskedGroups(ctx.slot_ids, num_slots)
         else:

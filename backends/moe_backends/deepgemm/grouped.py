@@ -10,10 +10,18 @@ from torch import Tensor
 
 from ..shared.sorted_rows import sort_by_slot
 
-# Rows for each slot: one whole tile, as smaller capacities have given wrong results.
-MASKED_CAPACITY = 128
+# Rows for each slot. The kernel stores whole tiles, so one that overhangs spoils the next slot.
+_MASKED_CAPACITY = 128
 
 _Operand = Tensor | tuple[Tensor, Tensor]
+
+
+def fits_masked_layout(num_tokens: int) -> bool:
+    """Blackwell's tile is a setting of the whole process, which other libraries change."""
+    import deep_gemm
+
+    tile_rows: int = deep_gemm.get_mk_alignment_for_contiguous_layout()
+    return num_tokens <= _MASKED_CAPACITY and _MASKED_CAPACITY % tile_rows == 0
 
 
 class Groups(ABC):
@@ -79,9 +87,9 @@ class MaskedGroups(Groups):
         rows = sort_by_slot(slot_ids, num_slots)
         self._counts = rows.ends.diff(prepend=rows.ends.new_zeros(1))
         self._expected_count = -(-slot_ids.numel() // num_slots)
-        places = slot_ids * MASKED_CAPACITY + rows.positions - (rows.ends - self._counts)[slot_ids]
-        positions = torch.where(slot_ids < 0, num_slots * MASKED_CAPACITY, places)
-        super().__init__(positions, (num_slots, MASKED_CAPACITY))
+        places = slot_ids * _MASKED_CAPACITY + rows.positions - (rows.ends - self._counts)[slot_ids]
+        positions = torch.where(slot_ids < 0, num_slots * _MASKED_CAPACITY, places)
+        super().__init__(positions, (num_slots, _MASKED_CAPACITY))
 
     def _gemm(self, a: _Operand, b: _Operand, out: Tensor) -> None:
         import deep_gemm

@@ -3,8 +3,8 @@
 Shapes: T tokens, H hidden size, I expert width, K experts per token, L slots.
 """
 
-from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -20,7 +20,7 @@ from moe_contracts import (
 )
 
 from ..shared.capabilities import ANY_ACTIVATION_AND_BIAS
-from ..shared.packing import PackedQuantMethod, Packing, Stored, gate_up
+from ..shared.packing import PackedQuantMethod, Packing, Stored, check_finite, gate_up
 from ..shared.rearrange import TRANSPOSE
 from ..shared.sorted_rows import activate
 
@@ -48,7 +48,8 @@ class DenseGEMMFusedMoE(MoEImplBase):
         }
         if problem.bias:
             stored["first_bias"] = Stored(gate_up("bias", problem))
-        packing = Packing(hidden_multiple=1, width_multiple=1, stored=stored, check=_check_finite)
+        check = partial(check_finite, keys=("w2.weight", "w2.bias"), unit=type(self).__name__)
+        packing = Packing(hidden_multiple=1, width_multiple=1, stored=stored, check=check)
         return PackedQuantMethod(self.setup, packing)
 
     def quantize_input(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -78,12 +79,3 @@ def _product(left: Tensor, right: Tensor) -> Tensor:
     if left.is_cuda and left.dtype != torch.float32:
         return torch.mm(left, right, out_dtype=torch.float32)
     return left.float() @ right.float()
-
-
-def _check_finite(expert: Mapping[str, Tensor]) -> None:
-    for key in ("w2.weight", "w2.bias"):
-        if key in expert and not expert[key].isfinite().all():
-            raise ValueError(
-                f"{key} holds NaN or infinity. DenseGEMMFusedMoE multiplies it into every token, "
-                "chosen or not: use another backend for these weights"
-            )

@@ -37,7 +37,7 @@ class MarlinGemm:
         self._num_rows = ids.new_empty(1)
         self._locks = ids.new_zeros(_NUM_LOCKS)
         torch.ops._moe_C.moe_align_block_size(
-            torch.where(ids < 0, num_slots, ids),  # it skips ids past the last slot
+            ids,
             num_slots,
             block,
             self._sorted_choices,

@@ -3,6 +3,7 @@
 vLLM repacks with a CUDA kernel in another library; these are the same orders in torch.
 """
 
+import math
 from functools import partial
 
 import torch
@@ -24,9 +25,8 @@ _CODES = (
     PackNibbles(),
     View(torch.int32),
 )
-# [N, groups] to [groups, N]. A single group has an order of its own.
+# [N, groups] to [groups, N], for two groups or more.
 _GROUP_SCALES = Permute(rows=(-1, 8, 8), order=(3, 0, 2, 1), merge=(1, 3))
-_ROW_SCALES = Permute(rows=(-1, 4, 4, 2), order=(4, 0, 2, 1, 3), merge=(1, 4))
 _FP4_SCALES = (_GROUP_SCALES, Permute(columns=(-1, 2, 2), order=(0, 1, 3, 2)))
 _ZEROS = (
     _GROUP_SCALES,
@@ -46,13 +46,11 @@ def packing(problem: MoEProblem) -> Packing:
     stored = both("bias", "bias") if problem.bias else {}
     if isinstance(weight_format, Int4Format):
         stored |= both("weight", "weight_codes", *_CODES)
-        if weight_format.has_zero_point:
-            stored |= both("zeros", "weight_zero", *_ZEROS)
         return Packing(
             hidden_multiple=128,
             width_multiple=max(64, weight_format.group_size),
             stored=stored,
-            derive=partial(_int4_scales, problem=problem),
+            derive=partial(_int4_groups, problem=problem),
             check=partial(_check_int4, dtype=problem.dtype),
         )
     stored |= both("weight", "weight", *_CODES)
@@ -68,15 +66,25 @@ def packing(problem: MoEProblem) -> Packing:
     )
 
 
-def _int4_scales(expert: Tensors, problem: MoEProblem) -> Tensors:
-    def arranged(scales: Tensor) -> Tensor:
-        step = _ROW_SCALES if scales.shape[1] == 1 else _GROUP_SCALES
-        return step.apply(scales.to(problem.dtype))
+def _int4_groups(expert: Tensors, problem: MoEProblem) -> Tensors:
+    """Scales and zero points. A single group is repeated as several.
 
-    return {
-        "scale1": arranged(stack(expert, gate_up("weight_scale", problem))),
-        "scale2": arranged(expert["w2.weight_scale"]),
-    }
+    With one group, the kernel would round each sum to 16 bits before scaling it, and overflow fp16.
+    """
+
+    def per_group(suffix: str, gemm: int) -> Tensor:
+        values = stack(expert, gate_up(suffix, problem) if gemm == 1 else (f"w2.{suffix}",))
+        inputs = 2 * expert[f"w{gemm}.weight_codes"].shape[1]
+        groups = inputs // math.gcd(inputs // 2, 128)
+        return values.repeat(1, groups) if values.shape[1] == 1 else values
+
+    derived = {}
+    for gemm in (1, 2):
+        scales = per_group("weight_scale", gemm).to(problem.dtype)
+        derived[f"scale{gemm}"] = _GROUP_SCALES.apply(scales)
+        if "w2.weight_zero" in expert:
+            derived[f"zeros{gemm}"] = apply_steps(_ZEROS, per_group("weight_zero", gemm))
+    return derived
 
 
 def _check_int4(expert: Tensors, dtype: torch.dtype) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from moe_contracts import (
@@ -76,11 +77,13 @@ class MegaMoEDeepGemm(MoEImplBase):
                 limits.needs_128_blocks(problem),
                 limits.needs_rows_in(problem, "fp8"),
                 limits.at_most(4096, deployment.local_intermediate_size, "the expert width"),
+                limits.at_most(32, deployment.ep_size, "moe_ep_size"),
             ]
         else:
             own = [
                 limits.needs_sm(deployment, limits.BLACKWELL, "the MXFP4 mega kernel"),
                 limits.needs_rows_in(problem, "mxfp8"),
+                limits.at_most(72, deployment.ep_size, "moe_ep_size"),
             ]
         return _packing(problem).eligibility(
             problem,
@@ -88,7 +91,6 @@ class MegaMoEDeepGemm(MoEImplBase):
             *own,
             limits.at_most(8192, problem.hidden_size, "hidden_size"),
             limits.at_most(32, problem.top_k, "top_k"),
-            limits.at_most(72, deployment.ep_size, "moe_ep_size"),
             limits.at_most(512, deployment.num_local_slots, "the number of slots on one rank"),
             limits.at_most(2048, deployment.num_slots, "the number of slots"),
             quantizes_rows=True,
@@ -134,9 +136,9 @@ class MegaMoEDeepGemm(MoEImplBase):
         """Allocated by all ranks together, in their first call."""
         import deep_gemm
 
-        setup = self.setup
+        setup, group = self.setup, exchange_group(self.setup)
         arguments = (
-            exchange_group(setup),
+            group,
             setup.deployment.num_slots,
             max_tokens_per_rank(setup),
             setup.problem.top_k,
@@ -148,7 +150,11 @@ class MegaMoEDeepGemm(MoEImplBase):
         else:
             allocate = deep_gemm.get_symm_buffer_for_mega_moe
         key = (setup.device, allocate, *arguments)
-        if (buffer := _buffers.get(key)) is None:
+        buffer = _buffers.get(key)
+        # Each rank collects its garbage in its own time, so one may have lost what another has.
+        missing = torch.tensor([int(buffer is None)], device=setup.device)
+        dist.all_reduce(missing, group=group)
+        if missing:
             buffer = _buffers[key] = allocate(*arguments)
         return buffer
 

@@ -4,7 +4,7 @@ An expert is padded with zeros to the kernel's tiles, then stacked and rearrange
 does not use is stored as it came, so the inverse is exact even where a kernel needs rounded scales.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -160,6 +160,16 @@ def weights_and_biases(
     """Only stacked, in the order of `gate_up` or `up_gate`."""
     stored = both_gemms("weight", order("weight", problem))
     return stored | both_gemms("bias", order("bias", problem)) if problem.bias else stored
+
+
+def check_finite(expert: Tensors, keys: Iterable[str], unit: str) -> None:
+    """For a unit that hides an expert behind a weight of zero, which does not hide NaN."""
+    for key in keys:
+        if key in expert and not expert[key].float().isfinite().all():
+            raise ValueError(
+                f"{key} holds NaN or infinity. {unit} would multiply it into tokens that did not "
+                "choose this expert: use another backend for these weights"
+            )
 
 
 def _pad_to(tensor: Tensor, shape: torch.Size) -> Tensor:

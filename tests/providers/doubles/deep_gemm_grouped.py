@@ -5,8 +5,6 @@ import torch
 from .boundary import expect, expect_aligned, expect_multiple, not_modelled, require
 from .numerics import FP8, ceil_div, from_ue8m0, round_up, scaled
 
-TILE_ROWS = 128
-
 
 def check_block_scales(name, scales, experts, outputs, inputs):
     """SM90's fp32 scale per 128 x 128 block."""
@@ -40,14 +38,15 @@ def _check_matrix(name, tensor, dtype, shape):
     return tensor.shape
 
 
-def _contiguous_rows(grouped_layout, a_MC, experts):
+def _contiguous_rows(grouped_layout, a_MC, experts, tile_rows):
     """Yields each expert with its rows. A tile takes its expert from its first row alone."""
     expect("grouped_layout", grouped_layout, torch.int32, (len(a_MC),))
     require(bool((grouped_layout < experts).all()), "grouped_layout names a group past the last")
     row = torch.arange(len(a_MC))
-    owner = grouped_layout[row // TILE_ROWS * TILE_ROWS]
-    # Each half tile is skipped if it starts with padding.
-    computed = (owner >= 0) & (grouped_layout >= 0) & (grouped_layout[row // 64 * 64] >= 0)
+    owner = grouped_layout[row - row % tile_rows]
+    # Each 64 rows of a tile are skipped if they start with padding.
+    leader = grouped_layout[row - row % tile_rows % 64]
+    computed = (owner >= 0) & (grouped_layout >= 0) & (leader >= 0)
     for expert in owner[computed].unique().tolist():
         yield expert, row[computed & (owner == expert)]
 
@@ -66,13 +65,17 @@ def _masked_rows(masked_m, expected_m, a_EMC, experts):
 class GroupedGemms:
     def __init__(self, sm):
         self._major = sm // 10
+        self._tile_rows = 128
 
     def get_mk_alignment_for_contiguous_layout(self):
-        return TILE_ROWS
+        return self._tile_rows
+
+    def set_mk_alignment_for_contiguous_layout(self, new_value):
+        self._tile_rows = new_value
 
     def m_grouped_bf16_gemm_nt_contiguous(self, a, b, d, grouped_layout, compiled_dims="nk"):
         experts = self._check_operands(a, b, d, torch.bfloat16, leading=1)
-        self._multiply_bf16(a, b, d, _contiguous_rows(grouped_layout, a, experts))
+        self._multiply_bf16(a, b, d, _contiguous_rows(grouped_layout, a, experts, self._tile_rows))
 
     def m_grouped_bf16_gemm_nt_masked(self, a, b, d, masked_m, expected_m, compiled_dims="nk"):
         experts = self._check_operands(a, b, d, torch.bfloat16, leading=2)
@@ -81,7 +84,9 @@ class GroupedGemms:
     def m_grouped_fp8_fp4_gemm_nt_contiguous(self, a, b, d, grouped_layout, recipe=None):
         not_modelled(recipe=recipe)
         experts = self._check_operands(a[0], b[0], d, FP8, leading=1)
-        self._multiply_fp8(a, b, d, _contiguous_rows(grouped_layout, a[0], experts))
+        self._multiply_fp8(
+            a, b, d, _contiguous_rows(grouped_layout, a[0], experts, self._tile_rows)
+        )
 
     def m_grouped_fp8_fp4_gemm_nt_masked(self, a, b, d, masked_m, expected_m, recipe=None):
         not_modelled(recipe=recipe)
@@ -94,6 +99,8 @@ class GroupedGemms:
         require(b.numel() > 0, "b must not be empty")
         *rows, _ = _check_matrix("a", a, dtype, (*[None] * leading, inputs))
         _check_matrix("d", d, torch.bfloat16, (*rows, outputs))
+        if leading == 2:  # whole tiles are stored, and one that overhangs lands in the next group
+            expect_multiple(128 if self._major == 9 else self._tile_rows, capacity=rows[1])
         return experts
 
     def _multiply_bf16(self, a, b, d, groups):

@@ -90,6 +90,7 @@ class MegaKernels:
     def get_symm_buffer_for_sm90_mega_moe(
         self, group, num_experts, num_max_tokens_per_rank, num_topk, hidden, intermediate_hidden
     ):
+        require(group.size() <= 32, "0.2.5 keeps a flag for each rank in one warp")
         expect_multiple(512, hidden=hidden)
         expect_multiple(256, intermediate_hidden=intermediate_hidden)
         # For large batches, 0.1.5 combines a row in chunks that must each be a multiple of 256.

@@ -92,6 +92,8 @@ class Sm120Kernels:
             up, gate = first(expert, x[rows]).chunk(2, -1)
             return second(expert, swiglu(gate, up).bfloat16()) * weights_M1
 
+        if tokens <= 8:  # the smallest kernels give an id of -1 to expert 0, with a weight of 0
+            ids, weights = ids.clamp(min=0), torch.where(ids < 0, 0, weights)
         return output.copy_(route(ids, weights, num_experts, hidden, run_expert, torch.bfloat16))
 
     def cutlass_fused_moe(

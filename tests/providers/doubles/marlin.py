@@ -123,10 +123,10 @@ def _product(a_MC, words, scales, zeros, type_id):
         unbiased = 2.0 ** (-14 if dtype == torch.float16 else -126) if scales.dtype == FP8 else 1
         return (a_MC.float() @ weight_NC.T).double() * unbiased
     zero = 8 if zeros is None else read_zero_points(zeros).repeat_interleave(group, 1)
-    weight_NC = scaled(codes_NC.float() - zero, read_scales(scales).float(), group)
-    if len(scales) > 1:
-        weight_NC = weight_NC.to(dtype).float()
-    return a_MC.float() @ weight_NC.T
+    levels_NC, scales_NG = codes_NC.float() - zero, read_scales(scales).float()
+    if len(scales) == 1:  # the sum is rounded first, and only then meets its scale
+        return (a_MC.float() @ levels_NC.T).to(dtype).float() * scales_NG.T
+    return a_MC.float() @ scaled(levels_NC, scales_NG, group).to(dtype).float().T
 
 
 def _slots_by_expert(sorted_ids, block_experts, total, block, slots, experts):
