@@ -11,7 +11,6 @@ from moe_contracts import (
     MoEEligibility,
     MoEImplBase,
     MoEProblem,
-    MoEProvider,
     MoEQuantMethod,
     MoERejectReason,
     MoERunContext,
@@ -35,12 +34,7 @@ class MarlinFusedMoE(MoEImplBase):
     family = "MARLIN"
     # The op is private to vLLM, and its arguments change from one release to the next.
     providers = (
-        MoEProvider(
-            module="vllm",
-            distributions=("vllm",),
-            versions="==0.35.0",
-            install='pip install "moe-core[marlin]"',
-        ),
+        limits.from_extra("marlin", module="vllm", distribution="vllm", versions="==0.35.0"),
     )
     capabilities = replace(
         ANY_ACTIVATION_AND_BIAS,

@@ -17,3 +17,7 @@ ANY_ACTIVATION_AND_BIAS = replace(
     supports_activation_clamp=True,
     supports_bias=True,
 )
+# The epilogue of TensorRT-LLM's kernels, which FlashInfer ships too.
+SWIGLU_AND_BIAS = replace(
+    ANY_ACTIVATION_AND_BIAS, activations={ActivationType.Swiglu, ActivationType.SwigluBias}
+)

@@ -19,17 +19,19 @@ from moe_contracts import (
     MoERejectReason,
 )
 
-DEEP_GEMM = MoEProvider(
-    module="deep_gemm",
-    distributions=("sgl-deep-gemm",),
-    versions=">=0.1.5.post1,<0.3",
-    install='pip install "moe-core[deepgemm]"',
+
+def from_extra(extra: str, *, module: str, distribution: str, versions: str) -> MoEProvider:
+    install = f'pip install "moe-core[{extra}]"'
+    return MoEProvider(
+        module=module, distributions=(distribution,), versions=versions, install=install
+    )
+
+
+DEEP_GEMM = from_extra(
+    "deepgemm", module="deep_gemm", distribution="sgl-deep-gemm", versions=">=0.1.5.post1,<0.3"
 )
-FLASHINFER = MoEProvider(
-    module="flashinfer",
-    distributions=("flashinfer-python",),
-    versions="==0.7.8",
-    install='pip install "moe-core[flashinfer]"',
+FLASHINFER = from_extra(
+    "flashinfer", module="flashinfer", distribution="flashinfer-python", versions="==0.7.8"
 )
 BLACKWELL = (100, 103)
 

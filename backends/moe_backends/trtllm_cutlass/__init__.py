@@ -7,20 +7,18 @@ import torch
 from torch import Tensor
 
 from moe_contracts import (
-    ActivationType,
     Fp8TensorFormat,
     MoEDeployment,
     MoEEligibility,
     MoEImplBase,
     MoEProblem,
-    MoEProvider,
     MoEQuantMethod,
     MoERunContext,
 )
 from moe_contracts.formats.fp8 import round_to_fp8
 
 from ..shared import provider_limits as limits
-from ..shared.capabilities import BF16_ON_CUDA
+from ..shared.capabilities import SWIGLU_AND_BIAS
 from ..shared.choices import distinct_choices
 from ..shared.expert_scales import (
     check_static_scales,
@@ -40,20 +38,14 @@ class TrtllmCutlassFusedMoE(MoEImplBase):
 
     family = "CUTLASS"
     providers = (
-        MoEProvider(
-            module="tensorrt_llm",
-            distributions=("tensorrt-llm",),
-            versions="==1.2.1",
-            install='pip install "moe-core[trtllm]"',
+        limits.from_extra(
+            "trtllm", module="tensorrt_llm", distribution="tensorrt-llm", versions="==1.2.1"
         ),
     )
     capabilities = replace(
-        BF16_ON_CUDA,
+        SWIGLU_AND_BIAS,
         dtypes={torch.bfloat16, torch.float16},
         weight_formats={"unquantized", "fp8_tensor"},
-        activations={ActivationType.Swiglu, ActivationType.SwigluBias},
-        supports_activation_clamp=True,
-        supports_bias=True,
     )
     quant_method: PackedQuantMethod
 

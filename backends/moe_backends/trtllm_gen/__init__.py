@@ -8,7 +8,6 @@ from torch import Tensor
 
 from moe_contracts import (
     ActivationFormat,
-    ActivationType,
     MoEDeployment,
     MoEEligibility,
     MoEImplBase,
@@ -18,7 +17,7 @@ from moe_contracts import (
 )
 
 from ..shared import provider_limits as limits
-from ..shared.capabilities import BF16_ON_CUDA
+from ..shared.capabilities import SWIGLU_AND_BIAS
 from ..shared.choices import distinct_choices
 from ..shared.flashinfer_calls import ACTIVATION_CODES, sort_limits, sorted_expert_count
 from ..shared.fp8_rows import quantize_rows
@@ -38,11 +37,8 @@ class TRTLLMGenFusedMoE(MoEImplBase):
     family = "TRTLLM"
     providers = (limits.FLASHINFER,)
     capabilities = replace(
-        BF16_ON_CUDA,
+        SWIGLU_AND_BIAS,
         weight_formats={"unquantized", "fp8_block", "nvfp4", "mxfp4"},
-        activations={ActivationType.Swiglu, ActivationType.SwigluBias},
-        supports_activation_clamp=True,
-        supports_bias=True,
     )
     quant_method: PackedQuantMethod
 
