@@ -85,6 +85,7 @@ def run_tests(*arguments: str) -> None:
     import pytest
 
     os.chdir(ROOT)
+    os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"  # an image's plug-ins may be broken
     if status := pytest.main(["-q", "-m", "kernels", "-p", "no:cacheprovider", *arguments]):
         raise RuntimeError(f"pytest exited with {int(status)}")
 
