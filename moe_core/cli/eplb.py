@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from moe_core.config.files import write_whole
+from moe_core.config.files import PLOT_SUFFIXES, check_output, read_text, write_whole
 from moe_core.config.limits import MAX_RANKS
 
 app = typer.Typer()
@@ -21,7 +21,6 @@ _Loads = Annotated[
 ]
 _Ranks = Annotated[int, typer.Option(min=1, max=MAX_RANKS, help="Expert-parallel ranks.")]
 _Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-_PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 _CHARACTERS_PER_TOKEN = 32  # at most, on average; this bounds how much of a file is read
 _COLUMNS = ("before", "after", "batch_before", "batch_after", "batch_split")
 
@@ -50,17 +49,17 @@ def record(
 
     from ._launch import present_device
 
-    _check_output(output, *texts)
+    check_output(output, *texts)
     place, precision = present_device(device), None if dtype is None else checked_dtype(dtype)
     most = batch_tokens * max_batches
-    contents = [_read_text(path, most * _CHARACTERS_PER_TOKEN) for path in texts]
+    contents = [read_text(path, most * _CHARACTERS_PER_TOKEN) for path in texts]
     tokenizer = load_tokenizer(ModelFiles(model))
     batches = []
     for content in contents:
         ids = tokenizer(content, verbose=False)["input_ids"][:most]
         batches += torch.tensor([ids], device=place).split(batch_tokens, dim=1)
 
-    loaded = load_model(model, precision, place)
+    loaded = load_model(model, dtype=precision, device=place)
     with torch.inference_mode():
         runs = (partial(loaded.base_model, input_ids=ids, use_cache=False) for ids in batches)
         loads = record_loads(loaded, runs)
@@ -100,7 +99,9 @@ def plan(
     from moe_core.eplb.metrics import balance, moved_share, rank_loads
     from moe_core.eplb.offline import placement_of, placement_yaml
 
-    _check_output(output, loads)
+    check_output(output, loads)
+    if nodes > 1 and groups == 1:
+        raise ValueError("--nodes keeps groups of experts within a node, so it needs --groups")
     recorded = read_loads(loads)
     in_use = None if current is None else MoeLoadBalancerConfig.from_yaml(current)
     old = placement_of(in_use, recorded, ranks)
@@ -152,12 +153,12 @@ def report(
     from moe_core.eplb.offline import compare, placement_of
     from moe_core.eplb.plot import draw_loads
 
-    if plot is not None and plot.suffix.lower() not in _PLOT_SUFFIXES:
-        raise ValueError(f"--plot takes a file ending in {', '.join(_PLOT_SUFFIXES)}, got {plot}")
+    if plot is not None and plot.suffix.lower() not in PLOT_SUFFIXES:
+        raise ValueError(f"--plot takes a file ending in {', '.join(PLOT_SUFFIXES)}, got {plot}")
     recorded, config = read_loads(loads), MoeLoadBalancerConfig.from_yaml(placement)
     layers = compare(recorded, placement_of(config, recorded, ranks), ranks)
     if plot is not None:
-        _check_output(plot, loads, placement)
+        check_output(plot, loads, placement)
         write_whole(plot, draw_loads(layers, plot.suffix.lower()[1:]))
     rows = [asdict(layer) for layer in layers]
     means = {name: fmean(row[name] for row in rows) for name in _COLUMNS}
@@ -172,25 +173,6 @@ def report(
         "Balance is mean rank load / highest rank load: of all the loads together, then of one\n"
         "batch at a time. The last column divides each batch with split_tokens."
     )
-
-
-def _read_text(path: Path, most_characters: int) -> str:
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            text = file.read(most_characters)
-    except UnicodeDecodeError:
-        raise ValueError(f"{path} is not UTF-8 text") from None
-    if not text.strip():
-        raise ValueError(f"{path} has no text")
-    return text
-
-
-def _check_output(output: Path, *inputs: Path) -> None:
-    """Before the work, so that none is lost."""
-    if output.is_dir() or not output.parent.is_dir():
-        raise ValueError(f"cannot write {output}: name a file in a folder that exists")
-    if output.exists() and any(map(output.samefile, inputs)):
-        raise ValueError(f"{output} is an input, and would be overwritten")
 
 
 def _tell(as_json: bool, facts: dict[str, Any], sentence: str) -> None:

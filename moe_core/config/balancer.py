@@ -5,8 +5,9 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 
-from .files import FilePath, read_yaml, validate
+from .files import FilePath, read_yaml
 from .limits import MAX_LAYERS, MAX_SLOTS, check_size
+from .schema import validate
 
 
 @dataclass(frozen=True)
@@ -40,19 +41,19 @@ class MoeLoadBalancerConfig:
             object.__setattr__(self, "initial_global_assignments", assignments)
 
     @classmethod
-    def from_dict(cls, data: object, source: FilePath) -> "MoeLoadBalancerConfig":
-        """Read parsed YAML. `source` names it in errors."""
-        if not isinstance(data, dict):
-            raise ValueError(f"{source} holds no settings, such as `num_slots: 36`")
-        # Some TensorRT-LLM planners note the ranks they planned for. A Mapping decides that.
-        data = {key: value for key, value in data.items() if key != "ep_size"}
-        if isinstance(assignments := data.get("initial_global_assignments"), dict):
-            _check_distinct_layers(assignments, f"{source}: ")
-        return validate(cls, data, source)
-
-    @classmethod
     def from_yaml(cls, path: FilePath) -> "MoeLoadBalancerConfig":
-        return cls.from_dict(read_yaml(path), path)
+        return read_balancer(read_yaml(path), path)
+
+
+def read_balancer(data: object, source: FilePath) -> MoeLoadBalancerConfig:
+    """From parsed YAML or a caller's dict. `source` names it in errors."""
+    if not isinstance(data, dict):
+        raise ValueError(f"{source} holds no settings, such as `num_slots: 36`")
+    # Some TensorRT-LLM planners note the ranks they planned for. A Mapping decides that.
+    data = {key: value for key, value in data.items() if key != "ep_size"}
+    if isinstance(assignments := data.get("initial_global_assignments"), dict):
+        _check_distinct_layers(assignments, f"{source}: ")
+    return validate(MoeLoadBalancerConfig, data, source)
 
 
 def _check_distinct_layers(layers: Iterable[object], prefix: str = "") -> None:

@@ -1,36 +1,26 @@
 """Users' files: read within limits, with errors that name the file, and written whole."""
 
 import json
+import os
 from os import PathLike
 from pathlib import Path
 from typing import Any, TypeVar
 
-import yaml
-
-from .limits import MAX_JSON_BYTES, MAX_YAML_BYTES, MAX_YAML_DEPTH, MAX_YAML_VALUES
+from .limits import MAX_JSON_BYTES, MAX_YAML_BYTES
+from .schema import validate
+from .yaml_text import parse_yaml
 
 FilePath = str | PathLike[str]
-_Schema = TypeVar("_Schema")
-
-
-class _UniqueKeyLoader(yaml.CSafeLoader):
-    """PyYAML would keep the last of two equal keys and say nothing."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode)):
-            if key.value in seen:
-                raise ValueError(f"line {key.start_mark.line + 1} repeats the key {key.value!r}")
-            seen.add(key.value)
-        return super().construct_mapping(node, deep)
+PLOT_SUFFIXES = (".png", ".svg", ".pdf")
+_Record = TypeVar("_Record")
 
 
 def read_yaml(path: FilePath) -> Any:
+    """Every scalar is text or None, so a number means the same with and without quotes."""
     data = _read_bytes(path, MAX_YAML_BYTES)
     try:
-        _check_yaml_extent(data)
-        return yaml.load(data, _UniqueKeyLoader)
-    except (yaml.YAMLError, ValueError) as error:
+        return parse_yaml(data)
+    except ValueError as error:
         raise ValueError(f"{path} is not usable YAML: {error}") from None
 
 
@@ -42,24 +32,61 @@ def read_json(path: FilePath) -> Any:
         raise ValueError(f"{path} is not usable JSON: {error}") from None
 
 
-def write_whole(path: Path, content: bytes) -> None:
-    """An interruption leaves the old file, never half of the new one."""
-    draft = path.with_name(f".{path.name}.part")
-    draft.write_bytes(content)
-    draft.replace(path)
+def read_record(path: FilePath, schema: type[_Record], kind: str, version: int) -> _Record:
+    """A JSON file of our own, whose "format" is `kind`."""
+    data = read_json(path)
+    if not isinstance(data, dict) or data.get("format") != kind:
+        raise ValueError(f"{path} is not a {kind} file")
+    if (found := data.get("version")) != version:
+        raise ValueError(f"{path} has version {found!r}, and this release reads {version}")
+    return validate(schema, data, path)
 
 
-def validate(schema: type[_Schema], data: object, source: FilePath) -> _Schema:
-    """`data` as a pydantic model or a dataclass, or one ValueError that lists what is wrong."""
-    import pydantic
-
+def read_text(path: Path, most_characters: int) -> str:
     try:
-        return pydantic.TypeAdapter(schema).validate_python(data)
-    except pydantic.ValidationError as error:
-        faults = [
-            f"{'.'.join(map(str, e['loc'])) or 'top level'}: {e['msg']}" for e in error.errors()
-        ]
-        raise ValueError(f"{source}: {'; '.join(faults[:5])}") from None
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(most_characters)
+    except UnicodeDecodeError:
+        raise ValueError(f"{path} is not UTF-8 text") from None
+    if not text.strip():
+        raise ValueError(f"{path} has no text")
+    return text
+
+
+def named_in(file: FilePath, path: str) -> Path:
+    """A path that `file` holds, which is relative to that file."""
+    return Path(file).parent / Path(path).expanduser()
+
+
+def check_output(output: Path, *inputs: Path | None) -> None:
+    """For before the work, so that none is lost."""
+    if output.is_dir() or not output.parent.is_dir():
+        raise ValueError(f"cannot write {output}: name a file in a folder that exists")
+    if not os.access(output if _is_stream(output) else output.resolve().parent, os.W_OK):
+        raise ValueError(f"cannot write {output}: permission denied")
+    if output.exists() and any(p and p.exists() and output.samefile(p) for p in inputs):
+        raise ValueError(f"{output} is an input, and would be overwritten")
+
+
+def write_whole(path: FilePath, content: bytes) -> None:
+    """An interruption leaves the old file, never half of the new one. A link stays a link."""
+    if _is_stream(Path(path)):
+        Path(path).write_bytes(content)
+        return
+    target = Path(path).resolve()
+    draft = target.with_name(f".{target.name}.{os.getpid()}.part")
+    try:
+        draft.write_bytes(content)
+        draft.replace(target)
+    except OSError as error:
+        raise OSError(f"cannot write {path}: {error.strerror}") from None
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _is_stream(path: Path) -> bool:
+    """Such as /dev/stdout, which must not be replaced by a file."""
+    return path.is_fifo() or path.is_char_device()
 
 
 def _read_bytes(path: FilePath, limit: int) -> bytes:
@@ -68,21 +95,3 @@ def _read_bytes(path: FilePath, limit: int) -> bytes:
     if len(data) > limit:
         raise ValueError(f"{path} is over the limit of {limit >> 20} MiB")
     return data
-
-
-def _check_yaml_extent(data: bytes) -> None:
-    """Walks the events, so that neither deep nesting nor an alias bomb is ever built."""
-    values = 0
-    open_collections: list[tuple[str | None, int]] = []
-    size_of_anchor: dict[str | None, int] = {}
-    for event in yaml.parse(data, yaml.CSafeLoader):
-        if isinstance(event, yaml.CollectionStartEvent):
-            open_collections.append((event.anchor, values))
-        elif isinstance(event, yaml.CollectionEndEvent):
-            anchor, values_before = open_collections.pop()
-            size_of_anchor[anchor] = values - values_before
-        values += size_of_anchor.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
-        if len(open_collections) > MAX_YAML_DEPTH:
-            raise ValueError(f"it nests deeper than the limit of {MAX_YAML_DEPTH}")
-        if values > MAX_YAML_VALUES:
-            raise ValueError(f"it holds more than the limit of {MAX_YAML_VALUES} values")

@@ -44,6 +44,8 @@ class Mapping:
             raise ValueError(f"dwdp_size={dwdp_size}: DWDP is not supported")
         for name in ("world_size", "tp_size", "pp_size", "gpus_per_node"):
             check_size(name, getattr(self, name), MAX_RANKS)
+        if not isinstance(self.enable_attention_dp, bool):
+            raise TypeError(f"enable_attention_dp must be a bool, got {self.enable_attention_dp!r}")
         check_size("rank", self.rank, self.world_size - 1, least=0)
         if self.tp_size * self.pp_size != self.world_size:
             raise ValueError(

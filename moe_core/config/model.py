@@ -4,7 +4,7 @@ import sys
 from dataclasses import dataclass, field
 from os import PathLike
 
-from .balancer import MoeLoadBalancerConfig
+from .balancer import MoeLoadBalancerConfig, read_balancer
 from .files import FilePath
 from .limits import check_size
 from .mapping import Mapping
@@ -29,7 +29,7 @@ class ModelConfig:
         if isinstance(balancer, str | PathLike):
             balancer = MoeLoadBalancerConfig.from_yaml(balancer)
         elif isinstance(balancer, dict):
-            balancer = MoeLoadBalancerConfig.from_dict(balancer, "moe_load_balancer")
+            balancer = read_balancer(balancer, "moe_load_balancer")
         object.__setattr__(self, "moe_load_balancer", balancer)
         expected = {
             "moe_backend": str,
@@ -39,6 +39,7 @@ class ModelConfig:
             "use_low_precision_moe_combine": bool,
             "allow_backend_degradation": bool,
             "probe_backends": bool,
+            "tuning_file": str | PathLike | None,
         }
         for name, kind in expected.items():
             if not isinstance(value := getattr(self, name), kind):

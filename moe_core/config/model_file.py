@@ -2,39 +2,39 @@
 
 import difflib
 import logging
-from pathlib import Path
-from typing import Annotated, Any
+from dataclasses import fields
+from typing import Any
 
 import torch.distributed as dist
-from pydantic import BaseModel, BeforeValidator, Field
+from pydantic import BaseModel, PositiveInt
 
 from moe_contracts import ActivationFormat
 
-from .balancer import MoeLoadBalancerConfig
-from .files import FilePath, read_yaml, validate
+from .balancer import MoeLoadBalancerConfig, read_balancer
+from .files import FilePath, named_in, read_yaml
 from .mapping import Mapping
 from .quant import QuantConfig
+from .schema import validate
 
 _log = logging.getLogger(__name__)
-# Through text, so that a quoted number is a number and YAML's `yes` is not 1.
-_Int = Annotated[int, BeforeValidator(str)]
-_Count = Annotated[_Int, Field(gt=0)]
+_BALANCER_KEYS = {field.name for field in fields(MoeLoadBalancerConfig)}
 
 
 class _MappingSection(BaseModel, extra="forbid"):
-    tp_size: _Int = 1
-    pp_size: _Int = 1
-    moe_tp_size: _Int = -1
-    moe_ep_size: _Int = -1
-    moe_cluster_size: _Int = 1
-    dwdp_size: _Int = 0
+    tp_size: int = 1
+    pp_size: int = 1
+    moe_tp_size: int = -1
+    moe_ep_size: int = -1
+    moe_cluster_size: int = 1
+    cp_size: int = 1
+    dwdp_size: int = 0
     enable_attention_dp: bool = False
-    gpus_per_node: _Int = 8
+    gpus_per_node: int = 8
 
 
 class _QuantSection(BaseModel, extra="forbid"):
     quant_algo: str | None = None
-    group_size: _Int | None = None
+    group_size: int | None = None
     has_zero_point: bool = False
     pre_quant_scale: bool = False
     activation_format: ActivationFormat | None = None
@@ -42,7 +42,7 @@ class _QuantSection(BaseModel, extra="forbid"):
 
 class _TensorRtLlmSection(BaseModel, extra="forbid"):
     backend: str | None = None
-    max_num_tokens: _Count | None = None
+    max_num_tokens: PositiveInt | None = None
     load_balancer: str | dict[str, Any] | None = None
     use_low_precision_moe_combine: bool | None = None
     disable_finalize_fusion: bool = False  # it asks for a sum in a fixed order, which is the rule
@@ -52,7 +52,7 @@ class _File(BaseModel, extra="forbid"):
     moe_backend: str | None = None
     mapping: _MappingSection | None = None
     quant_config: _QuantSection | None = None
-    moe_max_num_tokens: _Count | None = None
+    moe_max_num_tokens: PositiveInt | None = None
     moe_load_balancer: str | dict[str, Any] | None = None
     use_low_precision_moe_combine: bool | None = None
     allow_backend_degradation: bool | None = None
@@ -72,7 +72,9 @@ _TENSORRT_LLM_KEYS = {
 def read_model_settings(path: FilePath) -> dict[str, Any]:
     """Keyword arguments for `ModelConfig`. Paths in the file are relative to the file."""
     data = read_yaml(path)
-    if isinstance(data, dict) and "num_slots" in data:
+    if isinstance(data, dict) and (loose := sorted(_BALANCER_KEYS & data.keys())):
+        if _File.model_fields.keys() & data.keys():
+            raise ValueError(f"{path}: {loose[0]} belongs under the load balancer's key; indent it")
         data = {"moe_load_balancer": data}
     elif isinstance(data, dict) and "moe_config" in data:
         data = _without_engine_settings(data, path)
@@ -84,12 +86,12 @@ def read_model_settings(path: FilePath) -> dict[str, Any]:
             raise ValueError(f"{path}: {ours} and moe_config.{theirs} disagree")
 
     if "tuning_file" in settings:
-        settings["tuning_file"] = Path(path).parent / Path(settings["tuning_file"]).expanduser()
+        settings["tuning_file"] = named_in(path, settings["tuning_file"])
     balancer = settings.get("moe_load_balancer")
     if isinstance(balancer, str):
-        settings["moe_load_balancer"] = Path(path).parent / Path(balancer).expanduser()
+        settings["moe_load_balancer"] = named_in(path, balancer)
     elif balancer is not None:
-        settings["moe_load_balancer"] = MoeLoadBalancerConfig.from_dict(balancer, path)
+        settings["moe_load_balancer"] = read_balancer(balancer, path)
     try:
         if "mapping" in settings:
             settings["mapping"] = _mapping_of_this_rank(settings["mapping"])
@@ -104,7 +106,7 @@ def _without_engine_settings(data: dict[Any, Any], path: FilePath) -> dict[Any, 
     """A serving engine's file has much else in it. A near miss of our own keys stays an error."""
     if data.get("dwdp_config"):
         raise ValueError(f"{path}: dwdp_config: DWDP is not supported")
-    if data.get("moe_cluster_parallel_size") not in (None, -1, 1):
+    if data.get("moe_cluster_parallel_size") not in (None, "-1", "1"):
         raise ValueError(f"{path}: moe_cluster_parallel_size: only 1 is supported")
     ours = [*_File.model_fields]
     foreign = [key for key in data if not difflib.get_close_matches(str(key), ours, cutoff=0.9)]

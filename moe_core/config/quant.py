@@ -57,6 +57,8 @@ class QuantConfig:
     activation_format: ActivationFormat | None = None
 
     def __post_init__(self) -> None:
+        if not isinstance(self.quant_algo, str | None):
+            raise TypeError(f"quant_algo must be a name such as FP8, got {self.quant_algo!r}")
         if self.quant_algo is not None:
             object.__setattr__(self, "quant_algo", self.quant_algo.upper())
         if self.activation_format not in (None, *get_args(ActivationFormat)):

@@ -11,7 +11,7 @@ import torch
 
 from moe_contracts import MoEDeployment, MoEProblem
 
-from .files import FilePath, read_json, validate
+from .files import FilePath, read_record, write_whole
 
 _FORMAT = "moe-core tuning"
 _VERSION = 1
@@ -55,19 +55,11 @@ class TuningFile:
     def save(self, path: FilePath) -> None:
         entries = [{"layer": e.layer, "unit": e.unit, "choices": e.choices} for e in self.entries]
         header = {"format": _FORMAT, "version": _VERSION, "hardware": self.hardware}
-        Path(path).write_text(json.dumps(header | {"entries": entries}, indent=1) + "\n")
+        write_whole(path, (json.dumps(header | {"entries": entries}, indent=1) + "\n").encode())
 
     @classmethod
     def load(cls, path: FilePath) -> "TuningFile":
-        data = read_json(path)
-        if not isinstance(data, dict) or data.get("format") != _FORMAT:
-            raise ValueError(f"{path} is not a tuning file; `moe-core tune` writes one")
-        if data.get("version") != _VERSION:
-            raise ValueError(
-                f"{path} is a tuning file of version {data.get('version')!r}, "
-                f"and this release reads version {_VERSION}"
-            )
-        return validate(cls, data, path)
+        return read_record(path, cls, _FORMAT, _VERSION)
 
 
 def describe_layer(problem: MoEProblem, deployment: MoEDeployment) -> str:

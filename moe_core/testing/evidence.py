@@ -6,7 +6,8 @@ from os import PathLike
 from pathlib import Path
 from typing import Literal, get_args
 
-from moe_core.config.files import read_json, validate
+from moe_core.config.files import read_json
+from moe_core.config.schema import validate
 
 Label = Literal["ran", "interpreted", "compiled", "interface checked", "source read"]
 LABELS: tuple[Label, ...] = get_args(Label)  # the strongest first

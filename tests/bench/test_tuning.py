@@ -102,7 +102,7 @@ def test_a_setting_that_tuning_would_ignore_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("text", "message"), [("{}", "not a tuning"), (STORED.read_text(), "holds")]
+    ("text", "message"), [("{}", "not a moe-core tuning"), (STORED.read_text(), "holds")]
 )
 def test_another_file_is_never_overwritten(tmp_path, text, message):
     (path := tmp_path / "tuning.json").write_text(text)

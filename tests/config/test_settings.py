@@ -84,5 +84,7 @@ def test_model_config_is_frozen_and_typed():
         ModelConfig().moe_backend = "CPU"
     with pytest.raises(TypeError, match="probe_backends"):
         ModelConfig(probe_backends="false")
+    with pytest.raises(TypeError, match="enable_attention_dp"):
+        Mapping(enable_attention_dp="false")
     with pytest.raises(ValueError, match="moe_max_num_tokens"):
         ModelConfig(moe_max_num_tokens=0)

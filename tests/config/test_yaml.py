@@ -32,6 +32,7 @@ def read(tmp_path):
         lambda t: t.encode("utf-8-sig"),
         lambda t: t.encode("utf-16"),
         lambda t: t.replace("64", '"64"'),
+        lambda t: t.replace("64", "064"),  # not octal
     ],
 )
 def test_files_as_people_save_them(read, text, save):
@@ -46,23 +47,38 @@ def test_other_shapes_of_file(read, caplog):
     assert "kv_cache_config" in caplog.text
 
 
+def test_padded_numbers_in_a_placement_are_decimal(read):
+    ids = ", ".join(f"{expert:03}" for expert in range(12))
+    config = read(f"num_slots: 12\ninitial_global_assignments:\n  010: [{ids}]")
+    assert config.moe_load_balancer.initial_global_assignments == {10: list(range(12))}
+
+
 BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" for i in range(40))
 
 
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("moe_bakend: cpu", "moe_bakend: Extra inputs"),
-        (THEIRS + "moe_bakend: cpu", "moe_bakend: Extra inputs"),
-        ("moe_config: {bakend: cpu}", "moe_config.bakend"),
-        ("moe_max_num_tokens: many", "moe_max_num_tokens: .*integer"),
+        ("moe_bakend: cpu", r"unknown key moe_bakend \(did you mean moe_backend"),
+        (THEIRS + "moe_bakend: cpu", "unknown key moe_bakend"),
+        ("moe_config: {bakend: cpu}", r"moe_config.bakend \(did you mean backend"),
+        ("num_slot: 8\nlayer_updates_per_iter: 1", "num_slots is missing; unknown key num_slot "),
+        ("moe_load_balancer:\nnum_slots: 8", "num_slots belongs under"),
+        ("num_slots: 2\ninitial_global_assignments: {1: [0, 1], 01: [1, 0]}", "layer 1 twice"),
+        ("num_slots: 2\ninitial_global_assignments: {1: [0]}", "yaml: layer 1 lists 1 slots"),
+        ("num_slots: 8\nlayer_updates_per_iter: on", "should be a valid integer, got 'on'"),
+        ("moe_max_num_tokens: 4:16", "integer, got '4:16'"),
+        ("moe_backend:cpu\nprobe_backends: no", r"1 \| moe_backend:cpu"),
+        ("moe_backend:\xa0cpu\nprobe_backends: no", "line 1 has the character NO-BREAK SPACE"),
+        ("\n", "it is empty"),
+        ("moe_max_num_tokens: many", "moe_max_num_tokens: .*integer, got 'many'"),
         ("moe_max_num_tokens: yes", "moe_max_num_tokens: .*integer"),
         (THEIRS + "moe_backend: vanilla", "disagree"),
         (THEIRS + "dwdp_config: {dwdp_size: 2}", "DWDP"),
         ("moe_backend: a\nmoe_backend: b", "line 2 repeats"),
         ("mapping: {tp_size: 2}", "torchrun"),
-        ("a:\n\tb: 1", "line 2"),
-        ("- 1", "top level"),
+        ("a:\n\tb: 1", "line 2 is indented with a tab"),
+        ("- 1", "must hold `key: value` lines"),
         ("a: !!python/object/apply:os.getpid []", "constructor"),
         (b"a: \xe9t\xe9", "UTF-8"),
         pytest.param("- " * 100_000, "nests deeper", id="deep"),
@@ -71,5 +87,5 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" for 
     ],
 )
 def test_a_bad_file_is_named_with_its_cause(read, content, message):
-    with pytest.raises(ValueError, match=f"(?s)my config.yaml.*{message}"):
+    with pytest.raises(ValueError, match=f"(?s)my config.*{message}"):
         read(content)

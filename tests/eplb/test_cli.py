@@ -89,6 +89,7 @@ def test_the_report_gives_balance_before_and_after(tmp_path):
         ("plan {loads} --ranks 4 --slots 6 -o {out}", "6 slots do not divide among 4 ranks"),
         ("plan {loads} --ranks 2 --slots 8 --current {yaml} -o {out}", "--slots is 8, but"),
         ("plan {yaml} --ranks 2 -o {out}", "placement.yaml is not from `moe-core eplb record`"),
+        ("plan {loads} --ranks 2 --nodes 2 -o {out}", "needs --groups"),
         ("plan {folder} --ranks 2 -o {out}", r"no rank\*.safetensors"),
         ("plan {loads} --ranks 2 -o {folder}/absent/p.yaml", "cannot write"),
         ("plan {yaml} --ranks 2 -o {yaml}", "would be overwritten"),

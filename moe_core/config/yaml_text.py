@@ -1,0 +1,79 @@
+"""YAML as people write it by hand."""
+
+import re
+import unicodedata
+from typing import Any
+
+import yaml
+
+from .limits import MAX_YAML_DEPTH, MAX_YAML_VALUES
+
+_IMPLIED_TAGS = ("tag:yaml.org,2002:null", "tag:yaml.org,2002:merge")
+# They come with text copied from a page, and YAML takes them for part of a word.
+_LOOKALIKES = re.compile("[\u00a0\u3000\uff1a]")
+
+
+class _TextLoader(yaml.CSafeLoader):
+    """Scalars stay text, for whoever knows their type. YAML 1.1 reads 010 as 8, and `on` as 1."""
+
+    yaml_implicit_resolvers = {  # noqa: RUF012
+        first: [(tag, form) for tag, form in resolvers if tag in _IMPLIED_TAGS]
+        for first, resolvers in yaml.CSafeLoader.yaml_implicit_resolvers.items()
+    }
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()  # PyYAML would keep the last of two equal keys, and say nothing
+        for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode)):
+            if key.value in seen:
+                raise ValueError(f"line {key.start_mark.line + 1} repeats the key {key.value!r}")
+            seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+def parse_yaml(data: bytes) -> Any:
+    """Dicts, lists, text and None, or a ValueError that says where the fault is.
+
+    >>> parse_yaml(b"a: [010, on, ~]")
+    {'a': ['010', 'on', None]}
+    """
+    if not data.strip():
+        raise ValueError("it is empty")
+    try:
+        _check_extent(data)
+        return yaml.load(data, _TextLoader)
+    except yaml.reader.ReaderError as error:
+        raise ValueError(f"byte {error.position} is not UTF-8 text") from None
+    except yaml.MarkedYAMLError as error:
+        raise ValueError(_explain(error, data.decode("utf-8-sig", "replace"))) from None
+
+
+def _explain(error: yaml.MarkedYAMLError, text: str) -> str:
+    number = error.problem_mark.line if error.problem_mark else 0
+    # A fault is often noticed one line late, so the line before is shown too.
+    lines = list(enumerate(text.splitlines(), start=1))[max(number - 1, 0) : number + 1]
+    message = f"line {number + 1}: {' '.join(filter(None, (error.context, error.problem)))}"
+    for index, line in lines:
+        if re.match(r" *\t", line):
+            return f"line {index} is indented with a tab; use spaces"
+        if found := _LOOKALIKES.search(line.partition("#")[0]):
+            return f"line {index} has the character {unicodedata.name(found[0])}; type it again"
+        message += f"\n{index:>5} | {line:.80}" if line.isprintable() else ""
+    return message
+
+
+def _check_extent(data: bytes) -> None:
+    """Walks the events, so that neither deep nesting nor an alias bomb is ever built."""
+    values = 0
+    open_collections: list[tuple[str | None, int]] = []
+    size_of_anchor: dict[str | None, int] = {}
+    for event in yaml.parse(data, yaml.CSafeLoader):
+        if isinstance(event, yaml.CollectionStartEvent):
+            open_collections.append((event.anchor, values))
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, values_before = open_collections.pop()
+            size_of_anchor[anchor] = values - values_before
+        values += size_of_anchor.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
+        if len(open_collections) > MAX_YAML_DEPTH:
+            raise ValueError(f"it nests deeper than the limit of {MAX_YAML_DEPTH}")
+        if values > MAX_YAML_VALUES:
+            raise ValueError(f"it holds more than the limit of {MAX_YAML_VALUES} values")

@@ -1,0 +1,25 @@
+import os
+
+import pytest
+
+from moe_core.config.files import write_whole
+
+
+def test_writing_through_a_link_keeps_the_link(tmp_path):
+    (link := tmp_path / "current.yaml").symlink_to(tmp_path / "v1.yaml")
+    write_whole(link, b"new")
+    assert link.is_symlink() and (tmp_path / "v1.yaml").read_bytes() == b"new"
+
+
+def test_a_pipe_is_written_to_and_not_replaced(tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    with open(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK), "rb") as reader:
+        write_whole(pipe, b"new")
+        assert reader.read() == b"new"
+
+
+def test_a_failed_write_leaves_no_draft(tmp_path):
+    (folder := tmp_path / "taken").mkdir()
+    with pytest.raises(OSError, match=r"cannot write .*taken"):
+        write_whole(folder, b"new")
+    assert list(tmp_path.iterdir()) == [folder]
