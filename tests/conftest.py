@@ -1,7 +1,6 @@
 import pytest
 
-from moe_contracts import registered_units
-from moe_contracts.unit import forget_unit
+from moe_contracts.unit import forget_unit, registered_units
 from moe_core.resolution import all_units
 from moe_core.testing.ranks import RankPool
 

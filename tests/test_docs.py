@@ -9,8 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from moe_contracts import registered_units
-from moe_contracts.unit import forget_unit
+from moe_contracts.unit import forget_unit, registered_units
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("examples/**/*.md")])

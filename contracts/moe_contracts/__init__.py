@@ -37,7 +37,7 @@ from .formats import (
 from .problem import ActivationFormat, MoEDeployment, MoEEnvironment, MoEProblem
 from .quant_method import MoEQuantMethod, PlainQuantMethod, projection_tensors
 from .routing import RoutingSpec
-from .unit import MoEImplBase, registered_units
+from .unit import MoEImplBase
 from .weight_owner import MoEWeightOwnerMixin, is_moe_weight_owner
 
 __all__ = [
@@ -84,5 +84,4 @@ __all__ = [
     "WeightFormat",
     "is_moe_weight_owner",
     "projection_tensors",
-    "registered_units",
 ]

@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
 
 import torch
@@ -89,7 +89,7 @@ class SwigluActivation(Activation):
     """silu(min(gate, clamp)) * clamp(up); `clamp_after_silu` bounds silu(gate) instead."""
 
     clamp: float | None = None
-    clamp_after_silu: bool = False
+    clamp_after_silu: bool = field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
         if self.clamp is not None:

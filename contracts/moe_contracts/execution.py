@@ -1,9 +1,9 @@
 """How a unit is driven: its declarations, as data."""
 
-from collections.abc import Set
+from collections.abc import Iterable, Set
 from dataclasses import dataclass, fields
 from enum import Enum
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -12,6 +12,18 @@ from .activations import ActivationType
 
 # For a unit that reads weights only through `WeightFormat.dequantize`.
 ANY_WEIGHT_FORMAT = "*"
+_MEMBERS = {
+    "device_types": str,
+    "dtypes": torch.dtype,
+    "weight_formats": str,
+    "activations": ActivationType,
+}
+
+
+def _check_booleans(record: Any) -> None:
+    for field in fields(record):
+        if field.type is bool and not isinstance(value := getattr(record, field.name), bool):
+            raise TypeError(f"{field.name} must be True or False, got {value!r}")
 
 
 class MoESchedulerKind(Enum):
@@ -38,15 +50,17 @@ class MoEStaticCapability:
     syncs_host: bool = False  # so it cannot be captured in a CUDA graph
 
     def __post_init__(self) -> None:
-        for field in fields(self):
-            value = getattr(self, field.name)
-            if field.type is bool:
-                if not isinstance(value, bool):
-                    raise TypeError(f"{field.name} must be True or False, got {value!r}")
-            elif isinstance(value, str):
-                raise TypeError(f"{field.name} must be a set, got the string {value!r}")
-            elif value is not None:
-                object.__setattr__(self, field.name, frozenset(value))
+        _check_booleans(self)
+        for name, kind in _MEMBERS.items():
+            value = getattr(self, name)
+            if value is None and name in ("device_types", "dtypes"):
+                continue
+            if isinstance(value, str) or not isinstance(value, Iterable):
+                raise TypeError(f"{name} must be a set, got {value!r}")
+            object.__setattr__(self, name, members := frozenset(value))
+            for member in members:
+                if not isinstance(member, kind):
+                    raise TypeError(f"{name} holds {member!r}, not a {kind.__name__}")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,15 +70,26 @@ class MoEInputRequirement:
     fixed_top_k: bool = False  # pad every call to `top_k` columns, with id -1
     max_num_tokens: int | None = None  # lower this layer's chunk size to this
 
+    def __post_init__(self) -> None:
+        _check_booleans(self)
+        if (most := self.max_num_tokens) is not None and not (isinstance(most, int) and most > 0):
+            raise ValueError(f"max_num_tokens must be a positive int or None, got {most!r}")
+
 
 @dataclass(frozen=True, kw_only=True)
 class MoEProvider:
     """Something that must be installed. Resolution looks for it without importing it."""
 
     module: str
-    distributions: tuple[str, ...] = ()  # the first one installed gives the version
+    distributions: tuple[
+        str, ...
+    ] = ()  # the first one installed gives the version; default: module
     versions: str = ""  # a PEP 440 range, such as ">=3.6"
     install: str  # what to run to get it
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.distributions, tuple):
+            raise TypeError(f"distributions must be a tuple of names, got {self.distributions!r}")
 
 
 class MoEExecutionContractMixin:

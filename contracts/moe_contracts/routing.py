@@ -18,6 +18,9 @@ class RoutingSpec:
     4. The `top_k` best keys win, best first. In every ranking, ties go to the lower id.
     5. w = s of the winners; if `renormalize`, w /= max(sum(w) + norm_epsilon, norm_floor);
        then w *= scaling_factor.
+
+    These fields and their choices are final, so a `route` that reads them all stays right. A method
+    that they cannot describe is never offered to a unit.
     """
 
     top_k: int

@@ -8,21 +8,19 @@ from torch import Tensor
 
 from .context import MoEBorrowedWeights, MoEEplbBinding, MoERunContext, MoEUnitSetup
 from .eligibility import MoEEligibility
-from .execution import MoEExecutionContractMixin
+from .execution import (
+    MoEExecutionContractMixin,
+    MoEInputRequirement,
+    MoEProvider,
+    MoESchedulerKind,
+    MoEStaticCapability,
+)
 from .problem import MoEDeployment, MoEProblem
 from .routing import RoutingSpec
 from .weight_owner import MoEWeightOwnerMixin
 
-_SEALED = (
-    "forward",
-    "weights_loaded",
-    "create_weights",
-    "pack_expert",
-    "stage_weights",
-    "commit_weights",
-    "unpack_slot",
-    "traced_output",
-)
+# The framework's own. The last two are hooks in TensorRT-LLM, and here nothing would call them.
+_SEALED = ("forward", "weights_loaded", "traced_output", "create_weights", "load_weights")
 _units: dict[tuple[str, str], type["MoEImplBase"]] = {}
 
 
@@ -44,12 +42,8 @@ class MoEImplBase(MoEExecutionContractMixin, MoEWeightOwnerMixin, metaclass=_Bui
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        for name in _SEALED:
-            if getattr(cls, name) is not getattr(MoEImplBase, name):
-                raise TypeError(f"{cls.__name__} may not define {name}: the framework owns it")
         cls.auto_priority = cls.__dict__.get("auto_priority")
-        if not (isinstance(cls.family, str) and isinstance(cls.auto_priority, int | None)):
-            raise TypeError(f"{cls.__name__}: family is a string, and auto_priority an int or None")
+        check_declarations(cls)
         _units[cls.__module__, cls.__qualname__] = cls
 
     @property
@@ -87,6 +81,27 @@ class MoEImplBase(MoEExecutionContractMixin, MoEWeightOwnerMixin, metaclass=_Bui
     def tuning_choices(cls, problem: MoEProblem, deployment: MoEDeployment) -> tuple[str, ...]:
         """Names of ways to run that are worth timing. See `MoEUnitSetup.tuned_choice`."""
         return ()
+
+
+def check_declarations(unit: type[MoEImplBase]) -> None:
+    """Every layer reads every unit's declarations, so a malformed one must not be registered."""
+    for name in _SEALED:
+        if getattr(unit, name, None) is not getattr(MoEImplBase, name, None):
+            raise TypeError(f"{unit.__name__} may not define {name}: the framework owns it")
+    kinds: dict[str, tuple[Any, str]] = {
+        "family": (str, "a string"),
+        "auto_priority": (int | None, "an int or None"),
+        "scheduler_kind": (MoESchedulerKind, "a MoESchedulerKind"),
+        "capabilities": (MoEStaticCapability, "a MoEStaticCapability"),
+        "input_requirement": (MoEInputRequirement, "a MoEInputRequirement"),
+        "providers": (tuple, "a tuple"),
+    }
+    for name, (kind, wanted) in kinds.items():
+        if not isinstance(value := getattr(unit, name), kind):
+            raise TypeError(f"{unit.__name__}.{name} must be {wanted}, got {value!r}")
+    for provider in unit.providers:
+        if not isinstance(provider, MoEProvider):
+            raise TypeError(f"{unit.__name__}.providers holds {provider!r}, not a MoEProvider")
 
 
 def build_unit(unit_class: type[MoEImplBase], setup: MoEUnitSetup) -> MoEImplBase:

@@ -1,4 +1,8 @@
-"""What a unit stores, and the checked ways in and out of that storage."""
+"""What a unit stores, and the checked ways in and out of that storage.
+
+Those are functions, for the framework to call: a unit has no method to override that would skip
+a check.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
@@ -24,16 +28,20 @@ class MoEWeightOwnerMixin(nn.Module, ABC):
     in `__init__`, and a captured graph stays valid.
     """
 
+    setup: MoEUnitSetup
+    quant_method: MoEQuantMethod
+    weights: Mapping[str, Tensor]
+
     def __init__(self, setup: MoEUnitSetup) -> None:
         super().__init__()
         self.setup = setup
         self.quant_method = self._get_quant_method()
-        self._layout = self.quant_method.layout()
-        self._loaded = False
-        weights = self.create_weights()
+        self._stored_specs = _checked_layout(self.quant_method)
+        self._weights_loaded = False
+        weights = _allocate(self)
         for name, tensor in weights.items():
             self.register_buffer("stored_" + name.replace(".", "_"), tensor, persistent=False)
-        self.weights: Mapping[str, Tensor] = MappingProxyType(weights)
+        self.weights = MappingProxyType(weights)
 
     @abstractmethod
     def _get_quant_method(self) -> MoEQuantMethod:
@@ -42,62 +50,16 @@ class MoEWeightOwnerMixin(nn.Module, ABC):
     @property
     @final
     def weights_loaded(self) -> bool:
-        return self._loaded
+        return self._weights_loaded
 
-    @final
-    def create_weights(self) -> dict[str, Tensor]:
-        """Fresh, unwritten storage for all slots."""
-        slots, device = self.setup.deployment.num_local_slots, self.setup.device
-        # An inference tensor could not be reloaded outside inference mode.
-        with torch.inference_mode(False):
-            return {
-                name: torch.empty((slots, *spec.shape), dtype=spec.dtype, device=device)
-                for name, spec in self._layout.items()
-            }
-
-    @final
-    @torch.no_grad()
-    def pack_expert(self, canonical: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Check one expert's canonical tensors, pack them, and check the result."""
-        _check(canonical, self.setup.canonical_specs, "the canonical tensors")
-        on_device = {key: t.to(self.setup.device).contiguous() for key, t in canonical.items()}
-        for projection in ("w1", "w3", "w2"):
-            if tensors := projection_tensors(on_device, projection):
-                self.setup.problem.weight_format.check_values(tensors)
-        packed = self.quant_method.pack(on_device)
-        _check(packed, self._layout, f"{type(self.quant_method).__name__}.pack")
-        return packed
-
-    @final
-    @torch.no_grad()
     def stage_weights(self, read: SlotReader) -> Mapping[str, Tensor]:
-        """Pack every slot without disturbing loaded weights. `commit_weights` completes a load."""
-        staged = self.create_weights() if self._loaded else self.weights
-        for slot in range(self.setup.deployment.num_local_slots):
-            canonical = read(slot)
-            packed = None if canonical is None else self.pack_expert(canonical)
-            for name, tensor in staged.items():
-                if packed is None:
-                    tensor[slot].zero_()
-                else:
-                    tensor[slot].copy_(packed[name])
-        return staged
+        return stage_weights(self, read)
 
-    @final
-    @torch.no_grad()
     def commit_weights(self, staged: Mapping[str, Tensor]) -> None:
-        if staged is not self.weights:
-            for name, tensor in self.weights.items():
-                tensor.copy_(staged[name])
-        self._loaded = True
+        commit_weights(self, staged)
 
-    @final
-    @torch.no_grad()
     def unpack_slot(self, slot: int) -> dict[str, Tensor]:
-        """A local slot's canonical tensors. They may be views of the storage."""
-        canonical = self.quant_method.unpack({n: t[slot] for n, t in self.weights.items()})
-        _check(canonical, self.setup.canonical_specs, f"{type(self.quant_method).__name__}.unpack")
-        return canonical
+        return unpack_slot(self, slot)
 
     def __setattr__(self, name: str, value: Any) -> None:
         is_fixed = name in ("setup", "quant_method", "weights") or name.startswith("stored_")
@@ -109,6 +71,82 @@ class MoEWeightOwnerMixin(nn.Module, ABC):
         raise TypeError(f"move or cast the layer, not its unit {type(self).__name__}")
 
 
+def is_moe_weight_owner(module: object) -> TypeIs[MoEWeightOwnerMixin]:
+    return isinstance(module, MoEWeightOwnerMixin)
+
+
+@torch.no_grad()
+def pack_expert(owner: MoEWeightOwnerMixin, canonical: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Check one expert's canonical tensors, pack them, and check the result."""
+    setup = owner.setup
+    _check(canonical, setup.canonical_specs, "the canonical tensors")
+    on_device = {key: t.to(setup.device).contiguous() for key, t in canonical.items()}
+    for projection in ("w1", "w3", "w2"):
+        if tensors := projection_tensors(on_device, projection):
+            setup.problem.weight_format.check_values(tensors)
+    packed = owner.quant_method.pack(on_device)
+    _check(packed, owner._stored_specs, f"{type(owner.quant_method).__name__}.pack")
+    return packed
+
+
+@torch.no_grad()
+def stage_weights(owner: MoEWeightOwnerMixin, read: SlotReader) -> Mapping[str, Tensor]:
+    """Pack every slot without disturbing loaded weights. `commit_weights` completes a load."""
+    staged = _allocate(owner) if owner.weights_loaded else owner.weights
+    for slot in range(owner.setup.deployment.num_local_slots):
+        canonical = read(slot)
+        packed = None if canonical is None else pack_expert(owner, canonical)
+        for name, tensor in staged.items():
+            if packed is None:
+                tensor[slot].zero_()
+            else:
+                tensor[slot].copy_(packed[name])
+    return staged
+
+
+@torch.no_grad()
+def commit_weights(owner: MoEWeightOwnerMixin, staged: Mapping[str, Tensor]) -> None:
+    if staged is not owner.weights:
+        for name, tensor in owner.weights.items():
+            tensor.copy_(staged[name])
+    owner._weights_loaded = True
+
+
+def load_slots(owner: MoEWeightOwnerMixin, read: SlotReader) -> None:
+    """Stage and commit at once, where no other rank has a say."""
+    commit_weights(owner, stage_weights(owner, read))
+
+
+@torch.no_grad()
+def unpack_slot(owner: MoEWeightOwnerMixin, slot: int) -> dict[str, Tensor]:
+    """A local slot's canonical tensors. They may be views of the storage."""
+    method = owner.quant_method
+    canonical = method.unpack({name: tensor[slot] for name, tensor in owner.weights.items()})
+    _check(canonical, owner.setup.canonical_specs, f"{type(method).__name__}.unpack")
+    return canonical
+
+
+def _checked_layout(method: MoEQuantMethod) -> dict[str, TensorSpec]:
+    if not isinstance(method, MoEQuantMethod):
+        raise TypeError(f"_get_quant_method returned {method!r}, not an instance of MoEQuantMethod")
+    layout = method.layout()
+    for name, spec in layout.items():
+        if not isinstance(spec, TensorSpec):
+            raise TypeError(f"{type(method).__name__}.layout: {name} is {spec!r}, not a TensorSpec")
+    return layout
+
+
+def _allocate(owner: MoEWeightOwnerMixin) -> dict[str, Tensor]:
+    """Fresh, unwritten storage for all slots."""
+    slots, device = owner.setup.deployment.num_local_slots, owner.setup.device
+    # An inference tensor could not be reloaded outside inference mode.
+    with torch.inference_mode(False):
+        return {
+            name: torch.empty((slots, *spec.shape), dtype=spec.dtype, device=device)
+            for name, spec in owner._stored_specs.items()
+        }
+
+
 def _check(tensors: Mapping[str, Tensor], specs: Mapping[str, TensorSpec], source: str) -> None:
     if missing := sorted(specs.keys() - tensors.keys()):
         raise ValueError(f"{source}: missing {', '.join(missing)}")
@@ -116,12 +154,8 @@ def _check(tensors: Mapping[str, Tensor], specs: Mapping[str, TensorSpec], sourc
         raise ValueError(f"{source}: unexpected {', '.join(surplus)}")
     for name, spec in specs.items():
         tensor = tensors[name]
-        if tensor.shape != spec.shape or tensor.dtype != spec.dtype:
+        if tensor.shape != tuple(spec.shape) or tensor.dtype != spec.dtype:
             raise ValueError(
                 f"{source}: {name} is {tensor.dtype} {list(tensor.shape)}, "
                 f"expected {spec.dtype} {list(spec.shape)}"
             )
-
-
-def is_moe_weight_owner(module: object) -> TypeIs[MoEWeightOwnerMixin]:
-    return isinstance(module, MoEWeightOwnerMixin)

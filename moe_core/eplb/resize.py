@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
+from moe_contracts.weight_owner import unpack_slot
 from moe_core.comm.ranks import Ranks
 from moe_core.config import Mapping
 from moe_core.layer import ConfigurableMoE
@@ -117,7 +118,7 @@ def _fetch(
     for expert, span, sender, receiver in routes:
         part: dict[str, Tensor] = {}
         if source is not None and sender == channel.rank:
-            stored = source.backend.unpack_slot(source.slots.local_experts.index(expert))
+            stored = unpack_slot(source.backend, source.slots.local_experts.index(expert))
             part = {key: stored[key].to(channel.device).contiguous() for key in sorted(stored)}
             if receiver != sender:
                 channel.exchange(Message(receiver, t, outgoing=True) for t in part.values())

@@ -18,6 +18,7 @@ from moe_contracts import (
 )
 from moe_contracts.formats.fp8 import FP8_MAX
 from moe_contracts.unit import build_unit
+from moe_contracts.weight_owner import load_slots, stage_weights
 from moe_core.resolution.discovery import reference_unit
 from moe_core.routing.top_k import route_in_torch
 
@@ -84,10 +85,10 @@ def _compare_packed(unit: MoEImplBase) -> str | None:
     experts = [_random_expert(setup, normal) for _ in range(count)]
     small = replace(setup, deployment=replace(deployment, num_local_slots=count))
     reference = build_unit(reference_unit(), small)
-    reference.commit_weights(reference.stage_weights(experts.__getitem__))
+    load_slots(reference, experts.__getitem__)
     # The last slots, where offsets are largest. Staging leaves the unit counted as not loaded.
     first = deployment.num_local_slots - count
-    unit.stage_weights(lambda slot: experts[slot - first] if slot >= first else None)
+    stage_weights(unit, lambda slot: experts[slot - first] if slot >= first else None)
     if unit.scheduler_kind is MoESchedulerKind.FUSED_COMM:
         first += setup.binding.slot_end % setup.binding.num_slots  # the next rank's copies
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from moe_contracts import MoEImplBase, MoEProblem
+from moe_contracts.weight_owner import commit_weights, unpack_slot
 from moe_core.comm import Communication
 from moe_core.comm.ranks import Ranks
 from moe_core.config import ModelConfig
@@ -101,7 +102,7 @@ class LayerState(nn.Module):
         self._commit(staged)
 
     def _commit(self, staged: Mapping[str, Tensor]) -> None:
-        self.backend.commit_weights(staged)
+        commit_weights(self.backend, staged)
         self.load_count += 1
 
     def _take_routing_state(self, tensors: dict[str, Any]) -> dict[str, Tensor]:
@@ -181,11 +182,11 @@ class LayerState(nn.Module):
                 staged = weight_io.stage(
                     assembly.unit,
                     experts,
-                    lambda expert: old.unpack_slot(experts.index(expert)),
+                    lambda expert: unpack_slot(old, experts.index(expert)),
                     blueprint.span,
                     is_sharded=True,
                 )
-            assembly.unit.commit_weights(staged)
+            commit_weights(assembly.unit, staged)
         self.slots.to(device)
         self._install(blueprint, assembly)
         self.load_count += 1

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from moe_contracts import MoEImplBase, MoEProblem
+from moe_contracts.weight_owner import stage_weights, unpack_slot
 
 from .sharding import shard_expert
 from .weight_keys import ExpertReader
@@ -32,7 +33,7 @@ def saved_state(unit: MoEImplBase, local_experts: Sequence[int], span: range) ->
         state[_SPAN_KEY] = torch.tensor([span.start, span.stop], device="cpu")
     for expert, slot in {e: slot for slot, e in enumerate(local_experts) if e >= 0}.items():
         if unit.weights_loaded:
-            tensors = unit.unpack_slot(slot)
+            tensors = unpack_slot(unit, slot)
         else:
             specs = unit.setup.canonical_specs.items()
             tensors = {key: torch.empty(s.shape, dtype=s.dtype, device="meta") for key, s in specs}
@@ -79,7 +80,7 @@ def stage(
         specs = unit.setup.canonical_specs
         return {key: _cast(f"{expert}.{key}", t, specs[key].dtype) for key, t in tensors.items()}
 
-    return unit.stage_weights(read_slot)
+    return stage_weights(unit, read_slot)
 
 
 def _complete(
@@ -94,7 +95,8 @@ def _complete(
             if tensor is None and canonical.default is not None:
                 tensor = torch.full(shape, canonical.default, dtype=canonical.dtype, device="cpu")
             if tensor is None:
-                raise ValueError(f"missing tensor {expert}.{key}")
+                cause = "" if given else f": expert {expert} lives on this rank, and was not given"
+                raise ValueError(f"missing tensor {expert}.{key}{cause}")
             if tensor.is_meta:
                 raise ValueError(f"{expert}.{key} is a meta tensor, which holds no values")
             if not shape and tensor.numel() == 1:

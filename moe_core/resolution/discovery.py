@@ -3,12 +3,14 @@
 import functools
 import importlib
 import pkgutil
+import sys
 from collections.abc import Callable
 from importlib.metadata import entry_points
 from types import ModuleType
 
 import moe_backends
-from moe_contracts import MoEImplBase, registered_units
+from moe_contracts import MoEImplBase
+from moe_contracts.unit import forget_unit, registered_units
 
 ENTRY_POINT_GROUP = "moe_core.backends"
 
@@ -22,10 +24,15 @@ def broken_plugins() -> dict[str, str]:
     loaders += [(point.name, point.load) for point in entry_points(group=ENTRY_POINT_GROUP)]
     errors = {}
     for name, load in loaders:
+        before = registered_units(include_abstract=True)
         try:
             load()
         except (Exception, SystemExit) as error:
             errors[name] = f"importing it raised {type(error).__name__}: {error}"
+            # A module that failed half-way may have defined a unit, but not all that it calls.
+            for unit in registered_units(include_abstract=True):
+                if unit not in before and unit.__module__ not in sys.modules:
+                    forget_unit(unit)
     return errors
 
 

@@ -30,12 +30,12 @@ def judge(
             raise TypeError(f"can_implement returned {verdict!r}, not a MoEEligibility")
         if verdict.activation_format not in (None, problem.activation_format):
             raise ValueError(f"it would round activations to {verdict.activation_format} unasked")
+        # Last, so that nobody is told to install something that would not help.
+        if verdict and (missing := missing_provider(unit, deployment.env)):
+            return MoEEligibility.refuse(MoERejectReason.DEP_MISSING, missing)
     except Exception as error:  # one faulty unit must not keep the others from being chosen
         detail = f"asking it raised {type(error).__name__}: {error}"
         return MoEEligibility.refuse(MoERejectReason.PLUGIN_BROKEN, detail)
-    # Last, so that nobody is told to install something that would not help.
-    if verdict and (missing := missing_provider(unit, deployment.env)):
-        return MoEEligibility.refuse(MoERejectReason.DEP_MISSING, missing)
     return verdict
 
 

@@ -19,11 +19,10 @@ def detect_environment(device: torch.device | str = "cpu") -> MoEEnvironment:
     if device.type == "cuda" and torch.version.hip is None:
         major, minor = torch.cuda.get_device_capability(device)
         sm = 10 * major + minor
-    versions = {
-        provider.module: _installed_version(provider)
-        for unit in all_units()
-        for provider in unit.providers
-    }
+    versions: dict[str, str | None] = {}
+    for provider in (provider for unit in all_units() for provider in unit.providers):
+        # A unit that does not care for a module's version must not hide it from one that does.
+        versions[provider.module] = versions.get(provider.module) or _installed_version(provider)
     return MoEEnvironment(
         device_type=device.type,
         sm=sm,
@@ -38,9 +37,9 @@ def _installed_version(provider: MoEProvider) -> str | None:
     try:
         if importlib.util.find_spec(provider.module) is None:
             return None
-    except (ImportError, ValueError):  # a parent package is missing, or is no real package
+    except Exception:  # looking for "a.b" imports "a", which may be missing or fail in any way
         return None
-    for distribution in provider.distributions:
+    for distribution in provider.distributions or (provider.module,):
         with contextlib.suppress(metadata.PackageNotFoundError):
             return metadata.version(distribution)
     return ""

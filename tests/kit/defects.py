@@ -462,9 +462,12 @@ class InheritsFromAUnit(VanillaMoE):
     pass
 
 
-@caught_by("declarations", "scheduler_kind is 'fused_comm'")
-class SchedulerKindAsAWord(Steps, MoEImplBase):
-    scheduler_kind = "fused_comm"
+@caught_by("declarations", "scheduler_kind must be a MoESchedulerKind")
+class SchedulerKindSetLaterAsAWord(Steps, MoEImplBase):
+    pass
+
+
+SchedulerKindSetLaterAsAWord.scheduler_kind = "fused_comm"
 
 
 @caught_by("eligibility", "torch.cuda.is_available")

@@ -58,7 +58,7 @@ def install(folder, name, source):
 
 @pytest.fixture(scope="module")
 def story(tmp_path_factory):
-    """What each name chooses, and what `backends` lists, with six plug-ins installed."""
+    """What each name chooses, and what `backends` lists, with these plug-ins installed."""
     folder = tmp_path_factory.mktemp("plugins")
     install(folder, "stacked", SOURCE)
     install(folder, "crashing", "raise OSError('libmine.so: cannot open [shared] object')")
@@ -67,6 +67,17 @@ def story(tmp_path_factory):
         install(folder, name, SOURCE.replace("StackedMoE", "Twin").replace("STACKED", name))
     eager = SOURCE.replace("StackedMoE", "Eager").replace("hidden_size % 8", "hidden_size % 24")
     install(folder, "eager", eager.replace('family = "STACKED"', "auto_priority = 10_000"))
+    # Each of these would be AUTO's first choice, were it whole.
+    keen = SOURCE.replace('family = "STACKED"', "auto_priority = 20_000; providers = ()")
+    install(folder, "unfinished", keen.replace("StackedMoE", "Half") + "import its_kernels")
+    for name, providers in {
+        "commaless": "(mc.MoEProvider(module='torch', install=''))",
+        "rangeless": "(mc.MoEProvider(module='torch', versions='2.9', install=''),)",
+        "dependent": "(mc.MoEProvider(module='crashing_moe.ops', install=''),)",
+        "outdated": "(mc.MoEProvider(module='torch', versions='<1', install=''),)",
+    }.items():
+        source = keen.replace("providers = ()", f"providers = {providers}")
+        install(folder, name, source.replace("StackedMoE", name))
     choices, _, listing = python(folder, "-c", STORY).partition("\n")
     return json.loads(choices), {row["name"]: row for row in json.loads(listing)}
 
@@ -100,6 +111,22 @@ def test_a_broken_plugin_is_a_refusal_with_its_error(story, name, error):
     assert not listing[name]["available"]
     for text in (refusal["detail"], choices[name], choices["unknown"], listing[name]["reason"]):
         assert error in text
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        ("unfinished", "No module named 'its_kernels'"),
+        ("commaless", "providers must be a tuple"),
+        ("rangeless", "Invalid specifier: '2.9'"),
+        ("dependent", "crashing_moe.ops is not installed"),
+        ("outdated", "it needs torch<1, not 2."),
+    ],
+)
+def test_a_faulty_plugin_is_refused_however_keen(story, name, cause):
+    choices, listing = story
+    assert cause in {r["name"]: r["detail"] for r in choices["AUTO"]["rejected"]}[name]
+    assert "Half" not in listing
 
 
 def test_two_units_with_one_name_are_an_error_that_names_both(story):

@@ -28,6 +28,7 @@ from moe_contracts import (
     WeightFormat,
 )
 from moe_contracts.unit import build_unit
+from moe_contracts.weight_owner import load_slots
 from moe_core.resolution import resolve
 
 GPT_OSS = SwigluBiasActivation(1.702, 1.0, clamp=7.0)
@@ -91,7 +92,7 @@ class Kernel:
     def load(self):
         """The unit with random experts in it, and those experts."""
         unit, experts = self.build(), [self.expert(seed) for seed in range(self.num_experts)]
-        unit.commit_weights(unit.stage_weights(experts.__getitem__))
+        load_slots(unit, experts.__getitem__)
         return unit, experts
 
     def expert(self, seed=0):

@@ -8,6 +8,7 @@ import torch
 
 from moe_backends.shared.rearrange import Permute
 from moe_contracts import Int4Format, MoERunContext, SimpleActivation
+from moe_contracts.weight_owner import load_slots
 from moe_core.layer.probe import probe
 from moe_core.testing.evidence import shipped_evidence
 from tests.providers.conformance import RUNS, evidence_of, run_kit
@@ -40,7 +41,7 @@ def test_the_probe_admits_the_unit(name):
 def error_of(unit, kernel, tokens, *, size=1):
     """Against the reference unit, on random rows, with a repeated id and a -1."""
     reference, experts = replace(kernel, unit="VanillaMoE").load()
-    unit.commit_weights(unit.stage_weights(experts.__getitem__))
+    load_slots(unit, experts.__getitem__)
     generator = torch.Generator().manual_seed(tokens)
     x = (size * torch.randn(tokens, kernel.hidden_size, generator=generator)).to(kernel.dtype)
     ids = torch.randint(kernel.num_experts, (tokens, 2), generator=generator, dtype=torch.int32)

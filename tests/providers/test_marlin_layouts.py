@@ -7,6 +7,7 @@ import torch
 
 from moe_backends.marlin.gemm import weight_type_id
 from moe_contracts import Int4Format, Mxfp4Format, Nvfp4Format
+from moe_contracts.weight_owner import pack_expert
 from tests.providers.installed import functions_of, installed_file
 from tests.providers.kernels import KERNELS, same_bits, stacked
 
@@ -74,7 +75,7 @@ def test_nvfp4_scales(vllm, name, shrink):
     expert = kernel.expert()
     expert["w2.weight_scale"] = (expert["w2.weight_scale"].float() * shrink).to(torch.float8_e4m3fn)
     expert["w2.weight_scale"][0, :2] = torch.tensor([0, 2**-9])
-    stored = kernel.build().pack_expert(expert)
+    stored = pack_expert(kernel.build(), expert)
 
     permuted = vllm.marlin_permute_scales(expert["w2.weight_scale"].T.bfloat16(), 384, 256, 16)
     scales, factor = vllm.nvfp4_marlin_process_scales(permuted)

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from moe_contracts import Int4Format
+from moe_contracts.weight_owner import pack_expert, unpack_slot
 from tests.providers.kernels import KERNELS, same_bits
 
 
@@ -14,7 +15,7 @@ from tests.providers.kernels import KERNELS, same_bits
 def test_unpack_restores_every_bit_and_pack_leaves_its_argument(name, sizes):
     kernel = replace(KERNELS[name].sized(*sizes), num_experts=2)
     unit, experts = kernel.load()
-    restored, original = unit.unpack_slot(1), kernel.expert(1)
+    restored, original = unpack_slot(unit, 1), kernel.expert(1)
     assert restored.keys() == original.keys()
     for key, tensor in original.items():
         assert same_bits(restored[key], tensor), key
@@ -44,7 +45,7 @@ def test_values_that_the_kernel_would_misread_are_refused(name, key, value, mess
     expert = kernel.expert()
     expert[key] = torch.full_like(expert[key], value)
     with pytest.raises(ValueError, match=f"{key}.*{message}"):
-        kernel.build().pack_expert(expert)
+        pack_expert(kernel.build(), expert)
 
 
 def test_scales_of_gate_and_up_both_reach_a_kernel_that_takes_one():
@@ -57,8 +58,9 @@ def test_scales_of_gate_and_up_both_reach_a_kernel_that_takes_one():
         "w3.input_scale": 0.25,
         "w2.input_scale": 8.0,
     }
-    packed = kernel.build().pack_expert(
-        kernel.expert() | {key: torch.tensor(value) for key, value in scales.items()}
+    packed = pack_expert(
+        kernel.build(),
+        kernel.expert() | {key: torch.tensor(value) for key, value in scales.items()},
     )
     # The kernel scales up by the gate's 0.5, so its activation is a quarter of the real one.
     assert packed["alpha1"] == 0.25 * 0.5
@@ -71,16 +73,16 @@ def test_fp16_refuses_scales_of_gate_and_up_that_lie_far_apart(ratio):
     kernel = KERNELS["trtllm-fp8"].sized(64, 64)
     expert = kernel.expert()
     expert["w3.weight_scale"] = expert["w1.weight_scale"] * ratio
-    kernel.build().pack_expert(expert)
+    pack_expert(kernel.build(), expert)
     with pytest.raises(ValueError, match="Use bfloat16"):
-        replace(kernel, dtype=torch.float16).build().pack_expert(expert)
+        pack_expert(replace(kernel, dtype=torch.float16).build(), expert)
 
 
 def test_marlin_keeps_tiny_nvfp4_scales_that_its_kernel_reads_as_zero():
     kernel = KERNELS["marlin-nvfp4"].sized(128, 64)
     unit, expert = kernel.build(), kernel.expert()
     expert["w2.weight_scale"][0] = 2.0**-9
-    packed = unit.pack_expert(expert)
+    packed = pack_expert(unit, expert)
     assert (packed["scale2"].view(torch.uint8) == 0).sum() == 64 // 16
     restored = unit.quant_method.unpack(packed)
     assert same_bits(restored["w2.weight_scale"], expert["w2.weight_scale"])

@@ -72,6 +72,7 @@ class Fp8BlockFormat(WeightFormat):
     def __post_init__(self) -> None:
         if len(self.block) != 2 or min(self.block) < 1:
             raise ValueError(f"an FP8 block is two positive sizes, got {self.block}")
+        object.__setattr__(self, "block", tuple(self.block))  # a config gives a list
 
     def tensors(self, projection: str, dtype: torch.dtype) -> dict[str, CanonicalTensor]:
         scale = CanonicalTensor(dtype=torch.float32, n_block=self.block[0], k_block=self.block[1])

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from moe_contracts import MoEBorrowedWeights
 from moe_contracts.unit import build_unit
+from moe_contracts.weight_owner import load_slots
 
 from ..case import Case
 from ..catalog import DTYPES
@@ -171,7 +172,7 @@ def _tuning(trial: Trial) -> None:
         raise Refused(f"{trial.case.variant!r} is not among its choices here")
     tuning = ((trial.case.tokens, matching[0]),)
     unit = build_unit(trial.subject.unit, replace(setup, tuning=tuning))
-    unit.commit_weights(unit.stage_weights(trial.experts.read))
+    load_slots(unit, trial.experts.read)
     trial.verify(unit.run_moe(trial.context(unit, trial.batch)), trial.expected)
 
 

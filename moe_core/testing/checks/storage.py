@@ -7,6 +7,8 @@ from dataclasses import replace
 import safetensors.torch
 import torch
 
+from moe_contracts.weight_owner import pack_expert
+
 from ..case import Case
 from ..catalog import DTYPES
 from ..subject import Subject
@@ -33,7 +35,7 @@ def _packing_cases(subject: Subject) -> Iterator[Case]:
 def _packing(trial: Trial) -> None:
     unit, experts = trial.layer.backend, trial.experts
     given = {key: tensor.to(trial.device) for key, tensor in experts.read(0).items()}
-    unit.pack_expert(given)
+    pack_expert(unit, given)
     for key, tensor in experts.read(0).items():
         require(same_bits(given[key], tensor), f"pack wrote to its argument {key}")
 

@@ -5,23 +5,20 @@ import inspect
 import os
 import sys
 from collections.abc import Iterator
-from dataclasses import FrozenInstanceError, fields, replace
+from dataclasses import FrozenInstanceError, replace
 from types import FrameType
-from typing import Any
 
 import torch
 
 from moe_contracts import (
+    ANY_WEIGHT_FORMAT,
     MoEEnvironment,
-    MoEImplBase,
-    MoEInputRequirement,
     MoEProblem,
     MoERejectReason,
-    MoESchedulerKind,
-    MoEStaticCapability,
     is_moe_weight_owner,
-    registered_units,
 )
+from moe_contracts.unit import check_declarations, registered_units
+from moe_contracts.weight_owner import pack_expert
 from moe_core.layer import live_layers
 
 from ..case import Case
@@ -31,15 +28,6 @@ from ..subject import Subject
 from ..trial import Check, Skipped, Trial, must_raise, require
 from .routing import routed_expectation
 
-_FRAMEWORK_METHODS = (
-    "forward",
-    "create_weights",
-    "pack_expert",
-    "stage_weights",
-    "commit_weights",
-    "unpack_slot",
-    "traced_output",
-)
 _ELSEWHERE = (
     MoEEnvironment(),
     *(MoEEnvironment(device_type="cuda", sm=sm) for sm in (None, 75, 80, 90, 100, 120)),
@@ -52,23 +40,13 @@ def _declarations(trial: Trial) -> None:
     require(not missing, f"it does not define its abstract methods: {missing}")
     for other in registered_units():
         require(other not in unit.__mro__[1:], f"it inherits from the unit {other.__name__}")
-    for name in _FRAMEWORK_METHODS:
-        require(getattr(unit, name) is getattr(MoEImplBase, name), f"it replaces {name}")
-    kinds: dict[str, Any] = {
-        "scheduler_kind": MoESchedulerKind,
-        "capabilities": MoEStaticCapability,
-        "input_requirement": MoEInputRequirement,
-        "providers": tuple,
-    }
-    for name, kind in kinds.items():
-        require(isinstance(value := getattr(unit, name), kind), f"{name} is {value!r}, not {kind}")
-    for record in (unit.capabilities, unit.input_requirement):
-        for field in (field for field in fields(record) if field.type is bool):
-            value = getattr(record, field.name)
-            require(isinstance(value, bool), f"{field.name} is {value!r}, not True or False")
-    known = {"*"}.union(*(weight_format.features for weight_format in FORMATS.values()))
-    if unknown := set(unit.capabilities.weight_formats) - known:
-        raise Skipped(f"the kit has no cases for the weight formats {', '.join(sorted(unknown))}")
+    check_declarations(unit)  # again: they may have been assigned since the class was defined
+    known = set().union(*(weight_format.features for weight_format in FORMATS.values()))
+    if unknown := unit.capabilities.weight_formats - known - {ANY_WEIGHT_FORMAT}:
+        raise Skipped(
+            f"the kit has no cases for the weight formats {', '.join(sorted(unknown))}; "
+            f"it knows {', '.join(sorted(known))}"
+        )
 
 
 @contextlib.contextmanager
@@ -125,8 +103,6 @@ def _construction(trial: Trial) -> None:
     require(set(live_layers()) - others == {layer}, "building it registered a layer of its own")
     owners = [module for module in layer.modules() if is_moe_weight_owner(module)]
     require(owners == [unit], "loaders would not find it as the layer's one weight owner")
-    for name in _FRAMEWORK_METHODS:
-        require(name not in vars(unit), f"it replaces {name} on the instance")
     with must_raise(NotImplementedError, "calling the unit as a layer"):
         unit(trial.batch.x)
     with must_raise(TypeError, "building it alone", unit_class.__name__, "create_moe"):
@@ -140,7 +116,7 @@ def _construction(trial: Trial) -> None:
     expert = trial.load(layer).read(0)
     key = next(iter(expert))
     with must_raise(ValueError, "packing a misshapen tensor", key):
-        unit.pack_expert(expert | {key: expert[key][1:]})
+        pack_expert(unit, expert | {key: expert[key][1:]})
 
 
 def _pinned(trial: Trial) -> None:
