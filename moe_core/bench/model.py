@@ -3,6 +3,7 @@
 import functools
 import os
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -47,12 +48,13 @@ class BenchModel:
 
 def open_model(
     name: str,
-    layers: tuple[int, ...] | None,
+    layers: Sequence[int] | None,
     dtype: torch.dtype,
     device: torch.device,
     *,
     dummy: bool,
 ) -> BenchModel:
+    layers = tuple(layers or ())
     if not os.path.exists(name) and (problem := _shape(name, dtype)):
         dummies = DummyWeights(problem, device)
         return BenchModel(name=name, weights=dummies, layers=layers or _LAYERS_OF_A_SHAPE)
@@ -85,11 +87,13 @@ def parse_format(text: str) -> tuple[WeightFormat, ActivationFormat | None]:
     """A name of `generate --quantize` or of `QuantConfig`, then maybe ":" and the activations'."""
     short_names = {"unquantized": UnquantizedFormat(), **QUANTIZE_FORMATS}
     name, _, activations = text.partition(":")
+    if name != "FP8" and name.lower() in short_names:  # in capitals, that one is a quant_algo
+        name = name.lower()
     try:
         return QuantConfig(
             None if name in short_names else name,
             weight_format=short_names.get(name),
-            activation_format=activations or None,  # type: ignore[arg-type]  # it is checked there
+            activation_format=activations.lower() or None,  # type: ignore[arg-type]
         ).formats()
     except ValueError as error:
         raise ValueError(f"format {text!r} is none of {', '.join(short_names)}: {error}") from None

@@ -8,21 +8,17 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from .report import BenchReport, BenchRow
-
-PLOT_SUFFIXES = (".png", ".svg", ".pdf")
+from ..config.files import PLOT_SUFFIXES, write_whole
+from .report import BenchReport, BenchRow, is_grid
 
 
 def save(report: BenchReport, path: Path) -> None:
-    """Replace `path` in one step, so that an interruption leaves the earlier version whole."""
     suffix = path.suffix.lower()
     if suffix in PLOT_SUFFIXES:
         content = _plot(report, suffix[1:])
     else:
         content = (to_json(report) if suffix == ".json" else _to_csv(report)).encode()
-    draft = path.with_name(f".{path.name}.part")
-    draft.write_bytes(content)
-    draft.replace(path)
+    write_whole(path, content)
 
 
 def to_json(report: BenchReport) -> str:
@@ -56,7 +52,8 @@ def _plot(report: BenchReport, file_format: str) -> bytes:
 
     lines = defaultdict(list)
     for row in report.rows:
-        lines[_line_name(row), row.is_peer].append(_point(row))
+        batch = f", batch {row.batch_size}" if is_grid(report) else ""
+        lines[_line_name(row) + batch, row.is_peer].append(_point(row))
     figure = Figure(figsize=(8, 4.2), layout="constrained")
     axes = figure.subplots()
     for (name, is_peer), points in lines.items():

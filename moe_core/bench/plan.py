@@ -9,17 +9,17 @@ import torch
 from moe_contracts import ActivationFormat, MoEProblem, UnquantizedFormat, WeightFormat
 
 from ..config import Mapping, ModelConfig, MoeLoadBalancerConfig
-from ..resolution import MoEResolutionError
+from ..config.files import PLOT_SUFFIXES
+from ..resolution import MoEResolutionError, MoEResolutionReport
 from ..resolution.resolve import AUTO, find_units
 from .machine import flush_bytes, free_memory
 from .model import BenchModel, open_model, parse_format
 from .ours import LayerRecipe
-from .output import PLOT_SUFFIXES
 from .peers import DEFAULT_PEERS, has_format
 from .projection import count_slots
-from .routing import RoutingSource
-from .settings import BenchSettings
-from .trace import RoutingTrace
+from .routing import RoutingSource, routed_tokens
+from .settings import BenchSettings, batch_shapes, eplb_modes
+from .trace import RoutingTrace, recorded_layer
 from .weights import expert_bytes, expert_parameters
 from .workload import Case, choose_layers, list_cases
 from .world import World
@@ -46,6 +46,7 @@ class Plan:
     cases: tuple[Case, ...]
     groups: tuple[Group, ...]
     cache_flush: int
+    resolutions: tuple[MoEResolutionReport, ...]  # of all recipes
     skipped: dict[str, str]
 
 
@@ -53,7 +54,7 @@ def make_plan(settings: BenchSettings, *, held: int | None = None) -> Plan:
     """`held` is how many of our candidates are in memory at once, if not all."""
     ranks, device = World.current(), _device(settings)
     mapping = _mapping(settings, ranks)
-    _check_options(settings, ranks, device)
+    _check_options(settings, ranks, mapping.moe_ep_size, device)
     dtype, dummy = getattr(torch, settings.dtype), settings.load_format == "DUMMY"
     model = open_model(settings.model, settings.layer_indices, dtype, device, dummy=dummy)
     if (settings.text_file or settings.record_file) and not model.has_real_weights:
@@ -61,12 +62,12 @@ def make_plan(settings: BenchSettings, *, held: int | None = None) -> Plan:
     routing, layers = _routing(settings, model, mapping)
     cache_flush = max(ranks.gather(flush_bytes(device)))
 
-    groups, skipped = [], dict[str, str]()
+    groups, resolutions, skipped = [], list[MoEResolutionReport](), dict[str, str]()
     for weight_format, variants in _formats(settings, model.weights.problem).items():
         problem = replace(model.weights.problem, weight_format=weight_format)
         local = _largest_share(settings, problem)
         layer_bytes = local.num_experts * expert_bytes(problem)
-        chosen = settings.layer_indices or choose_layers(layers, layer_bytes, cache_flush)
+        chosen = tuple(settings.layer_indices or choose_layers(layers, layer_bytes, cache_flush))
         peers = DEFAULT_PEERS[device.type] if settings.peers is None else settings.peers
         is_alone = ranks.size == 1 and not settings.scaled_from
         group = Group(
@@ -76,7 +77,9 @@ def make_plan(settings: BenchSettings, *, held: int | None = None) -> Plan:
             peers=tuple(p for p in peers if is_alone and has_format(p, weight_format.name)),
         )
         _check_memory(settings, group, local, held or len(group.recipes), ranks, device)
-        groups.append(replace(group, recipes=_resolvable(group, local, skipped)))
+        resolved = _resolvable(group, local, skipped)
+        groups.append(replace(group, recipes=tuple(recipe for recipe, _ in resolved)))
+        resolutions += (report for _, report in resolved)
     if not any(group.recipes for group in groups):
         raise MoEResolutionError("\n".join(f"{name}: {why}" for name, why in skipped.items()))
     for peer in set(settings.peers or ()).difference(*(group.peers for group in groups)):
@@ -91,6 +94,7 @@ def make_plan(settings: BenchSettings, *, held: int | None = None) -> Plan:
         cases=tuple(list_cases(settings)),
         groups=tuple(groups),
         cache_flush=cache_flush,
+        resolutions=tuple(resolutions),
         skipped=skipped,
     )
 
@@ -118,7 +122,9 @@ def _mapping(settings: BenchSettings, ranks: World) -> Mapping:
         raise ValueError(f"{error}, the number of ranks that torchrun started") from None
 
 
-def _check_options(settings: BenchSettings, ranks: World, device: torch.device) -> None:
+def _check_options(
+    settings: BenchSettings, ranks: World, ep_size: int, device: torch.device
+) -> None:
     for backend in settings.backends:
         if backend.upper() != AUTO:
             find_units(backend)
@@ -126,6 +132,8 @@ def _check_options(settings: BenchSettings, ranks: World, device: torch.device) 
         raise ValueError("cuda_graph needs a CUDA device")
     if ranks.size > 1 and (settings.peers or settings.scaled_from):
         raise ValueError("peers and scaled_from run in one process, without torchrun")
+    if settings.balance_method == "ImbalancedRanks" and ep_size == 1 and not settings.scaled_from:
+        raise ValueError("ImbalancedRanks needs experts on several ranks: torchrun or scaled_from")
     wants_plot = any(path.suffix.lower() in PLOT_SUFFIXES for path in settings.output)
     if wants_plot and find_spec("matplotlib") is None:
         raise ImportError('a plot needs matplotlib: pip install "moe-core[plot]"')
@@ -140,8 +148,7 @@ def _routing(
         trace = RoutingTrace.load(settings.replay_file)
         if not settings.layer_indices:
             layers = tuple(layer for layer in layers if layer in trace.layers) or layers
-        for layer in layers:
-            trace.check_layer(layer, problem.num_experts, problem.top_k)
+        trace = RoutingTrace({i: routed_tokens(recorded_layer(trace, i, problem)) for i in layers})
     source = RoutingSource(
         num_experts=problem.num_experts,
         top_k=problem.top_k,
@@ -201,7 +208,7 @@ def _recipes(
         )
         for label, activations in variants
         for backend in settings.backends
-        for eplb in (("off",) if settings.scaled_from else settings.eplb_modes)
+        for eplb in (("off",) if settings.scaled_from else eplb_modes(settings))
     )
 
 
@@ -211,16 +218,16 @@ def _largest_share(settings: BenchSettings, problem: MoEProblem) -> MoEProblem:
         return problem
     if settings.num_slots and settings.num_slots < problem.num_experts:
         raise ValueError(f"{settings.num_slots} slots cannot hold {problem.num_experts} experts")
-    ranks, eplb = min(settings.scaled_from), "on" in settings.eplb_modes
+    ranks, eplb = min(settings.scaled_from), "on" in eplb_modes(settings)
     slots = count_slots(problem.num_experts, ranks, eplb, settings.num_slots) // ranks
     return replace(problem, num_experts=slots, top_k=min(problem.top_k, slots))
 
 
 def _resolvable(
     group: Group, local: MoEProblem, skipped: dict[str, str]
-) -> tuple[LayerRecipe, ...]:
+) -> list[tuple[LayerRecipe, MoEResolutionReport]]:
     """The recipes that lead to a unit, each unit once. The layers built here are never loaded."""
-    found: dict[object, LayerRecipe] = {}
+    found: dict[object, tuple[LayerRecipe, MoEResolutionReport]] = {}
     for recipe in group.recipes:
         asked = recipe.format_label + (f":{a}" if (a := recipe.activation_format) else "")
         name = f"{recipe.config.moe_backend}, {asked}"
@@ -231,9 +238,9 @@ def _resolvable(
             skipped[name] = "; ".join(refusal.describe() for refusal in refusals) or str(error)
             continue
         key = (report.winner, report.activation_format, recipe.eplb)
-        if found.setdefault(key, recipe) is not recipe:
+        if found.setdefault(key, (recipe, report))[0] is not recipe:
             skipped[name] = f"it leads to {report.winner} again, with the same activations"
-    return tuple(found.values())
+    return list(found.values())
 
 
 def _check_memory(
@@ -251,7 +258,7 @@ def _check_memory(
         copies += 1 + bool(own_copies)
     weights = experts * expert_bytes(local) * copies + 16 * expert_parameters(local)
 
-    tokens = max(size * length for size, length in settings.batch_shapes)
+    tokens = max(size * length for size, length in batch_shapes(settings))
     senders = max(settings.scaled_from or (ranks.size,))
     row_values = 3 * local.hidden_size * (senders if settings.scaled_from else 1)
     row_values += 3 * group.problem.num_experts * senders

@@ -3,6 +3,7 @@
 Shapes: N ranks, T tokens on each, K experts per token, S slots, L slots on one rank.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -42,7 +43,7 @@ class RankShare(CheckpointWeights):
 def imitate(
     case: Case,
     problem: MoEProblem,
-    layers: tuple[int, ...],
+    layers: Sequence[int],
     routing: RoutingSource,
     device: torch.device,
     *,

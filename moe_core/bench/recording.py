@@ -1,7 +1,6 @@
 """A model's own routing, from one run over some text."""
 
 import hashlib
-import os
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -10,6 +9,7 @@ from huggingface_hub import cached_assets_path
 
 from ..checkpoint import describe_model
 from ..checkpoint.files import ModelFiles
+from ..config.files import read_text
 from .machine import free_memory
 from .trace import RoutingTrace, record_routing
 from .weights import expert_bytes
@@ -19,19 +19,13 @@ _MOST_WINDOWS = 16
 _MOST_CHARACTERS = 8 * _WINDOW * _MOST_WINDOWS
 
 
-def built_in_text() -> str:
-    """Prose with some code in it, from the language reference that comes with Python."""
+def routing_text(path: Path | None) -> str:
+    """By default prose with some code in it, from the language reference that comes with Python."""
+    if path:
+        return read_text(path, _MOST_CHARACTERS)
     from pydoc_data.topics import topics
 
     return "\n".join(" ".join(topics[name].split())[:1500] for name in ("objects", "for", "types"))
-
-
-def read_text(path: Path) -> str:
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            return file.read(_MOST_CHARACTERS)
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is not UTF-8 text: {error}") from None
 
 
 def cache_path(model: str, text: str) -> Path:
@@ -48,16 +42,11 @@ def record(model: str, text: str, device: torch.device) -> RoutingTrace:
     from ..hf.generation import load_tokenizer
 
     token_ids = load_tokenizer(ModelFiles(model))(text, return_tensors="pt").input_ids.to(device)
-    if not token_ids.numel():
-        raise ValueError("the text to record the routing on is empty")
     loaded = load_model(model, device=device)
     with torch.inference_mode(), record_routing(loaded) as trace:
         for window in token_ids.split(_WINDOW, dim=1)[:_MOST_WINDOWS]:
             loaded.base_model(window, use_cache=False)
-    path = cache_path(model, text)
-    draft = path.with_suffix(f".{os.getpid()}")
-    trace.save(draft)
-    draft.replace(path)
+    trace.save(cache_path(model, text))
     return trace
 
 

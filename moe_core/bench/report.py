@@ -67,3 +67,9 @@ class BenchReport:
 
     def to_dict(self) -> dict[str, Any]:
         return {"format": _FORMAT, "version": _VERSION} | asdict(self)
+
+
+def is_grid(report: BenchReport) -> bool:
+    """Whether cases differ in both batch size and length, so that tokens alone do not name one."""
+    shapes = [(row.batch_size, row.seq_len) for row in report.rows]
+    return bool(shapes) and all(len(set(axis)) > 1 for axis in zip(*shapes, strict=True))

@@ -3,14 +3,14 @@
 Shapes: T tokens of all ranks together, E experts, K experts per token.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
 from torch import Tensor
 
 from ..placement.table import unbalanced_placement
-from .trace import RoutingTrace
+from .trace import LayerTrace, RoutingTrace
 
 BalanceMethod = Literal["NotModified", "Balanced", "ImbalancedRanks", "ImbalancedExperts"]
 
@@ -68,6 +68,15 @@ class RoutingSource:
         gumbel = -torch.empty(tokens, self.num_experts).exponential_(generator=generator).log()
         scores, ids = (_SKEW * popularity + gumbel).topk(self.top_k)
         return ids, scores.softmax(dim=1)
+
+
+def routed_tokens(layer: LayerTrace) -> LayerTrace:
+    """Without padding and spoiled rows, on which no output could be checked."""
+    kept = ((layer.ids >= 0) & layer.weights.isfinite()).all(dim=1)
+    if not kept.any():
+        raise ValueError("a layer of the recorded routing has no token with all of its experts")
+    ids, weights = layer.ids[kept], layer.weights[kept]
+    return replace(layer, ids=ids, weights=weights, call_sizes=(len(ids),))
 
 
 def deal_experts(num_experts: int, ep_size: int) -> list[list[int]]:

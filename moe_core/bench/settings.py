@@ -1,131 +1,105 @@
 """What a benchmark run is asked to do."""
 
-import difflib
-from collections.abc import Mapping
+# ruff: noqa: RUF009  (`_setting` returns a `field`)
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Any, Literal, get_args
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    FilePath,
-    NonNegativeInt,
-    ValidationError,
-    model_validator,
-)
-
-from ..config.files import read_yaml
+from ..config.files import PLOT_SUFFIXES, check_output, named_in, read_yaml
+from ..config.limits import MAX_LAYERS
+from ..config.schema import unknown_key
 from ..layer.blueprint import checked_dtype
+from .peers import PEER_NAMES
 from .routing import BalanceMethod
+from .values import Reader, integer, list_of, new_file, number, old_file, one_of, switch, text
 
-_T = TypeVar("_T")
+EplbMode = Literal["off", "count", "on"]
+
 _DEFAULT_TOKENS = (1, 8, 64, 512)
 _MOST_RANKS = 4096
-OUTPUT_SUFFIXES = (".json", ".csv", ".png", ".svg", ".pdf")
+_OUTPUT_SUFFIXES = (".json", ".csv", *PLOT_SUFFIXES)
 
 
-def _as_list(value: object) -> object:
-    if isinstance(value, str):
-        return [] if value == "none" else [part.strip() for part in value.split(",")]
-    return value if isinstance(value, list | tuple | range) else [value]
+def _setting(read: Reader, default: object = None) -> Any:
+    return field(default=default, metadata={"read": read})
 
 
-def _one_or_more(value: object) -> object:
-    return value if isinstance(value, list | tuple) else [value]
+def _dtype_name(value: object) -> str:
+    dtype = checked_dtype(str(value).lower().removeprefix("torch."))
+    return str(dtype).removeprefix("torch.")
 
 
-def _switches(value: object) -> object:
-    """YAML reads a bare on or off as a boolean."""
-    names: dict[object, str] = {True: "on", False: "off"}
-    items = _as_list(value)
-    return [names[i] if isinstance(i, bool) else i for i in items]  # type: ignore[attr-defined]
+def _outputs(value: object) -> tuple[Path, ...]:
+    paths = tuple(map(new_file, value if isinstance(value, list | tuple) else [value]))
+    for path in paths:
+        if path.suffix.lower() not in _OUTPUT_SUFFIXES:
+            raise ValueError(f"{path} must end in one of {', '.join(_OUTPUT_SUFFIXES)}")
+    return paths
 
 
-def _distinct(values: tuple[_T, ...]) -> tuple[_T, ...]:
-    return tuple(dict.fromkeys(values))
+@dataclass(frozen=True, kw_only=True)
+class BenchSettings:
+    """Each field is a flag of `moe-core bench` and a key of its YAML file: docs/benchmark.md.
 
+    A field also takes the text that its flag does.
+    """
 
-def _dtype_name(name: str) -> str:
-    return str(checked_dtype(name)).removeprefix("torch.")
+    model: str = _setting(text, "ibm-granite/granite-3.1-1b-a400m-instruct")
+    layer_indices: Sequence[int] | None = _setting(list_of(integer(0, MAX_LAYERS)))
+    load_format: Literal["AUTO", "DUMMY"] = _setting(one_of("AUTO", "DUMMY"), "AUTO")
+    formats: Sequence[str] | None = _setting(list_of(text))
+    dtype: str = _setting(_dtype_name, "bfloat16")
+    device: Literal["cpu", "cuda"] | None = _setting(one_of("cpu", "cuda"))
+    threads: int | None = _setting(integer(most=4096))
 
+    run_type: Literal["CTX", "GEN"] = _setting(one_of("CTX", "GEN"), "CTX")
+    tokens: Sequence[int] | None = _setting(list_of(integer()))
+    batch_size: Sequence[int] | None = _setting(list_of(integer()))
+    seq_len: Sequence[int] | None = _setting(list_of(integer()))
 
-def _writable(path: Path) -> Path:
-    if path.is_dir() or not path.parent.is_dir():
-        raise ValueError(f"{path} must be a file in a folder that exists")
-    return path
+    balance_method: BalanceMethod = _setting(one_of(*get_args(BalanceMethod)), "NotModified")
+    balance_ratio: Sequence[float] | None = _setting(list_of(number(most=1)))
+    replay_file: Path | None = _setting(old_file)
+    record_file: Path | None = _setting(new_file)
+    text_file: Path | None = _setting(old_file)
 
+    backends: Sequence[str] = _setting(list_of(text), ("AUTO",))
+    tuning_file: Path | None = _setting(old_file)
+    moe_max_num_tokens: int | None = _setting(integer())
+    use_low_precision_moe_combine: bool = _setting(switch, False)
+    cuda_graph: bool = _setting(switch, False)
+    compile: bool = _setting(switch, False)
+    peers: Sequence[str] | None = _setting(list_of(one_of(*PEER_NAMES), may_be_none=True))
+    vllm_library: Path | None = _setting(old_file)
+    ggml_library: Path | None = _setting(old_file)
 
-Count = Annotated[int, Field(ge=1, lt=2**31)]
-List = Annotated[tuple[_T, ...], BeforeValidator(_as_list), AfterValidator(_distinct)]
-Sweep = Annotated[List[_T], Field(min_length=1)]
-NewFile = Annotated[Path, AfterValidator(_writable)]
-EplbMode = Literal["off", "count", "on"]
-Peer = Literal[
-    "plugin",
-    "eager",
-    "grouped_mm",
-    "batched_mm",
-    "vllm",
-    "ggml",
-    "ggml_repacked",
-    "flashinfer",
-    "sonicmoe",
-]
+    moe_ep_size: int | None = _setting(integer())
+    moe_tp_size: int | None = _setting(integer())
+    enable_attention_dp: bool = _setting(switch, False)
+    communication_method: str | None = _setting(text)
+    eplb: Sequence[EplbMode] | None = _setting(list_of(one_of(*get_args(EplbMode))))
+    num_slots: int | None = _setting(integer(most=2 * _MOST_RANKS))
+    scaled_from: Sequence[int] | None = _setting(list_of(integer(2, _MOST_RANKS)))
+    link_speed: float | None = _setting(number(least=0.001))
 
+    run_times: int = _setting(integer(), 20)
+    max_seconds: float = _setting(number(), 1.0)
+    output: Sequence[Path] = _setting(_outputs, ())
+    profile: Path | None = _setting(new_file)
 
-class BenchSettings(BaseModel):
-    """Each field is a flag of `moe-core bench` and a key of its YAML file: docs/benchmark.md."""
+    def __post_init__(self) -> None:
+        for name in _FIELDS:
+            object.__setattr__(self, name, _read(name, getattr(self, name), where=name))
+        self._refuse_what_would_be_ignored()
+        outputs = [path for path in (*self.output, self.profile, self.record_file) if path]
+        for path in outputs:
+            check_output(path, Path(self.model), self.replay_file, self.text_file, self.tuning_file)
+        if len({path.resolve() for path in outputs}) < len(outputs):
+            raise ValueError("each output, the profile and record_file need a file of their own")
 
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
-
-    model: str = "ibm-granite/granite-3.1-1b-a400m-instruct"
-    layer_indices: Sweep[NonNegativeInt] | None = None
-    load_format: Literal["AUTO", "DUMMY"] = "AUTO"
-    formats: Sweep[str] | None = None
-    dtype: Annotated[str, AfterValidator(_dtype_name)] = "bfloat16"
-    device: Literal["cpu", "cuda"] | None = None
-    threads: Annotated[int, Field(ge=1, le=4096)] | None = None
-
-    run_type: Literal["CTX", "GEN"] = "CTX"
-    tokens: Sweep[Count] | None = None
-    batch_size: Sweep[Count] | None = None
-    seq_len: Sweep[Count] | None = None
-
-    balance_method: BalanceMethod = "NotModified"
-    balance_ratio: Sweep[Annotated[float, Field(ge=0, le=1)]] | None = None
-    replay_file: FilePath | None = None
-    record_file: NewFile | None = None
-    text_file: FilePath | None = None
-
-    backends: Sweep[str] = ("AUTO",)
-    tuning_file: FilePath | None = None
-    moe_max_num_tokens: Count | None = None
-    use_low_precision_moe_combine: bool = False
-    cuda_graph: bool = False
-    compile: bool = False
-    peers: List[Peer] | None = None
-    vllm_library: FilePath | None = None
-    ggml_library: FilePath | None = None
-
-    moe_ep_size: Count | None = None
-    moe_tp_size: Count | None = None
-    enable_attention_dp: bool = False
-    communication_method: str | None = None
-    eplb: Annotated[Sweep[EplbMode], BeforeValidator(_switches)] | None = None
-    num_slots: Annotated[int, Field(ge=1, le=2 * _MOST_RANKS)] | None = None
-    scaled_from: Sweep[Annotated[int, Field(ge=2, le=_MOST_RANKS)]] | None = None
-    link_speed: Annotated[float, Field(gt=0)] | None = None
-
-    run_times: Count = 20
-    max_seconds: Annotated[float, Field(ge=0)] = 1.0
-    output: Annotated[tuple[NewFile, ...], BeforeValidator(_one_or_more)] = ()
-    profile: NewFile | None = None
-
-    @model_validator(mode="after")
-    def _refuse_what_would_be_ignored(self) -> Self:
+    def _refuse_what_would_be_ignored(self) -> None:
         is_imbalanced = self.balance_method.startswith("Imbalanced")
         has_layout = self.moe_ep_size or self.moe_tp_size or self.communication_method
         conflicts = {
@@ -146,54 +120,77 @@ class BenchSettings(BaseModel):
                 self.scaled_from and has_layout
             ),
             "scaled_from takes no peers": self.scaled_from and self.peers,
-            "scaled_from takes eplb off or on": self.scaled_from and "count" in self.eplb_modes,
-            "num_slots needs eplb on": self.num_slots and "on" not in self.eplb_modes,
-            f"an output must end in one of {', '.join(OUTPUT_SUFFIXES)}": any(
-                path.suffix.lower() not in OUTPUT_SUFFIXES for path in self.output
-            ),
+            "scaled_from takes eplb off or on": self.scaled_from and "count" in eplb_modes(self),
+            "num_slots needs eplb on": self.num_slots and "on" not in eplb_modes(self),
         }
         for message, applies in conflicts.items():
             if applies:
                 raise ValueError(message)
-        return self
 
-    @property
-    def eplb_modes(self) -> tuple[EplbMode, ...]:
-        return self.eplb or (("off", "on") if self.scaled_from else ("off",))
 
-    @property
-    def batch_shapes(self) -> list[tuple[int, int]]:
-        """(sequences, tokens of each) on one rank."""
-        if not self.batch_size and not self.seq_len:
-            tokens = self.tokens or _DEFAULT_TOKENS
-            return [(1, count) if self.run_type == "CTX" else (count, 1) for count in tokens]
-        lengths = self.seq_len or ((_DEFAULT_TOKENS[-1],) if self.run_type == "CTX" else (1,))
-        return [(size, length) for size in self.batch_size or (1,) for length in lengths]
+_FIELDS = {setting.name: setting for setting in fields(BenchSettings)}
+
+
+def eplb_modes(settings: BenchSettings) -> Sequence[EplbMode]:
+    return settings.eplb or (("off", "on") if settings.scaled_from else ("off",))
+
+
+def batch_shapes(settings: BenchSettings) -> list[tuple[int, int]]:
+    """(sequences, tokens of each) on one rank."""
+    is_context = settings.run_type == "CTX"
+    if not settings.batch_size and not settings.seq_len:
+        return [(1, n) if is_context else (n, 1) for n in settings.tokens or _DEFAULT_TOKENS]
+    lengths = settings.seq_len or (_DEFAULT_TOKENS[-1] if is_context else 1,)
+    return [(size, length) for size in settings.batch_size or (1,) for length in lengths]
+
+
+def changed_settings(settings: BenchSettings) -> set[str]:
+    return {name for name, own in _FIELDS.items() if getattr(settings, name) != own.default}
 
 
 def read_settings(config: Path | None, flags: Mapping[str, Any]) -> BenchSettings:
     """Settings from a YAML file, if any, under those flags that are not None."""
-    saved = (read_yaml(config) or {}) if config else {}
+    given = {
+        name: _read(name, value, where=f"--{name.replace('_', '-')}")
+        for name, value in flags.items()
+        if value is not None
+    }
+    replaced = set(given)
+    # These say the same thing in two ways, so a flag for one overrides the file's other.
+    if given.keys() & {"batch_size", "seq_len"}:
+        replaced.add("tokens")
+    if "tokens" in given:
+        replaced |= {"batch_size", "seq_len"}
+    return BenchSettings(**(_read_file(config, replaced) if config else {}), **given)
+
+
+def _read_file(config: Path, replaced: set[str]) -> dict[str, Any]:
+    saved = read_yaml(config) or {}
     if not isinstance(saved, dict):
         raise ValueError(f"{config} must hold `key: value` lines")
-    known = BenchSettings.model_fields
-    for key in saved:
-        if key not in known:
-            close = difflib.get_close_matches(str(key), known, n=1)
-            hint = f"; did you mean {close[0]}?" if close else ""
-            raise ValueError(f"{config}: unknown key {key}{hint}")
-    given = {key: value for key, value in flags.items() if value is not None}
-    # These say the same thing in two ways, so a flag for one overrides the file's other.
-    for ours, theirs in (("tokens", "batch_size"), ("tokens", "seq_len")):
-        if ours in given or theirs in given:
-            saved.pop(theirs if ours in given else ours, None)
+    if unknown := [key for key in saved if key not in _FIELDS]:
+        raise ValueError(f"{config}: {unknown_key(str(unknown[0]), _FIELDS)}")
+    return {
+        name: _read(name, _located(config, name, value), where=f"{config}: {name}")
+        for name, value in saved.items()
+        if name not in replaced
+    }
+
+
+def _located(config: Path, name: str, value: object) -> object:
+    if isinstance(value, list):
+        return [_located(config, name, item) for item in value]
+    if not isinstance(value, str):
+        return value
+    is_path = _FIELDS[name].metadata["read"] in (old_file, new_file, _outputs)
+    is_local_model = name == "model" and named_in(config, value).exists()
+    return named_in(config, value) if is_path or is_local_model else value
+
+
+def _read(name: str, value: object, *, where: str) -> Any:
+    if value is None and _FIELDS[name].default is None:
+        return None
     try:
-        return BenchSettings.model_validate(saved | given)
-    except ValidationError as error:
-        first = error.errors()[0]
-        message = first["msg"].removeprefix("Value error, ")
-        if not first["loc"]:
-            raise ValueError(message) from None
-        key = str(first["loc"][0])
-        where = f"--{key.replace('_', '-')}" if key in given else f"{config}: {key}"
-        raise ValueError(f"{where}: {message} (got {first['input']!r:.80})") from None
+        return _FIELDS[name].metadata["read"](value)
+    except ValueError as error:
+        raise ValueError(f"{where}: {error}") from None

@@ -4,7 +4,7 @@ import functools
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
+from dataclasses import asdict, replace
 from itertools import chain, product
 from typing import Any
 
@@ -13,6 +13,7 @@ import torch
 from moe_contracts import UnquantizedFormat
 
 from ..comm.ranks import Ranks
+from ..config.files import PLOT_SUFFIXES, write_whole
 from ..config.tuning import describe_hardware
 from . import output, recording
 from .candidate import Batch, Candidate, CannotRunError
@@ -25,7 +26,7 @@ from .reference import expected_rows
 from .report import BenchReport
 from .routing import RoutingSource
 from .rows import make_rows
-from .settings import BenchSettings
+from .settings import BenchSettings, eplb_modes
 from .timing import Timer, WrongOutputError
 from .trace import RoutingTrace
 from .weights import ExpertWeights
@@ -34,7 +35,7 @@ from .workload import Case, choose_layers, make_batches
 OnProgress = Callable[[BenchReport, str], None]
 
 
-def run_benchmark(settings: BenchSettings, on_progress: OnProgress | None = None) -> BenchReport:
+def run_benchmark(settings: BenchSettings, *, on_progress: OnProgress | None = None) -> BenchReport:
     """Time a few layers. Within a process group, all ranks call this and get the same times.
 
     `on_progress(report so far, next step)` is called before each step. The files of
@@ -74,7 +75,7 @@ class _Sweep:
         self._cases_done = 0
         self._layer_lists: dict[str, None] = {}
         self.report = BenchReport(
-            settings=settings.model_dump(mode="json"),
+            settings=json.loads(json.dumps(asdict(settings), default=str)),
             conditions=_conditions(plan),
             limit=measure_limit(plan.device, plan.model.weights.problem.dtype, plan.ranks),
             skipped=dict(plan.skipped),
@@ -99,10 +100,11 @@ class _Sweep:
         if self._plan.ranks.rank != 0 or not (self.report.rows or self.report.complete):
             return
         for path in self._settings.output:
-            if with_plots or path.suffix.lower() not in output.PLOT_SUFFIXES:
+            if with_plots or path.suffix.lower() not in PLOT_SUFFIXES:
                 output.save(self.report, path)
         if with_plots and self._settings.profile:
-            self._settings.profile.write_text(json.dumps({"traceEvents": self._profile_events}))
+            trace = json.dumps({"traceEvents": self._profile_events})
+            write_whole(self._settings.profile, trace.encode())
 
     def _routing(self) -> RoutingSource:
         plan, settings = self._plan, self._settings
@@ -122,7 +124,7 @@ class _Sweep:
         if not model.has_real_weights:
             return None, "synthetic and skewed"
         text_file = settings.text_file
-        text = recording.read_text(text_file) if text_file else recording.built_in_text()
+        text = recording.routing_text(text_file)
         if (cached := recording.cache_path(model.name, text)).exists():
             trace = RoutingTrace.load(cached)
         elif obstacle := recording.obstacle(model.name, self._plan.device):
@@ -139,7 +141,7 @@ class _Sweep:
     def _imitate(self, group: Group, weights: ExpertWeights, routing: RoutingSource) -> None:
         plan, settings, problem = self._plan, self._settings, group.problem
         itemsize = 1 if settings.use_low_precision_moe_combine else problem.dtype.itemsize
-        for ranks, mode in product(settings.scaled_from or (), settings.eplb_modes):
+        for ranks, mode in product(settings.scaled_from or (), eplb_modes(settings)):
             # A smaller share needs more layers to outgrow the caches.
             held = -(-problem.num_experts // ranks) * weights.expert_bytes
             layers = settings.layer_indices or choose_layers(
@@ -218,7 +220,7 @@ class _Sweep:
 
     def _announce(self, step: str) -> None:
         plan, settings = self._plan, self._settings
-        jobs = len(settings.scaled_from) * len(settings.eplb_modes) if settings.scaled_from else 1
+        jobs = len(settings.scaled_from) * len(eplb_modes(settings)) if settings.scaled_from else 1
         total = len(plan.groups) * len(plan.cases) * jobs
         if self._on_progress:
             self._on_progress(self.report, f"[{self._cases_done}/{total}] {step}")
@@ -239,4 +241,10 @@ def _conditions(plan: Plan) -> dict[str, str]:
         tokens = "its own tokens" if mapping.enable_attention_dp else "the same tokens"
         sizes = f"EP {mapping.moe_ep_size} x TP {mapping.moe_tp_size}"
         conditions["layout"] = f"{sizes}, each rank with {tokens}"
+    exchanges = {r.communication.strategy: None for r in plan.resolutions if r.communication}
+    if mapping.world_size > 1 or exchanges.keys() - {"LOCAL"}:
+        conditions["exchange"] = ", ".join(exchanges)
+    # Among them, whether a tuning file was followed.
+    if notes := {note: None for report in plan.resolutions for note in report.notes}:
+        conditions["notes"] = "; ".join(notes)
     return conditions

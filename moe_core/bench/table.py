@@ -8,7 +8,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from .report import BenchReport, BenchRow, Projection
+from .report import BenchReport, BenchRow, Projection, is_grid
 from .tuning import TuningReport
 
 _Columns = dict[str, Callable[[BenchRow], str]]
@@ -21,15 +21,15 @@ def print_report(report: BenchReport) -> None:
     rates = f"{limit.bytes_per_s / 1e9:.1f} GB/s and {limit.flops / 1e12:.3g} TFLOP/s"
     for name, text in (report.conditions | {"limit": f"{rates}, by {limit.method}"}).items():
         print(f"{name.capitalize() + ':':<10}{text}")
-    rows = report.rows
-    _print_table("Milliseconds per layer", rows, _speed_columns())
+    rows, show = report.rows, partial(_print_table, with_shapes=is_grid(report))
+    show("Milliseconds per layer", rows, _speed_columns())
     compared = [row for row in rows if row.ratios and not row.is_peer]
-    _print_table("Times as fast as each peer", compared, _ratio_columns(compared))
+    show("Times as fast as each peer", compared, _ratio_columns(compared))
     phased = [row for row in rows if row.phases and not row.projection]
-    _print_table("Phases, from a pass of their own", phased, _phase_columns(phased))
+    show("Phases, from a pass of their own", phased, _phase_columns(phased))
     projected = [row for row in rows if row.projection]
     title = "PROJECTION, not a measurement: measured compute + counted bytes / link speed"
-    _print_table(title, projected, _projection_columns())
+    show(title, projected, _projection_columns())
     for label, notes in (("Not run", report.skipped), ("WRONG OUTPUT", report.failed)):
         for name, reason in notes.items():
             print(f"{label}: {name}: {reason}")
@@ -64,13 +64,13 @@ def _show(table: Table) -> None:
     Console(markup=False, highlight=False, emoji=False, width=_WIDEST).print(table)
 
 
-def _print_table(title: str, rows: Sequence[BenchRow], own: _Columns) -> None:
+def _print_table(title: str, rows: Sequence[BenchRow], own: _Columns, *, with_shapes: bool) -> None:
     if not rows:
         return
     case: _Columns = {
         "Ranks": partial(_projected, lambda p: str(p.ranks)),
         "EPLB": partial(_projected, lambda p: "on" if p.eplb else "off"),
-        "Tokens": _tokens,
+        "Tokens": partial(_tokens, with_shapes),
         "Balance": lambda row: "" if row.balance_ratio is None else f"{row.balance_ratio:g}",
     }
     names: _Columns = {"Candidate": lambda row: row.candidate, "Format": lambda row: row.format}
@@ -132,8 +132,8 @@ def _projected(cell: Callable[[Projection], str], row: BenchRow) -> str:
     return cell(row.projection) if row.projection else ""
 
 
-def _tokens(row: BenchRow) -> str:
-    is_plain = 1 in (row.batch_size, row.seq_len)
+def _tokens(with_shapes: bool, row: BenchRow) -> str:
+    is_plain = not with_shapes and 1 in (row.batch_size, row.seq_len)
     return str(row.tokens) if is_plain else f"{row.batch_size} x {row.seq_len}"
 
 

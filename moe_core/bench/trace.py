@@ -7,10 +7,12 @@ from dataclasses import dataclass, field
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors.torch import save
 from torch import Tensor, nn
 
-from ..config.files import FilePath
+from moe_contracts import MoEProblem
+
+from ..config.files import FilePath, write_whole
 from ..eplb.layers import layers_of
 from ..layer import ConfigurableMoE
 
@@ -55,10 +57,7 @@ class RoutingTrace:
                 f"{index}.call_sizes": torch.tensor(layer.call_sizes, dtype=torch.int64),
                 f"{index}.num_experts": torch.tensor(layer.num_experts),
             }
-        try:
-            save_file(tensors, path, metadata={"format": _FORMAT, "version": _VERSION})
-        except SafetensorError as error:
-            raise OSError(f"cannot write {path}: {error}") from error
+        write_whole(path, save(tensors, metadata={"format": _FORMAT, "version": _VERSION}))
 
     @classmethod
     def load(cls, path: FilePath) -> "RoutingTrace":
@@ -78,15 +77,18 @@ class RoutingTrace:
         except (SafetensorError, ValueError) as error:
             raise ValueError(f"cannot read the routing in {path}: {error}") from error
 
-    def check_layer(self, index: int, num_experts: int, top_k: int) -> None:
-        if index not in self.layers:
-            raise ValueError(f"the routing has no layer {index}, only {sorted(self.layers)}")
-        recorded = (self.layers[index].num_experts, self.layers[index].ids.shape[1])
-        if recorded != (num_experts, top_k):
-            raise ValueError(
-                f"layer {index} was recorded with {recorded[1]} of {recorded[0]} experts, "
-                f"and this model takes {top_k} of {num_experts}"
-            )
+
+def recorded_layer(trace: RoutingTrace, index: int, problem: MoEProblem) -> LayerTrace:
+    """The trace's layer `index`, if it fits the problem."""
+    if index not in trace.layers:
+        raise ValueError(f"the routing has no layer {index}, only {sorted(trace.layers)}")
+    layer = trace.layers[index]
+    if (layer.num_experts, layer.ids.shape[1]) != (problem.num_experts, problem.top_k):
+        raise ValueError(
+            f"layer {index} was recorded with {layer.ids.shape[1]} of {layer.num_experts} experts, "
+            f"and this model takes {problem.top_k} of {problem.num_experts}"
+        )
+    return layer
 
 
 @contextmanager
@@ -118,8 +120,7 @@ def replay_routing(model: nn.Module, trace: RoutingTrace) -> Iterator[None]:
     layers = layers_of(model)
     remaining = {}
     for index, moe in layers.items():
-        trace.check_layer(index, moe.problem.num_experts, moe.problem.top_k)
-        recorded = trace.layers[index]
+        recorded = recorded_layer(trace, index, moe.problem)
         pieces = (t.split(list(recorded.call_sizes)) for t in (recorded.ids, recorded.weights))
         remaining[index] = enumerate(zip(*pieces, strict=True))
 

@@ -15,7 +15,7 @@ import torch
 
 from moe_contracts import MoEImplBase
 
-from ..config.files import FilePath
+from ..config.files import FilePath, check_output
 from ..config.tuning import TuningEntry, TuningFile, describe_hardware, describe_layer
 from ..resolution import MoEResolutionError, MoEResolutionReport, all_units
 from ..resolution.eligibility import judge
@@ -24,7 +24,7 @@ from .candidate import CannotRunError
 from .ours import LayerRecipe
 from .plan import Group, Plan, make_plan
 from .reference import expected_rows
-from .settings import BenchSettings
+from .settings import BenchSettings, changed_settings
 from .sweep import using_threads
 from .timing import Measurement, Timer, WrongOutputError
 from .workload import make_batches
@@ -71,14 +71,13 @@ def tune(
     What would not end within `seconds` is left out, and listed in the report.
     """
     deadline, path = monotonic() + seconds, Path(path)
-    if not path.parent.is_dir():
-        raise FileNotFoundError(f"{path}: its folder does not exist")
-    if unused := sorted(settings.model_fields_set - _TUNING_SETTINGS):
+    check_output(path)
+    if unused := sorted(changed_settings(settings) - _TUNING_SETTINGS):
         raise ValueError(f"tuning has no use for {', '.join(unused)}")
     if len(settings.formats or ()) > 1:
         raise ValueError("tune one format at a time; the file keeps an entry for each")
     with using_threads(settings.threads), torch.no_grad(), tempfile.TemporaryDirectory() as folder:
-        plan = make_plan(settings.model_copy(update={"peers": (), "load_format": "DUMMY"}), held=2)
+        plan = make_plan(replace(settings, peers=(), load_format="DUMMY"), held=2)
         hardware = describe_hardware(plan.device)
         saved = TuningFile.load(path) if path.exists() else TuningFile(hardware=hardware)
         if saved.hardware != hardware:
@@ -207,9 +206,8 @@ class _Contest:
                 if not choice and relative > _HOPELESS and tokens < max(baselines):
                     raise CannotRunError(f"it was {relative:.0f} times slower")
         except (CannotRunError, MoEResolutionError) as reason:
-            self._skipped[name + (f", over {trials[-1].tokens} tokens" if trials else "")] = str(
-                reason
-            )
+            reached = f", over {trials[-1].tokens} tokens" if trials else ""
+            self._skipped[name + reached] = str(reason)
         except WrongOutputError as fault:
             self._skipped[name] = f"WRONG OUTPUT: {fault}"
             return []

@@ -13,7 +13,7 @@ from ..config import Mapping
 from .candidate import Batch
 from .report import Projection
 from .routing import RoutingSource
-from .settings import BenchSettings
+from .settings import BenchSettings, batch_shapes
 from .weights import expert_bytes
 
 _MOST_LAYERS = 24
@@ -34,16 +34,19 @@ class Case:
         return self.batch_size * self.seq_len
 
     def __str__(self) -> str:
-        text = f"{self.tokens} tokens"
+        is_plain = 1 in (self.batch_size, self.seq_len)
+        text = f"{self.tokens if is_plain else f'{self.batch_size} x {self.seq_len}'} tokens"
         if self.balance_ratio is not None:
             text += f", balance {self.balance_ratio:g}"
-        return text + (f", 1 of {self.projection.ranks} ranks" if self.projection else "")
+        if job := self.projection:
+            text += f", 1 of {job.ranks} ranks, EPLB {'on' if job.eplb else 'off'}"
+        return text
 
 
 def list_cases(settings: BenchSettings) -> list[Case]:
     return [
         Case(batch_size=batch_size, seq_len=seq_len, balance_ratio=ratio)
-        for batch_size, seq_len in settings.batch_shapes
+        for batch_size, seq_len in batch_shapes(settings)
         for ratio in settings.balance_ratio or (None,)
     ]
 

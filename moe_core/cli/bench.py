@@ -110,6 +110,7 @@ def bench(
         key: value for key, value in context.params.items() if key not in ("config", "as_json")
     }
     settings = read_settings(config, flags | {"output": output or None})
+    print_out = (lambda report: print(to_json(report), end="")) if as_json else print_report
     latest: list[BenchReport] = []
     with torchrun_ranks(choose_device(settings.device)) as (rank, _), progress(rank) as show:
 
@@ -118,13 +119,17 @@ def bench(
             show(step)
 
         try:
-            report = run_benchmark(settings, on_progress)
+            latest[:] = [run_benchmark(settings, on_progress=on_progress)]
         except KeyboardInterrupt:
             if not latest:
                 raise
-            report = latest[0]
+        except Exception:
+            if rank == 0 and latest and latest[0].rows:
+                print_out(latest[0])
+            raise
+    (report,) = latest
     if rank == 0:
-        print(to_json(report), end="") if as_json else print_report(report)
+        print_out(report)
     if report.failed or not report.complete:
         raise typer.Exit(1 if report.complete else 128 + signal.SIGINT)
 

@@ -12,6 +12,6 @@ def bench(monkeypatch, tmp_path):
     monkeypatch.setattr(constants, "HF_ASSETS_CACHE", str(tmp_path / "cache"))
 
     def run(on_progress=None, **settings):
-        return run_benchmark(BenchSettings(**SMALL | settings), on_progress)
+        return run_benchmark(BenchSettings(**SMALL | settings), on_progress=on_progress)
 
     return run

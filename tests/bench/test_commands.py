@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import signal
 import subprocess
@@ -10,6 +11,7 @@ from typer.testing import CliRunner
 from moe_core.bench import BenchSettings
 from moe_core.cli import bench as bench_command
 from moe_core.cli import tune as tune_command
+from moe_core.resolution.discovery import reference_unit
 from tests.bench.small import SHAPE
 from tests.support.layers import unit_class
 
@@ -19,7 +21,7 @@ QUICK = [SHAPE, "--peers", "none", "--layer-indices", "0", "--run-times", "1", "
 def test_each_setting_is_a_flag():
     flags = {parameter.name for parameter in get_command(bench_command.app).params}
     others = {"config", "as_json", "install_completion", "show_completion"}
-    assert flags - others == BenchSettings.model_fields.keys()
+    assert flags - others == {field.name for field in dataclasses.fields(BenchSettings)}
 
 
 @pytest.mark.usefixtures("bench")
@@ -28,6 +30,20 @@ def test_a_wrong_output_fails_the_command():
     result = CliRunner().invoke(bench_command.app, [*QUICK, "--backends", unit.__name__])
     assert result.exit_code == 1
     assert "WRONG OUTPUT: Silent" in result.stdout
+
+
+@pytest.mark.usefixtures("bench")
+def test_a_unit_that_raises_does_not_lose_the_finished_cases():
+    def run_moe(self, ctx):
+        if len(ctx.x) == 300:
+            raise MemoryError
+        return reference_unit().run_moe(self, ctx)
+
+    unit = unit_class("Greedy", run_moe=run_moe)
+    arguments = [*QUICK, "--backends", unit.__name__, "--tokens", "256,300", "--json"]
+    result = CliRunner().invoke(bench_command.app, arguments)
+    assert isinstance(result.exception, MemoryError)
+    assert [row["tokens"] for row in json.loads(result.stdout)["rows"]] == [256]
 
 
 def test_control_c_prints_what_was_measured():

@@ -2,8 +2,10 @@
 
 import pytest
 
+from moe_core import QuantConfig
 from moe_core.bench import BenchSettings
-from moe_core.bench.settings import read_settings
+from moe_core.bench.model import parse_format
+from moe_core.bench.settings import batch_shapes, read_settings
 
 
 def test_flags_win_over_the_file(tmp_path):
@@ -13,9 +15,27 @@ def test_flags_win_over_the_file(tmp_path):
     )
     path.write_text(text, encoding="utf-8-sig")
     settings = read_settings(path, {"batch_size": "5", "run_times": None, "compile": False})
-    assert settings.batch_shapes == [(5, 3)]
+    assert batch_shapes(settings) == [(5, 3)]
     assert (settings.run_times, settings.eplb, settings.compile) == (7, ("off", "on"), False)
-    assert read_settings(path, {"tokens": "9"}).batch_shapes == [(1, 9)]
+    assert batch_shapes(read_settings(path, {"tokens": "9"})) == [(1, 9)]
+
+
+def test_names_are_read_in_any_letter_case():
+    typed = {"run_type": "gen", "balance_method": "balanced", "peers": "None", "dtype": "BF16"}
+    exact = {"run_type": "GEN", "balance_method": "Balanced", "peers": ()}
+    assert read_settings(None, typed) == BenchSettings(**exact)
+    assert parse_format("INT4:Int8") == (parse_format("int4")[0], "int8")
+    assert parse_format("FP8") == QuantConfig("FP8").formats() != parse_format("fp8")
+
+
+def test_paths_in_a_file_are_relative_to_it(tmp_path):
+    (tmp_path / "mine").mkdir()
+    (tmp_path / "text").touch()
+    (tmp_path / "run.yaml").write_text("model: mine\ntext_file: text\noutput: [a.csv]")
+    expected = BenchSettings(
+        model=tmp_path / "mine", text_file=tmp_path / "text", output=tmp_path / "a.csv"
+    )
+    assert read_settings(tmp_path / "run.yaml", {}) == expected
 
 
 @pytest.mark.parametrize(
@@ -29,13 +49,15 @@ def test_flags_win_over_the_file(tmp_path):
     ],
 )
 def test_batch_shapes(given, shapes):
-    assert BenchSettings(**given).batch_shapes == shapes
+    assert batch_shapes(BenchSettings(**given)) == shapes
 
 
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("batchsize: 4", "unknown key batchsize; did you mean batch_size"),
+        ("batchsize: 4", r"unknown key batchsize \(did you mean batch_size"),
+        ("tokens: yes", "tokens: expected an integer"),
+        ("compile: maybe", "compile: expected one of true"),
         ("- 4", "must hold"),
         ("tokens: [1, many]", r"run.yaml: tokens: .*integer.*many"),
         ("tokens: []", "tokens"),
@@ -51,7 +73,7 @@ def test_a_bad_file(tmp_path, text, message):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ({"tokens": "0"}, "--tokens: .*greater than or equal to 1"),
+        ({"tokens": "0"}, "--tokens: expected an integer from 1"),
         ({"tokens": "4", "seq_len": "2"}, "not both"),
         ({"balance_ratio": "0.5"}, "needs balance_method"),
         ({"balance_method": "ImbalancedRanks"}, "needs a balance_ratio"),
@@ -61,6 +83,8 @@ def test_a_bad_file(tmp_path, text, message):
         ({"num_slots": "40"}, "needs eplb on"),
         ({"output": ["table.xlsx"]}, "must end in"),
         ({"output": ["no/such/folder.json"]}, "folder that exists"),
+        ({"profile": __file__, "text_file": __file__}, "would be overwritten"),
+        ({"profile": "a.json", "output": ["a.json"]}, "a file of their own"),
         ({"ggml_library": "missing.so"}, "--ggml-library"),
     ],
 )
@@ -85,6 +109,7 @@ def test_bad_flags(flags, message):
         ({"eplb": "on", "num_slots": 4}, "cannot hold 8 experts"),
         ({"scaled_from": 2, "num_slots": 4}, "cannot hold 8 experts"),
         ({"scaled_from": 8, "balance_method": "ImbalancedRanks", "balance_ratio": 0}, "only 1"),
+        ({"balance_method": "ImbalancedRanks", "balance_ratio": 0}, "several ranks"),
         ({"text_file": __file__}, "need a model with its weights"),
     ],
 )

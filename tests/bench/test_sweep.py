@@ -1,5 +1,6 @@
 import csv
 import json
+import re
 from pathlib import Path
 from statistics import median
 
@@ -7,6 +8,7 @@ import pytest
 import torch
 
 from moe_core.bench.table import print_report
+from moe_core.bench.trace import LayerTrace, RoutingTrace
 from moe_core.resolution.discovery import reference_unit
 from tests.bench.small import E, H, I, K
 from tests.support.layers import unit_class
@@ -136,6 +138,26 @@ def test_a_report_still_has_every_key_of_the_stored_version_1(bench, capsys):
     report.skipped["[red]x"] = "[/red]"
     print_report(report)
     assert "Not run: [red]x: [/red]" in capsys.readouterr().out
+
+
+def test_cases_with_equal_tokens_are_told_apart(bench, capsys):
+    print_report(bench(tokens=None, batch_size=(1, 64), seq_len=(1, 64)))
+    assert {"1 x 64", "64 x 1"} <= set(re.findall(r"\d+ x \d+", capsys.readouterr().out))
+
+
+def test_padding_in_a_recording_is_left_out(bench, tmp_path):
+    def replay(ids):
+        ids = torch.tensor(ids, dtype=torch.int32)
+        layer = LayerTrace(num_experts=E, ids=ids, weights=torch.ones(2, K), call_sizes=(2,))
+        RoutingTrace({0: layer}).save(tmp_path / "routing")
+        bench(backends=unit.__name__, replay_file=tmp_path / "routing")
+
+    calls = []
+    unit = spy("Spy", calls)
+    replay([[3, 5], [-1, -1]])
+    assert calls[0][2].slot_ids.unique().tolist() == [3, 5]
+    with pytest.raises(ValueError, match="no token"):
+        replay([[-1, -1], [-1, -1]])
 
 
 def test_the_thread_count_is_used_and_restored(bench):

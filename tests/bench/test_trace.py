@@ -1,3 +1,4 @@
+import dataclasses
 from pathlib import Path
 
 import pytest
@@ -48,8 +49,9 @@ def test_a_recording_of_another_model_is_refused():
     trace, _ = recorded(two_layers())
     with pytest.raises(ValueError, match="no layer 1"), replay_routing(build(layer_idx=1), trace):
         pass
-    with pytest.raises(ValueError, match=f"this model takes {K} of {E + 1}"):
-        trace.check_layer(0, E + 1, K)
+    trace.layers[0] = dataclasses.replace(trace.layers[0], num_experts=E + 1)
+    with pytest.raises(ValueError, match=f"takes {K} of {E}"), replay_routing(build(), trace):
+        pass
 
 
 @pytest.mark.parametrize(

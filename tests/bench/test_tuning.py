@@ -111,10 +111,11 @@ def test_another_file_is_never_overwritten(tmp_path, text, message):
     assert path.read_text() == text
 
 
-def test_the_stored_version_1_is_followed_on_its_hardware_only(tmp_path):
+def test_the_stored_version_1_is_followed_on_its_hardware_only(bench, tmp_path):
     elsewhere = layer(STORED).resolution
     assert elsewhere.selected_by == "auto"
     assert f"measured on Another CPU, and this is {HERE}" in elsewhere.describe()
+    assert "not followed" in bench(tuning_file=STORED).conditions["notes"]
     replace(TuningFile.load(STORED), hardware=HERE).save(tmp_path / "here.json")
     here = layer(tmp_path / "here.json").resolution
     assert (here.winner, here.selected_by) == ("VanillaMoE", "tuned")

@@ -4,13 +4,21 @@ from ..candidate import Candidate, CannotRunError
 from . import cuda, ggml, transformers_experts, vllm_cpu
 from .base import GPT_OSS_ACTIVATION, PeerInput
 
-__all__ = ["DEFAULT_PEERS", "GPT_OSS_ACTIVATION", "PeerInput", "build_peer", "has_format"]
+__all__ = [
+    "DEFAULT_PEERS",
+    "GPT_OSS_ACTIVATION",
+    "PEER_NAMES",
+    "PeerInput",
+    "build_peer",
+    "has_format",
+]
 
 # "plugin" is no peer but our own in-place plug-in, timed in transformers' module.
 DEFAULT_PEERS = {
     "cpu": ("plugin", "eager", "grouped_mm", "vllm", "ggml", "ggml_repacked"),
     "cuda": ("grouped_mm", "batched_mm", "vllm", "flashinfer", "sonicmoe"),
 }
+PEER_NAMES = tuple(dict.fromkeys(DEFAULT_PEERS["cpu"] + DEFAULT_PEERS["cuda"]))
 
 
 def has_format(name: str, group: str) -> bool:
