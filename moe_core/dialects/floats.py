@@ -1,7 +1,7 @@
 """FP8 and FP4 checkpoints. Their dialects differ in names and scale dtypes, not in packing."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -69,6 +69,19 @@ class FloatCodes(Encoding):
     def _scale_suffix(self) -> str:
         specs = self.weight_format.tensors("w1", torch.float32)
         return "weight_scale" if "weight_scale" in specs else "weight_scale_inv"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Nvfp4PairedGroups(FloatCodes):
+    """ModelOpt's W4A8_NVFP4_FP8: one scale serves two of NVFP4's groups of 16."""
+
+    def fields(self, n: int, k: int) -> dict[str, Field]:
+        fields = super().fields(n, k)
+        return fields | {"scale": replace(fields["scale"], shape=(n, -(-k // 32)))}
+
+    def decode(self, tensors: Mapping[str, Tensor], n: int, k: int) -> dict[str, Tensor]:
+        scale = tensors["scale"].repeat_interleave(2, dim=1)[:, : k // 16]
+        return super().decode({**tensors, "scale": scale}, n, k)
 
 
 @dataclass(frozen=True, kw_only=True)

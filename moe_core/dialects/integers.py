@@ -180,7 +180,10 @@ class Gptq(IntCodes):
         return scale.T
 
     def _zeros(self, zero: Tensor, n: int) -> Tensor:
-        return self._unpack(_as_bytes(zero))[:, :n].T + self.zero_offset
+        # The offset is taken from whole words, so a zero point of 0 borrows from the next one.
+        ones = 0x11111111 if self.weight_format.bits == 4 else 0x01010101
+        words = (zero.long() + self.zero_offset * ones).int()
+        return self._unpack(_as_bytes(words))[:, :n].T
 
     def matrix_shape(self, stored: Mapping[str, StoredTensor]) -> tuple[int, int]:
         words, n = code_shape(stored)

@@ -20,7 +20,7 @@ from moe_contracts import (
     WeightFormat,
 )
 
-from .floats import FloatCodes
+from .floats import FloatCodes, Nvfp4PairedGroups
 from .integers import AwqGemm, Gptq, PackedWords, SignedBytes, SignedColumnPairs, SignedRowPairs
 from .scheme import EVERY_MODULE, ROUTED_EXPERTS, QuantScheme, Rule, name_pattern, regex_pattern
 from .settings import Settings
@@ -161,6 +161,7 @@ def _modelopt(settings: Settings) -> QuantScheme:
 def _modelopt_rule(settings: Settings) -> Rule:
     group_size = settings.integer("group_size", 128, least=-1)
     int4 = SignedRowPairs(weight_format=_int_format(settings, 4, group_size))
+    fp4 = FloatCodes if group_size == 16 else Nvfp4PairedGroups
     rules = {
         "FP8": _floats(Fp8TensorFormat(), "fp8"),
         "FP8_PER_CHANNEL_PER_TOKEN": _floats(Fp8ChannelFormat(), "fp8"),
@@ -169,7 +170,7 @@ def _modelopt_rule(settings: Settings) -> Rule:
         "MXFP8": _floats(Mxfp8Format(), "mxfp8"),
         "NVFP4": _floats(Nvfp4Format(), "nvfp4"),
         "W4A16_NVFP4": _floats(Nvfp4Format()),
-        "W4A8_NVFP4_FP8": _floats(Nvfp4Format(), "fp8"),
+        "W4A8_NVFP4_FP8": Rule(encoding=fp4(weight_format=Nvfp4Format()), activation_format="fp8"),
         "MXFP4": _floats(Mxfp4Format(), "mxfp4"),
         "W4A16_MXFP4": _floats(Mxfp4Format()),
         "W4A8_MXFP4_FP8": _floats(Mxfp4Format(), "fp8"),

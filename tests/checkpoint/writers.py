@@ -115,8 +115,8 @@ def e8m0(scale):
     return e8m0_bytes(scale).view(torch.float8_e8m0fnu)
 
 
-def nvfp4(weight):
-    codes, (scale, spread) = _codes(weight, 16), _scales(weight, 1, 16, 100)
+def nvfp4(weight, group_size=16):
+    codes, (scale, spread) = _codes(weight, 16), _scales(weight, 1, group_size, 100)
     scale, second = scale.to(FP8), weight.abs().max() / 1500
     stored = {"weight": _pack(codes, 4, torch.uint8), "weight_scale": scale}
     stored |= {"weight_scale_2": second, "input_scale": torch.tensor(0.25)}
@@ -138,12 +138,14 @@ def gptq(bits=4, group_size=32, sym=True, desc_act=False, offset=1):
         k, generator = weight.shape[1], _random(weight)
         group = k if group_size == -1 else group_size
         codes, scale = _codes(weight, 2**bits), _scales(weight, 1, group, 0.4 / 2**bits)[0].half()
-        zero = torch.randint(1, 2**bits, scale.shape, generator=generator)
+        zero = torch.randint(2**bits, scale.shape, generator=generator)
         zero = torch.full_like(zero, 2 ** (bits - 1)) if sym else zero
         g_idx = (torch.randperm(k, generator=generator) if desc_act else torch.arange(k)) // group
+        # GPTQModel subtracts a word of ones from each packed word, so a 0 borrows from the next.
+        ones = _pack(torch.full_like(zero.T, offset), bits, torch.int32)
         stored = {
             "qweight": _pack(codes, bits, torch.int32).T,
-            "qzeros": _pack(zero.T - offset, bits, torch.int32),
+            "qzeros": _pack(zero.T, bits, torch.int32) - ones,
             "scales": scale.T,
             "g_idx": g_idx.int(),
         }
@@ -271,6 +273,9 @@ DIALECTS = {
         "MXFP8", fp8(1, 32, "weight_scale", e8m0_bytes, True), "mxfp8", "mxfp8"
     ),
     "modelopt nvfp4": _modelopt("NVFP4", nvfp4, "nvfp4", "nvfp4"),
+    "modelopt nvfp4 w4a8": _modelopt(
+        "W4A8_NVFP4_FP8", lambda weight: nvfp4(weight, 32), "nvfp4", "fp8", group_size=32
+    ),
     "modelopt mxfp4": _modelopt(
         "W4A16_MXFP4", mxfp4(torch.uint8, "weight_scale", e8m0_bytes), "mxfp4"
     ),
