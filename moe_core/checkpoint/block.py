@@ -50,7 +50,8 @@ class Router(nn.Module):
         # It follows the block to another device, but `.half()` must not round it.
         device = fn(self.weight.new_empty(0)).device
         for name, tensor in self.named_buffers():
-            setattr(self, name, tensor.to(device))
+            moved = torch.empty_like(tensor, device=device) if tensor.is_meta else tensor.to(device)
+            setattr(self, name, moved)
         return self
 
 
@@ -118,9 +119,10 @@ class MoEBlock(nn.Module):
         if self.shared_expert is None:
             return routed()
         real = x
-        if use_dp_padding and all_rank_num_tokens and len(set(all_rank_num_tokens)) > 1:
+        counts = all_rank_num_tokens
+        if use_dp_padding and counts is not None and min(counts) != max(counts):
             # The routed experts leave the padding rows out of their result.
-            count = all_rank_num_tokens[self.experts.model_config.mapping.tp_rank]
+            count = counts[self.experts.model_config.mapping.tp_rank]
             real = x.reshape(-1, x.shape[-1])[:count]
         if not x.is_cuda or torch.compiler.is_compiling():
             return routed().add(self.shared_expert(real))

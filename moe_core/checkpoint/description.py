@@ -10,6 +10,7 @@ from moe_core.config.limits import MAX_EXPERTS, MAX_LAYERS, MAX_WIDTH
 from moe_core.dialects.methods import read_scheme
 from moe_core.dialects.scheme import QuantScheme
 from moe_core.dialects.settings import Settings
+from moe_core.layer.blueprint import checked_dtype
 from moe_core.routing import BaseMoeRoutingMethod
 
 from .families import get_family
@@ -31,8 +32,8 @@ class ModelDescription:
         text = config.section("text_config") if config.has("text_config") else config
         self.model_type = text.text("model_type", config.values.get("model_type"))
         self.family = _family(self.model_type, text)
-        given = {key: value for key, value in text.values.items() if value is not None}
-        self.config = replace(text, values={**self.family.defaults, **given})
+        # A null turns an option off, as in transformers, so it wins over the family's default.
+        self.config = replace(text, values={**self.family.defaults, **text.values})
         self.scheme = scheme
         self.dtype = _dtype(config) or _dtype(text)  # None if the config does not say
         if self.config.integer("num_hidden_layers", 1) > MAX_LAYERS:
@@ -40,7 +41,7 @@ class ModelDescription:
         is_moe = self.family.moe_layers(self.config)
         self.num_layers = len(is_moe)
         self.layer_indices = tuple(i for i, flag in enumerate(is_moe) if flag)
-        if not self.layer_indices or any(given.get(key) == 0 for key in self.family.num_experts):
+        if not self.layer_indices or 0 in map(text.values.get, self.family.num_experts):
             raise text.error(f"this {self.model_type} model has no experts")
         self.problem()  # so that a config without sizes is refused here
 
@@ -53,7 +54,7 @@ class ModelDescription:
             top_k=self._size(family.top_k, layer_idx, MAX_EXPERTS),
             hidden_size=self._size(width, layer_idx, MAX_WIDTH),
             intermediate_size=self._size(family.intermediate_size, layer_idx, MAX_WIDTH),
-            dtype=dtype or self.dtype or torch.bfloat16,
+            dtype=checked_dtype(dtype or self.dtype or torch.bfloat16),
             activation=family.activation(self.config),
             bias=family.experts_have_bias,
             apply_router_weight_on_input=family.apply_router_weight_on_input,

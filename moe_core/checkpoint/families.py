@@ -95,7 +95,7 @@ def _deepseek_v3(layer: LayerInfo) -> BaseMoeRoutingMethod:
     return TopKMoeRoutingMethod(
         layer.top_k,
         scoring="sigmoid",
-        renormalize=config.flag("norm_topk_prob", True),
+        renormalize=config.flag("norm_topk_prob", False),
         routed_scaling_factor=config.number("routed_scaling_factor", 1.0),
         e_score_correction_bias=_selection_bias(layer),
         n_group=config.integer("n_group", 1),
@@ -191,7 +191,7 @@ def _gemma4_layers(config: Settings) -> list[bool]:
 
 
 def _deepseek_shared_width(config: Settings) -> int:
-    return config.integer("moe_intermediate_size") * config.integer("n_shared_experts", 1, least=0)
+    return config.integer("moe_intermediate_size") * config.integer("n_shared_experts", 0, least=0)
 
 
 def _ernie_shared_width(config: Settings) -> int:
@@ -219,11 +219,12 @@ _GLM = MoEFamily(
     routing=_deepseek_v3,
     moe_layers=_deepseek_layers,
     shared_width=_deepseek_shared_width,
-    defaults={"first_k_dense_replace": 1},
+    defaults={"first_k_dense_replace": 1, "n_shared_experts": 1, "norm_topk_prob": True},
 )
 _DEEPSEEK_V3 = replace(
     _GLM,
     defaults={
+        **_GLM.defaults,
         "first_k_dense_replace": 3,
         "n_group": 8,
         "topk_group": 4,
@@ -323,6 +324,7 @@ _FAMILIES: dict[str, MoEFamily] = {
         activation=_nemotron_activation,
         moe_layers=_nemotron_layers,
         latent_size=("moe_latent_size",),
+        defaults={"norm_topk_prob": True},
         block=("mixer",),
         shared_width=lambda config: config.integer("moe_shared_expert_intermediate_size"),
         dense_bias=("mlp_bias",),

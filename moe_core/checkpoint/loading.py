@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from moe_core.comm.ranks import Ranks
 from moe_core.config import ModelConfig
+from moe_core.layer.blueprint import checked_config
 
 from .block import MoEBlock, Router, SharedExpert
 from .dense import WideningLinear
@@ -26,7 +27,7 @@ def load_moe_block(
     `dtype` defaults to the checkpoint's. Quantized experts stay packed. If `model_config` names a
     weight format, unquantized experts are rounded to it.
     """
-    model_config = model_config or ModelConfig()
+    model_config = checked_config(model_config)
     with Ranks(model_config.mapping).together("reading the checkpoint"):
         layer = open_layer(model, layer_idx, dtype)
         router, shared_expert = _router(layer), _shared_expert(layer)

@@ -97,11 +97,9 @@ class StoredLayer:
             activation_format=activations.pop() if len(activations) == 1 else None,
         )
 
-    def read_expert(
-        self, expert: int, weight_format: WeightFormat | None = None
-    ) -> dict[str, Tensor]:
-        """One expert's canonical tensors, rounded to `weight_format` if that is given."""
-        problem = replace(self.problem, weight_format=self._target(weight_format))
+    def read_expert(self, expert: int) -> dict[str, Tensor]:
+        """One expert's canonical tensors. Each may be a view that holds a file descriptor."""
+        problem = self.problem
         tensors = self._experts.read(expert, problem.weight_format)
         specs = problem.canonical_specs(problem.intermediate_size)
         absent = torch.zeros(())  # only input_scale may be, and 0 says that there is none
@@ -110,10 +108,15 @@ class StoredLayer:
     def create_experts(
         self, device: torch.device | str | None, model_config: ModelConfig
     ) -> ConfigurableMoE:
-        """The routed experts, loaded. A weight format in `model_config` rounds them."""
+        """The loaded experts, in the formats that `model_config` names or else as stored."""
         problem = self.problem
-        wanted, activations = (model_config.quant_config or QuantConfig()).formats()
-        weight_format = self._target(None if wanted == UnquantizedFormat() else wanted)
+        quant = model_config.quant_config or QuantConfig()
+        weight_format, activations = quant.formats()
+        if quant.quant_algo or quant.weight_format:  # "W4A16_NVFP4" forbids NVFP4 activations
+            weight_format = self._target(weight_format)
+        else:
+            weight_format = problem.weight_format
+            activations = activations or problem.activation_format
         moe = create_moe(
             self.routing_method,
             num_experts=problem.num_experts,
@@ -127,8 +130,7 @@ class StoredLayer:
             layer_idx=self.layer_idx,
             apply_router_weight_on_input=problem.apply_router_weight_on_input,
             override_quant_config=QuantConfig(
-                weight_format=weight_format,
-                activation_format=activations or problem.activation_format,
+                weight_format=weight_format, activation_format=activations
             ),
             reduce_results=True,
         )
@@ -187,11 +189,10 @@ class StoredLayer:
     def _take(self, name: str) -> StoredTensor:
         return self._checkpoint.tensors[self._unread.pop(name)]
 
-    def _target(self, wanted: WeightFormat | None) -> WeightFormat:
+    def _target(self, wanted: WeightFormat) -> WeightFormat:
         stored = self.problem.weight_format
-        if wanted in (None, stored):
-            return stored
-        if wanted is None or self._experts.formats != {UnquantizedFormat()}:
+        is_rounding = wanted not in (stored, UnquantizedFormat())
+        if is_rounding and self._experts.formats != {UnquantizedFormat()}:
             raise ValueError(
                 f"{self._where}: the experts are quantized already, as {stored}, "
                 f"and would lose more if they were rounded again to {wanted}"

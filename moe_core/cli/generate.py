@@ -78,6 +78,7 @@ def _model_config(
             rank,
             tp_size=world_size,
             moe_ep_size=world_size,
+            enable_attention_dp=config.mapping.enable_attention_dp,
             gpus_per_node=config.mapping.gpus_per_node,
         )
         return replace(config, mapping=mapping)

@@ -15,6 +15,7 @@ from moe_core.dialects.methods import read_scheme
 from moe_core.dialects.scheme import QuantScheme
 from moe_core.dialects.settings import Settings
 from moe_core.dialects.stored import in_memory
+from moe_core.layer.blueprint import checked_config
 
 from .cpu import widen_dense_products
 from .packed import InputWeightedBlock, PackedExperts
@@ -27,7 +28,11 @@ def convert(model: Model, model_config: ModelConfig | None = None) -> Model:
     outermost = next((m for m in model.modules() if isinstance(m, PreTrainedModel)), None)
     if outermost is None:
         raise TypeError(f"convert takes a transformers model, not {type(model).__name__}")
-    _convert(outermost, check_model_config(model_config))
+    config = check_model_config(model_config)
+    packed = (module for module in model.modules() if isinstance(module, PackedExperts))
+    if model_config is not None and any(one.layer.model_config != config for one in packed):
+        raise ValueError("the experts are packed already, under another model_config: load again")
+    _convert(outermost, config)
     return model
 
 
@@ -52,7 +57,7 @@ def progress(layers: Sequence[object]) -> Any:
 
 
 def check_model_config(model_config: ModelConfig | None) -> ModelConfig:
-    model_config = model_config or ModelConfig()
+    model_config = checked_config(model_config)
     if model_config.mapping.pp_size > 1:
         raise ValueError("every rank runs all of a transformers model, so pp_size must be 1")
     return model_config

@@ -13,6 +13,7 @@ from moe_core.checkpoint.rounding import with_rounding
 from moe_core.checkpoint.stored_layer import Checkpoint, StoredLayer
 from moe_core.comm.ranks import Ranks
 from moe_core.config import ModelConfig
+from moe_core.layer.blueprint import checked_dtype
 
 from .conversion import check_model_config, find_experts, install, progress, router_of
 from .cpu import widen_dense_products
@@ -49,7 +50,8 @@ def _load_all_but_experts(
     files = ModelFiles(name)
     checkpoint = Checkpoint.open(files)
     description = checkpoint.description
-    dtype = dtype or checkpoint.default_dtype(description.layer_indices[0])
+    _check_no_adapter(files)
+    dtype = checked_dtype(dtype or checkpoint.default_dtype(description.layer_indices[0]))
     layers = {i: StoredLayer(checkpoint, i, dtype) for i in description.layer_indices}
     expert_keys = {key for layer in layers.values() for key in layer.expert_keys}
 
@@ -58,7 +60,6 @@ def _load_all_but_experts(
         skeleton = model_class(config)
     paths = find_experts(skeleton, description)
     state = read_dense_weights(checkpoint, expert_keys, dtype)
-    _check_no_adapter(files)
     # One number stands in for each tensor of experts, so that transformers never allocates them.
     for path in paths.values():
         for key, parameter in skeleton.get_submodule(path).named_parameters(prefix=path):
@@ -71,7 +72,7 @@ def _load_all_but_experts(
 
 
 def _check_no_adapter(files: ModelFiles) -> None:
-    if (path := files.folder / "adapter_config.json").is_file():
+    if path := files.find("adapter_config.json"):
         raise ValueError(f"{path}: load_model would drop this adapter, so merge it first")
 
 
@@ -157,10 +158,12 @@ def _restore_router(block: nn.Module, layer: StoredLayer) -> None:
     """transformers has rounded the router to the model's dtype; the file may hold more."""
     config, family = layer.description.config, layer.description.family
     shape = (layer.problem.num_experts, config.integer("hidden_size"))
-    weight, _ = layer.matrix(family.router, *shape, bias=family.router_has_bias)
+    weight, logit_bias = layer.matrix(family.router, *shape, bias=family.router_has_bias)
     for name, parameter in router_of(block, layer.description).named_parameters():
         if name.endswith("weight") and parameter.shape == shape:
             parameter.data = weight.clone()
+        elif name == "bias" and logit_bias is not None:
+            parameter.data = logit_bias.clone()
     bias = dict(layer.routing_method.named_buffers()).get("e_score_correction_bias")
     for name, tensor in (*block.named_parameters(), *block.named_buffers()):
         if bias is not None and name.endswith("e_score_correction_bias"):

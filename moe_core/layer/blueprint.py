@@ -38,6 +38,12 @@ class Blueprint:
     environment: MoEEnvironment | None = None
 
 
+def checked_config(model_config: ModelConfig | None) -> ModelConfig:
+    if not isinstance(model_config, ModelConfig | None):
+        raise TypeError(f"model_config must be a ModelConfig, got {type(model_config).__name__}")
+    return model_config or ModelConfig()
+
+
 def state_problem(
     routing_method: BaseMoeRoutingMethod,
     num_experts: int | None,
@@ -56,7 +62,6 @@ def state_problem(
         raise TypeError(
             f"activation must be a value such as SwigluActivation(), got {activation!r}"
         )
-
     if not isinstance(quant_config, QuantConfig | None):
         raise TypeError(f"override_quant_config must be a QuantConfig, got {quant_config!r}")
 
@@ -121,7 +126,7 @@ def layout_facts(
     """What must be the same on every rank of a layer."""
     config, mapping = blueprint.config, blueprint.config.mapping
     balancer = config.moe_load_balancer
-    routing = {f"routing_method {key}": value for key, value in routing_method.settings().items()}
+    routing = {f"routing_method {key}": value for key, value in routing_method._settings().items()}
     return (
         plain_fields(blueprint.problem)
         | routing

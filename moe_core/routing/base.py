@@ -1,6 +1,7 @@
 """What every routing method shares. Shapes: T tokens, E experts, K experts per token."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -71,6 +72,10 @@ class BaseMoeRoutingMethod(nn.Module):
     def hold(self, name: str, source: TensorSource | None) -> None:
         """Keep a tensor, uncopied, as state that is saved and never cast; or keep a callable."""
         if source is not None and not isinstance(source, Tensor):
+            if not callable(source):
+                raise TypeError(
+                    f"{name} must be a tensor or a callable, got {type(source).__name__}"
+                )
             self._sources[name] = source
             return
         self.register_buffer(name, source)
@@ -92,7 +97,7 @@ class BaseMoeRoutingMethod(nn.Module):
             )
         return tensor.to(device, _state_dtype(tensor))
 
-    def settings(self) -> dict[str, object]:
+    def _settings(self) -> dict[str, object]:
         """What ranks compare. The values of tensors are left out: they may not be loaded yet."""
         plain = (bool, int, float, str, torch.dtype)
         chosen = {
@@ -153,10 +158,15 @@ def _state_dtype(tensor: Tensor) -> torch.dtype:
 
 
 def _also_module_apply(route: Callable[..., Any]) -> Callable[..., Any]:
+    *leading, last = inspect.signature(route).parameters.values()
+    takes_logits_only = len(leading) == 1 and last.kind is not last.VAR_POSITIONAL
+
     @functools.wraps(route)
     def apply(self: nn.Module, router_logits: Any, *args: Any, **kwargs: Any) -> Any:
         if callable(router_logits):
             return nn.Module.apply(self, router_logits)
+        if takes_logits_only:  # the layer passes input_ids to every method
+            return route(self, router_logits)
         return route(self, router_logits, *args, **kwargs)
 
     return apply

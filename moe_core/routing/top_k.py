@@ -119,7 +119,7 @@ class TopKMoeRoutingMethod(BaseMoeRoutingMethod):
             norm_epsilon=self.norm_epsilon,
             norm_floor=self.norm_floor,
             scaling_factor=self.routed_scaling_factor,
-            selection_bias=None if bias is None else bias.detach().reshape(-1).contiguous(),
+            selection_bias=None if bias is None else bias.detach().float().flatten().contiguous(),
             n_group=self.n_group,
             topk_group=self.topk_group,
             group_score=self.group_score,

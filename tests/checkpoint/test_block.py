@@ -42,7 +42,19 @@ def test_casting_a_copy_keeps_the_router_in_fp32(qwen):
     block, x = load_moe_block(qwen, 1), tiny.tokens(5, 160).bfloat16()
     narrow = copy.deepcopy(block).bfloat16()
     assert torch.equal(narrow.router.weight, block.router.weight)
-    assert torch.equal(narrow(x), load_moe_block(qwen, 1, dtype=torch.bfloat16)(x))
+    assert torch.equal(narrow(x), load_moe_block(qwen, 1, dtype="bfloat16")(x))
+
+
+def test_it_comes_back_from_the_meta_device(qwen):
+    block, x = load_moe_block(qwen, 1), tiny.tokens(5, 160)
+    twin = copy.deepcopy(block).to("meta").to_empty(device="cpu")
+    twin.load_state_dict(block.state_dict())
+    assert torch.equal(twin(x), block(x))
+
+
+def test_a_dict_is_no_model_config(qwen):
+    with pytest.raises(TypeError, match="must be a ModelConfig, got dict"):
+        load_moe_block(qwen, 1, model_config={"moe_backend": "CPU"})
 
 
 def test_autocast_does_not_reach_the_router(qwen):

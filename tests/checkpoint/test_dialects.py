@@ -15,7 +15,8 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 import moe_core.hf
 from moe_contracts import Fp8BlockFormat, Int8Format, projection_tensors
 from moe_core import ModelConfig, QuantConfig
-from moe_core.checkpoint import describe_model, load_moe_block, open_layer
+from moe_core.checkpoint import describe_model, load_moe_block
+from moe_core.checkpoint.stored_layer import open_layer
 from tests.checkpoint import tiny, writers
 from tests.checkpoint.writers import DIALECTS, is_routed, quantize_folder
 
@@ -378,3 +379,22 @@ def test_a_block_can_be_quantized_on_loading_but_not_twice(qwen):
     )
     with pytest.raises(ValueError, match="quantized already"):
         load_moe_block(qwen, 1, model_config=config)
+
+
+@pytest.mark.parametrize(
+    ("quant", "weights", "activations"),
+    [
+        (None, "nvfp4", "nvfp4"),
+        (QuantConfig(activation_format="int8"), "nvfp4", "int8"),
+        (QuantConfig("W4A16_NVFP4"), "nvfp4", None),
+        (QuantConfig("NO_QUANT"), "unquantized", None),
+    ],
+)
+def test_a_named_algorithm_wins_over_the_checkpoints(quant, weights, activations, qwen, tmp_path):
+    plain = shutil.copytree(qwen, tmp_path / "plain")
+    reference = plain_model(plain, quantize_experts(qwen, "modelopt nvfp4"))
+    block = load_moe_block(qwen, 1, model_config=ModelConfig(quant_config=quant))
+    problem, x = block.experts.problem, tiny.tokens(2, 5, 160)
+    assert (problem.weight_format.name, problem.activation_format) == (weights, activations)
+    if activations is None:
+        assert_close(block(x), tiny.block_output(reference, 1, x))

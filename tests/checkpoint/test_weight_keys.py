@@ -106,3 +106,10 @@ def test_a_bad_tensor_is_named_and_the_weights_stay(change, message):
     with pytest.raises(ValueError, match=message):
         moe.load_weights(weights)
     assert_computes(moe, decoded)
+
+
+def test_scales_for_each_row_may_be_flat():
+    weights, decoded = per_expert(DIALECTS["modelopt fp8 channel"].write)
+    moe = layer(QuantConfig("FP8_PER_CHANNEL_PER_TOKEN"))
+    moe.load_weights(weights)
+    assert_computes(moe, decoded)

@@ -54,11 +54,11 @@ def test_router_logits_are_still_recorded(case):
 def test_bfloat16_runs_with_fp32_routing_state(case, tmp_path):
     reference, x = tiny.build(case), tiny.tokens(2, 12, 32).bfloat16()
     reference.save_pretrained(tmp_path)
-    model = load_model(tmp_path, torch.bfloat16)
+    model = load_model(tmp_path, "bfloat16")
     assert logits(model).isfinite().all()
     assert tiny.block_output(model, 1, x, tiny.token_ids()).dtype == torch.bfloat16
     state = model.state_dict()
-    marks = (".gate.weight", ".wg.", "router.weight", "router.proj", "e_score")
+    marks = (".gate.weight", ".wg.", "router.weight", "router.bias", "router.proj", "e_score")
     routing = {k: t for k, t in reference.state_dict().items() if any(m in k for m in marks)}
     assert routing
     torch.testing.assert_close({key: state[key] for key in routing}, routing, rtol=0, atol=0)
@@ -164,6 +164,8 @@ def test_refusals(tmp_path):
         (lambda: convert(tiny.build("mixtral").to("meta")), "meta device"),
         (lambda: convert(misread), "misreads NVFP4"),
         (lambda: convert(model, ModelConfig(mapping=Mapping(2, pp_size=2))), "pp_size"),
+        (lambda: convert(convert(tiny.build("mixtral")), int8), "packed already"),
+        (lambda: load_model(tmp_path, torch.float64), "computes in float32"),
         (lambda: load_model(tmp_path, quantize="int3"), "one of int8, int4"),
         (lambda: load_model(tmp_path, quantize="int4", model_config=int8), "give only one"),
         (lambda: load_model(tmp_path, quantize="mxfp4"), "divide by 32"),

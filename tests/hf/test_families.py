@@ -84,3 +84,13 @@ def test_a_wrong_option_would_be_noticed(case, key, other, tmp_path):
     tiny.edit_config(tmp_path, **{key: other})
     y = load_moe_block(tmp_path, 1)(x, ids)
     assert not torch.allclose(y, tiny.block_output(reference, 1, x, ids), **CLOSE)
+
+
+@pytest.mark.parametrize("spelling", [{"norm_topk_prob": None}, {}], ids=["null", "left out"])
+def test_a_null_option_is_off_and_an_absent_one_has_its_default(spelling, tmp_path):
+    reference, x = tiny.build("deepseek_v3", **spelling), tiny.tokens(2, 12, 32)
+    reference.save_pretrained(tmp_path)
+    if not spelling:
+        tiny.edit_config(tmp_path, norm_topk_prob=None)
+    expected = tiny.block_output(reference, 1, x)
+    torch.testing.assert_close(load_moe_block(tmp_path, 1)(x), expected, **CLOSE)

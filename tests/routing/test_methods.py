@@ -285,6 +285,35 @@ def test_loading_does_not_write_to_the_callers_bias():
     assert (moe.routing_method.apply(torch.zeros(1, 2))[0].item(), shared.tolist()) == (1, [0, 0])
 
 
+def test_a_bias_given_as_a_method_follows_a_copy_of_its_owner():
+    class Owner(Gated):
+        def __init__(self):
+            super().__init__(nn.Buffer)
+            routing = r.MiniMaxM2MoeRoutingMethod(1, e_score_correction_bias=self.present_bias)
+            self.moe = create_moe(routing, 2, 4, 2)
+
+        def present_bias(self):
+            return self.bias
+
+    twin = copy.deepcopy(original := Owner())
+    twin.bias = torch.tensor([0.0, 1.0])
+    assert (original.winner(), twin.winner()) == (0, 1)
+
+
+def test_a_list_is_no_bias():
+    with pytest.raises(TypeError, match="a tensor or a callable, got list"):
+        r.MiniMaxM2MoeRoutingMethod(1, e_score_correction_bias=[0.0, 1.0])
+
+
+def test_an_apply_of_its_own_need_not_take_input_ids():
+    class Reversed(r.RenormalizeMoeRoutingMethod):
+        def apply(self, router_logits):
+            return super().apply(-router_logits)
+
+    x, logits = randn(3, 24), randn(3, 6)
+    torch.testing.assert_close(build(routing=Reversed(2))(x, logits), build()(x, -logits))
+
+
 def test_a_mixins_routing_is_obeyed():
     class Reversing:
         def select(self, logits, input_ids):
