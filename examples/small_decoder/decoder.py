@@ -87,8 +87,9 @@ def main(config_path: str) -> None:
 
     with tempfile.TemporaryDirectory() as folder:  # each rank saves and reloads its own part
         save_file(original.state_dict(), Path(folder, "model.safetensors"))
-        model = Decoder(config)
-        model.load_state_dict(load_file(Path(folder, "model.safetensors")))
+        with torch.device("meta"):
+            model = Decoder(config)
+        model.load_state_dict(load_file(Path(folder, "model.safetensors")), assign=True)
 
     compiled = torch.compile(model, fullgraph=True, dynamic=True)
     tokens = torch.tensor([[1, 2, 3]])
