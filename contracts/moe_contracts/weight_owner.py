@@ -52,15 +52,6 @@ class MoEWeightOwnerMixin(nn.Module, ABC):
     def weights_loaded(self) -> bool:
         return self._weights_loaded
 
-    def stage_weights(self, read: SlotReader) -> Mapping[str, Tensor]:
-        return stage_weights(self, read)
-
-    def commit_weights(self, staged: Mapping[str, Tensor]) -> None:
-        commit_weights(self, staged)
-
-    def unpack_slot(self, slot: int) -> dict[str, Tensor]:
-        return unpack_slot(self, slot)
-
     def __setattr__(self, name: str, value: Any) -> None:
         is_fixed = name in ("setup", "quant_method", "weights") or name.startswith("stored_")
         if is_fixed and (name in self.__dict__ or name in self._buffers):

@@ -16,6 +16,7 @@ def backends(
     as_json: Annotated[bool, typer.Option("--json", help="Print a JSON list.")] = False,
 ) -> None:
     """List the execution units, whether each can run here, and the evidence for it."""
+    from rich import box
     from rich.console import Console
     from rich.table import Table
     from rich.text import Text
@@ -24,9 +25,13 @@ def backends(
     if as_json:
         typer.echo(json.dumps(rows, indent=1))
         return
-    table = Table("Unit", "Family", "Available", "Evidence", show_lines=True)
+    table = Table(
+        "Unit", "Family", "Available", "Evidence", box=box.HORIZONTALS, show_lines=True, padding=0
+    )
     for column in table.columns[:2]:
         column.no_wrap = True
+    for column in table.columns[2:]:
+        column.overflow = "fold"  # a reason may hold a command, which must not be cut short
     for row in rows:
         places: dict[str, list[str]] = {}
         for record in row["evidence"]:

@@ -57,15 +57,17 @@ def check(
     from rich.console import Console
 
     from moe_core.resolution import all_units
-    from moe_core.testing import RankPool, check_unit
+    from moe_core.testing import check_unit
+    from moe_core.testing.ranks import RankPool
     from moe_core.testing.runner import units_named
 
     from ._launch import present_device
 
     if not faulthandler.is_enabled():
-        faulthandler.enable()  # if a kernel crashes the process, the stack names the check
+        faulthandler.enable()  # if a kernel crashes the process, the stack names the case
     if any(":" in name for name in units or ()):
-        sys.path.append(str(Path.cwd()))  # a unit that is being written is not installed yet
+        # First, as `python -m` has it: an installed copy would hide the one that is being edited.
+        sys.path.insert(0, str(Path.cwd()))
     named = [units_named(name) for name in units] if units else [all_units()]
 
     reports = {}

@@ -72,9 +72,8 @@ ACTIVATIONS: dict[str, Activation] = {
 
 
 def _routing(scoring: Any, renormalize: bool, **settings: Any) -> RoutingSpec:
-    return RoutingSpec(
-        top_k=1, scoring=scoring, renormalize=renormalize, norm_epsilon=1e-20, **settings
-    )
+    settings = {"norm_epsilon": 1e-20} | settings
+    return RoutingSpec(top_k=1, scoring=scoring, renormalize=renormalize, **settings)
 
 
 # A case sets `top_k`, and gives a selection bias to each method whose name has "biased".
@@ -86,7 +85,7 @@ ROUTINGS = {
         "softmax", False, n_group=4, topk_group=2, group_score="max", scaling_factor=1.5
     ),
     "sigmoid": _routing("sigmoid", False),
-    "sigmoid-renormalized": _routing("sigmoid", True),
+    "sigmoid-renormalized": _routing("sigmoid", True, norm_epsilon=0.25),
     "sigmoid-biased": _routing("sigmoid", True, scaling_factor=2.0),
     "sigmoid-biased-grouped": _routing(
         "sigmoid", True, n_group=4, topk_group=2, scaling_factor=2.5

@@ -6,8 +6,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Literal, get_args
 
-from moe_core.config.files import read_json
-from moe_core.config.schema import validate
+from moe_core.config.files import read_record, write_whole
 
 Label = Literal["ran", "interpreted", "compiled", "interface checked", "source read"]
 LABELS: tuple[Label, ...] = get_args(Label)  # the strongest first
@@ -40,24 +39,17 @@ class Evidence:
     def claim(self) -> str:
         return f"ran on {self.device}" if self.label == "ran" else self.label
 
-    def save(self, folder: str | PathLike[str] = SHIPPED) -> Path:
+    def save(self, folder: str | PathLike[str]) -> Path:
         """Replaces the folder's record for this unit, architecture and label."""
         path = Path(folder, f"{self.unit}.{self.architecture}.{self.label.replace(' ', '-')}.json")
         path.parent.mkdir(parents=True, exist_ok=True)
         record = {"format": _FORMAT, "version": _VERSION} | asdict(self)
-        path.write_text(json.dumps(record, indent=1) + "\n")
+        write_whole(path, f"{json.dumps(record, indent=1)}\n".encode())
         return path
 
     @classmethod
     def load(cls, path: str | PathLike[str]) -> "Evidence":
-        data = read_json(path)
-        if not isinstance(data, dict) or data.get("format") != _FORMAT:
-            raise ValueError(f"{path} is no evidence file; `moe-core check --record` writes one")
-        if data.get("version") != _VERSION:
-            raise ValueError(
-                f"{path} has version {data.get('version')!r}, and this release reads {_VERSION}"
-            )
-        return validate(cls, data, path)
+        return read_record(path, cls, _FORMAT, _VERSION)
 
 
 def shipped_evidence() -> list[Evidence]:

@@ -67,15 +67,17 @@ class UnitReport:
         )
 
     def describe(self) -> str:
-        lines, failures = [f"{self.unit} ({self.architecture}, {self.device})"], []
+        lines = [f"{self.unit} ({self.architecture}, {self.device})"]
+        shown: dict[str, CaseResult] = {}  # one fault may fail every check in the same words
         for check in dict.fromkeys(result.check for result in self.results):
             results = [result for result in self.results if result.check == check]
             why = next((r.detail for r in results if r.status == "skipped"), "")
             if all(result.status == "refused" for result in results):
                 why = results[0].detail
             lines.append(f"  {check:<17} {_tally(results)}" + (f" ({why})" if why else ""))
-            failures += [r for r in results if r.status == "failed"][:_FAILURES_SHOWN]
-        lines += [failure.describe() for failure in failures]
+            for failure in [r for r in results if r.status == "failed"][:_FAILURES_SHOWN]:
+                shown.setdefault(failure.detail, failure)
+        lines += [failure.describe() for failure in shown.values()]
         return "\n".join([*lines, self.verdict()])
 
     def verdict(self) -> str:

@@ -5,13 +5,10 @@ import inspect
 import pkgutil
 import platform
 import random
-import shlex
 import time
-import traceback
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import replace
 from importlib import metadata
-from pathlib import Path
 from typing import get_args
 
 import torch
@@ -28,11 +25,12 @@ from .case import MAX_RANKS, Case
 from .catalog import ACTIVATION_FORMATS, FORMATS, base_name
 from .checks import CHECKS
 from .evidence import Label
-from .fuzz import FUZZED, draw_case, draw_together, shrink
+from .fuzz import FUZZED, draw_case, draw_together
+from .judge import Judge
 from .ranks import RankPool
-from .report import CaseResult, Status, UnitReport
+from .report import CaseResult, UnitReport
 from .subject import Size, Subject
-from .trial import Broken, Check, Refused, Skipped, Trial
+from .trial import Check
 
 Unit = type[MoEImplBase]
 
@@ -55,13 +53,12 @@ def check_unit(
     """Hold one unit to its contract. An empty filter selects everything.
 
     `size` is "small" under Triton's interpreter and "normal" otherwise; "large" adds cases that
-    take gigabytes. `ranks` may be a pool, to share its processes between calls. `case` replays
-    one case. `fuzz_seconds` draws cases in place of the fixed ones. `environment` stands in for
-    this machine, so that a unit can run against a test double of its provider; such a run earns
-    only "interface checked".
+    take gigabytes. `case` replays one case. `fuzz_seconds` draws cases in place of the fixed ones.
+    `environment` stands in for this machine, so that a unit can run against a test double of its
+    provider; such a run earns only "interface checked". `on_result` sees each case as it ends.
     """
     started = time.perf_counter()
-    _check_arguments(checks, formats, size)
+    _check_arguments(checks, formats, dtypes, size)
     replayed = None if case is None else Case.parse(case)
     if replayed and (len(checks) != 1 or fuzz_seconds):
         raise ValueError("replaying a case takes exactly one check, and no fuzzing")
@@ -91,10 +88,10 @@ def check_unit(
         plan = _drawn(subject, selected, fuzz_seconds)
     else:
         plan = ((check, c) for check in selected for c in dict.fromkeys(check.cases(subject)))
-    run, results = _Run(subject, pool, is_doubled=environment is not None), []
+    judge, results = Judge(subject, pool, is_doubled=environment is not None), []
     with contextlib.nullcontext() if pool is ranks else pool:
         for check, planned in plan:
-            results.append(run.judge(check, planned, shrinking=not replayed))
+            results.append(judge(check, planned, shrinking=not replayed))
             if on_result:
                 on_result(results[-1])
 
@@ -136,73 +133,6 @@ def units_named(name: str | Unit) -> tuple[Unit, ...]:
     return (found,)
 
 
-class _Run:
-    """Judges cases, and shrinks the first failure of each check."""
-
-    def __init__(self, subject: Subject, pool: RankPool, *, is_doubled: bool) -> None:
-        self._subject = subject
-        self._is_doubled = is_doubled
-        self._pool = pool
-        self._failed_checks: set[str] = set()
-
-    def judge(self, check: Check, case: Case, *, shrinking: bool) -> CaseResult:
-        status, detail = self._attempt(check, case)
-        if status == "failed" and shrinking and check.name not in self._failed_checks:
-            self._failed_checks.add(check.name)
-            case, detail = self._shrink(check, case, detail)
-        return CaseResult(
-            check=check.name,
-            rule=check.rule,
-            case=str(case),
-            format=case.format_label,
-            status=status,
-            detail=detail,
-            replay=self._replay(check, case) if status == "failed" else "",
-        )
-
-    def _attempt(self, check: Check, case: Case) -> tuple[Status, str]:
-        try:
-            check.run(Trial(self._subject, case, self._pool if case.ranks > 1 else None))
-        except Broken as error:
-            return "failed", str(error)
-        except Refused as error:
-            return "refused", str(error)
-        except Skipped as error:
-            return "skipped", str(error)
-        except Exception as error:  # whatever a unit accepts has to run
-            frame = traceback.extract_tb(error.__traceback__)[-1]
-            place = f"{Path(frame.filename).name}:{frame.lineno}"
-            return "failed", f"{type(error).__name__} at {place}: {error}"
-        return "passed", ""
-
-    def _shrink(self, check: Check, case: Case, detail: str) -> tuple[Case, str]:
-        details = {case: detail}
-
-        def fails(simpler: Case) -> bool:
-            status, details[simpler] = self._attempt(check, simpler)
-            return status == "failed" and _kind(details[simpler]) == _kind(detail)
-
-        is_costly = self._subject.size != "normal" or case.ranks > 1
-        case = shrink(case, fails, attempts=8 if is_costly else 40)
-        return case, details[case]
-
-    def _replay(self, check: Check, case: Case) -> str:
-        unit, device = self._subject.unit, self._subject.device
-        is_ours = unit.__module__.startswith("moe_backends.")
-        name = unit.__name__ if is_ours else f"{unit.__module__}:{unit.__qualname__}"
-        if self._is_doubled:  # the command would not have the double
-            return f"check_unit({name!r}, checks=[{check.name!r}], case='{case}', environment=...)"
-        words = ["moe-core", "check", name, "--check", check.name, "--case", str(case)]
-        words += ["--device", str(device)] if device.type != "cpu" else []
-        prefix = "TRITON_INTERPRET=1 " if self._subject.environment.triton_interpreter else ""
-        return prefix + shlex.join(words)
-
-
-def _kind(detail: str) -> str:
-    """The start of a complaint without its numbers, so that shrinking keeps to one fault."""
-    return "".join(filter(str.isalpha, detail))[:12]
-
-
 def _drawn(subject: Subject, checks: list[Check], seconds: float) -> Iterator[tuple[Check, Case]]:
     if not (checks := [check for check in checks if check.name in FUZZED]):
         raise ValueError(f"the checks that can be fuzzed are {', '.join(FUZZED)}")
@@ -215,18 +145,20 @@ def _drawn(subject: Subject, checks: list[Check], seconds: float) -> Iterator[tu
             return
 
 
-def _check_arguments(checks: Collection[str], formats: Collection[str], size: Size | None) -> None:
+def _check_arguments(
+    checks: Collection[str], formats: Collection[str], dtypes: Collection[str], size: Size | None
+) -> None:
+    if strings := [given for given in (checks, formats, dtypes) if isinstance(given, str)]:
+        raise TypeError(f"a filter is a list of names, not the string {strings[0]!r}")
     labels = {
         f"{base_name(name)}+{rounding}" for name in FORMATS for rounding in ACTIVATION_FORMATS
     }
     filters: list[tuple[str, Collection[str], Collection[str]]] = [
         ("check", checks, CHECKS),
-        ("format", formats if isinstance(formats, str) else set(formats) - labels, FORMATS),
+        ("format", set(formats) - labels, FORMATS),
         ("size", [size] if size else [], get_args(Size)),
     ]
     for kind, given, known in filters:
-        if isinstance(given, str):
-            raise TypeError(f"give a list of {kind} names, not the string {given!r}")
         for name in set(given) - set(known):
             raise ValueError(f"unknown {kind} {name!r}; known: {', '.join(known)}")
 

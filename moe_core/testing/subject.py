@@ -80,14 +80,16 @@ class Subject:
         return found
 
     def _search(self, start: Case) -> tuple[Case, MoEEligibility]:
+        refusals = []
         for activation in ACTIVATIONS:
             for case in _shapes(start.but(activation=activation)):
                 verdict = self.verdict(case.problem)
                 if verdict.reason not in _SHAPE_REASONS:
                     break
             if verdict.reason is not MoERejectReason.ACTIVATION_UNSUPPORTED:
-                break
-        return case, verdict
+                return case, verdict
+            refusals.append((case, verdict))
+        return refusals[0]
 
     @functools.cached_property
     def accepted(self) -> list[Case]:

@@ -124,6 +124,14 @@ class Trial:
             layer.load_experts((experts := experts_for(*settings, "plain")).read)
         return experts
 
+    def reload(self, change: Callable[[int, str, Tensor], Tensor]) -> None:
+        """Load `change(expert, key, tensor)` into `layer`. The unit may refuse that."""
+        layer, experts = self._loaded
+        try:
+            layer.load_experts(lambda e: {k: change(e, k, t) for k, t in experts.read(e).items()})
+        except ValueError as error:
+            raise Refused(f"on loading: {error}") from None
+
     @functools.cached_property
     def _loaded(self) -> tuple[ConfigurableMoE, Experts]:
         layer = self.build()

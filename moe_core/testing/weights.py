@@ -14,8 +14,8 @@ from moe_contracts import IntFormat, MoEProblem, TensorSpec
 
 from .oracle import Oracle
 
-# "plain" is for units that refuse other weights on loading: each scale is a power of two, and
-# all experts and projections share their whole-tensor scales.
+# "plain" is for units that refuse other weights on loading: each scale is a positive power of two,
+# and all experts and projections share their whole-tensor scales.
 Style = Literal["varied", "plain", "exact"]
 
 _FP8_MAX, _FP4_MAX, _FP4_RMS = 448.0, 6.0, 2.93
@@ -130,8 +130,10 @@ class _Draw:
             "weight_codes": self._below(256, "weight_codes"),
             "weight_scale": self._scales("weight_scale", size / (levels / math.sqrt(12))),
         }
+        if not self._plain:  # as symmetric rounding that uses the lowest code writes them
+            drawn["weight_scale"] *= 1 - 2 * self._below(2, "weight_scale")
         if "weight_zero" in self._specs:
-            drawn["weight_zero"] = self._below(levels // 2, "weight_zero") + levels // 4
+            drawn["weight_zero"] = self._below(levels, "weight_zero")
         if "input_order" in self._specs:
             drawn["input_order"] = torch.randperm(self._inputs, generator=self._generator)
         if "pre_quant_scale" in self._specs:

@@ -15,6 +15,7 @@ from moe_contracts import (
     projection_tensors,
 )
 from moe_contracts.unit import build_unit
+from moe_contracts.weight_owner import load_slots
 
 
 @dataclass
@@ -27,7 +28,7 @@ class Layer:
         return binding.PackedExperts(self.unit.setup, self.unit.weights, path).run(ctx)
 
     def load(self):
-        self.unit.commit_weights(self.unit.stage_weights(self.experts.__getitem__))
+        load_slots(self.unit, self.experts.__getitem__)
 
     def expected(self, ctx, round_inputs=lambda rows, tensors: rows):
         def linear(rows, expert, name):

@@ -16,6 +16,7 @@ from moe_contracts import (
     Mxfp8Format,
     Nvfp4Format,
 )
+from moe_contracts.weight_owner import unpack_slot
 from tests.cpu.cases import call, every_tile_height, random_layer, worst_row_error
 
 PATHS = _kernels.paths()
@@ -82,7 +83,7 @@ def test_quantized_weights(weight_format, h, i):
     for path in PATHS:
         assert worst_row_error(layer.run(ctx, path), expected) < FP32_ERROR, path
         assert_bits_do_not_depend_on_the_batch(layer, ctx, path)
-    for key, tensor in layer.unit.unpack_slot(3).items():
+    for key, tensor in unpack_slot(layer.unit, 3).items():
         original = layer.experts[3][key]
         assert torch.equal(
             tensor.flatten().view(torch.uint8), original.flatten().view(torch.uint8)

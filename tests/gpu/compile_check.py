@@ -22,6 +22,7 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
 from moe_core.testing import Evidence
+from moe_core.testing.evidence import SHIPPED
 from tests.gpu.reachable import formats, launches
 
 SHARED_KIB = {80: 163, 90: 227, 100: 227, 120: 99}  # the most that one block may ask for
@@ -134,7 +135,7 @@ def main():
             architecture=f"sm_{sm}",
             formats=formats(sm),
             versions={"triton": triton.__version__},
-        ).save()
+        ).save(SHIPPED)
     return 1 if failures or not _chosen else 0
 
 

@@ -1,11 +1,15 @@
 """`moe-core check` and `moe-core backends`, and the Python calls behind them."""
 
 import json
+import os
 import shlex
+import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
+import torch
 
 from moe_contracts import (
     MoEEligibility,
@@ -18,7 +22,7 @@ from moe_core.cli import main
 from moe_core.testing import Evidence, check_unit
 from moe_core.testing.case import Case
 from moe_core.testing.suite import UnitConformance
-from tests.kit.defects import DroppedRepeatedId, SwappedHalves
+from tests.kit.defects.arithmetic import DroppedRepeatedId, SwappedHalves
 from tests.kit.sound import Sound, Steps, unlisted
 
 QUICK = {"checks": ["values"], "formats": ["unquantized"], "dtypes": ["fp32"]}
@@ -68,7 +72,9 @@ def test_a_fuzzed_failure_is_shrunk_and_its_command_replays_it(run):
     assert code == 1
     assert failure.detail in output
     assert "rule 1" in output
-    assert run(failure.replay.replace("defects:DroppedRepeatedId", "sound:Sound"))[0] == 0
+    assert (
+        run(failure.replay.replace("defects.arithmetic:DroppedRepeatedId", "sound:Sound"))[0] == 0
+    )
 
 
 def test_a_seed_decides_the_case_and_the_shortest_fuzz_draws_one():
@@ -98,6 +104,41 @@ def test_what_could_not_run_is_no_pass(run, tmp_path):
     assert (code, output) == (3, "HopperOnly did not run: it needs Hopper\n")
     assert not list(tmp_path.iterdir())
     assert run("moe-core check VanillaMoE --check capture")[0] == 3
+
+
+def test_a_kernel_that_kills_the_process_leaves_its_replay_command(tmp_path):
+    """And the file in the current folder is checked, not an installed one of its name."""
+    source = """
+import os
+from moe_contracts import MoEImplBase
+from tests.kit.sound import Steps
+
+class Mine(Steps, MoEImplBase):
+    def run_moe(self, ctx):
+        os.abort()
+"""
+    (installed := tmp_path / "site").mkdir()
+    (installed / "mine.py").write_text(source.replace("run_moe", "unused"))
+    (tmp_path / "mine.py").write_text(source)
+    result = subprocess.run(
+        [sys.executable, "-P", "-m", "moe_core", "check", "mine:Mine", *QUICK_FLAGS.split()],
+        cwd=tmp_path,
+        env=os.environ | {"PYTHONPATH": f"{installed}{os.pathsep}{Path(__file__).parents[2]}"},
+        capture_output=True,
+        text=True,
+    )
+    assert "replay: moe-core check mine:Mine --check values --case dtype=fp32" in result.stderr
+
+
+def test_one_fault_is_described_once_at_the_line_that_called_torch():
+    class Transposed(Steps, MoEImplBase):
+        def run_moe(self, ctx):
+            return torch.nn.functional.softmax(ctx.x, dim=2)
+
+    report = check_unit(Transposed, **QUICK | {"checks": ["values", "ids", "aliasing", "ranks"]})
+    assert len(report.failures) > 3
+    assert report.describe().count("IndexError at test_command.py") == 1
+    assert "1 skipped (it needs --ranks 2 or more)" in report.describe()
 
 
 def test_a_stand_in_environment_earns_only_interface_checked():

@@ -8,11 +8,11 @@ from tests.kit.sound import RoundsEverything, Sound, SoundQuantizing
 
 
 @pytest.mark.parametrize(
-    ("unit", "check", "complaint", "weight_format", "dtype"),
+    ("unit", "check", "complaint", "formats", "dtype"),
     [pytest.param(*defect, id=defect[0].__name__) for defect in DEFECTS],
 )
-def test_a_defect_is_caught_by_its_check(unit, check, complaint, weight_format, dtype):
-    report = check_unit(unit, checks=[check], formats=[weight_format], dtypes=dtype.split())
+def test_a_defect_is_caught_by_its_check(unit, check, complaint, formats, dtype):
+    report = check_unit(unit, checks=[check], formats=formats.split(), dtypes=dtype.split())
     assert report.failures, report.describe()
     assert any(complaint in failure.detail for failure in report.failures), report.describe()
     assert not report.passed
@@ -34,7 +34,7 @@ def test_rounding_every_intermediate_is_within_tolerance():
 @pytest.mark.parametrize("rounding", ["fp8", "mxfp8", "nvfp4", "mxfp4", "int8"])
 def test_honest_activation_quantization_is_within_tolerance(rounding):
     label = f"mxfp4+{rounding}"
-    checks = ["values", "activations", "tiles", "ids"]
+    checks = ["values", "activations", "tiles", "ids", "zeros"]
     report = check_unit(SoundQuantizing, checks=checks, formats=[label], dtypes=["bf16"])
     assert report.passed, report.describe()
     assert report.evidence.formats == (label,)

@@ -160,6 +160,9 @@ def test_the_example_installs_passes_on_two_ranks_and_is_benchmarked_against_our
         2,
     )
 
+    suite = python(site, "-m", "pytest", source, "-k", "packing or capture")
+    assert "1 passed, 1 skipped" in suite
+
     flags = "--backends CPU,StackedMoE --peers none --tokens 4 --layer-indices 0 --run-times 3"
     bench = python(site, "-m", "moe_core", "bench", "E=8,K=2,H=64,I=32", *flags.split(), "--json")
     ours, theirs = json.loads(bench)["rows"]

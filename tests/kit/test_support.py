@@ -60,7 +60,7 @@ def test_a_stored_record_opens():
     ("change", "message"),
     [
         ({"version": 2}, "has version 2"),
-        ({"format": "x"}, "no evidence file"),
+        ({"format": "x"}, "not a moe-core evidence file"),
         ({"label": "x"}, "label"),
     ],
 )

@@ -5,9 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from moe_core.testing import RankPool, check_unit
+from moe_core.testing import check_unit
 from moe_core.testing.evidence import shipped_evidence
-from tests.kit.defects import ReadsTheUnshardedWidth
+from moe_core.testing.ranks import RankPool
+from tests.kit.defects.arithmetic import ReadsTheUnshardedWidth
 from tests.kit.ours import CPU_UNITS
 
 # Blocks along both axes, and every extra tensor that has to be sharded.

@@ -5,6 +5,7 @@ from dataclasses import replace
 from moe_contracts import MoEEnvironment
 from moe_core.resolution.resolve import find_units
 from moe_core.testing import check_unit
+from moe_core.testing.evidence import SHIPPED
 from tests.providers.kernels import alone_in_a_group, double_for
 
 RUNS = {
@@ -41,4 +42,4 @@ if __name__ == "__main__":
         report = run_kit(name)
         if not report.passed:
             raise SystemExit(report.describe())
-        print(evidence_of(report).save())
+        print(evidence_of(report).save(SHIPPED))

@@ -1,17 +1,28 @@
 """Every check, by name, in the order in which they run."""
 
-from .. import eplb_checks
-from . import arithmetic, driving, graphs, isolation, layouts, routing, storage, structure
+from . import (
+    arithmetic,
+    balancing,
+    driving,
+    graphs,
+    isolation,
+    layouts,
+    routing,
+    sizes,
+    storage,
+    structure,
+)
 
 _MODULES = (
     structure,
     arithmetic,
+    sizes,
     isolation,
     routing,
     storage,
     driving,
     graphs,
-    eplb_checks,
+    balancing,
     layouts,
 )
 CHECKS = {check.name: check for module in _MODULES for check in module.CHECKS}

@@ -1,4 +1,4 @@
-"""Rules 1 and 2: the right numbers, for every format, activation, shape and option."""
+"""Rules 1 and 2: the right numbers, for every format, activation and option."""
 
 import itertools
 from collections.abc import Iterator
@@ -6,8 +6,8 @@ from collections.abc import Iterator
 import torch
 
 from ..case import Case
-from ..catalog import ACTIVATIONS, DTYPES, FORMATS
-from ..inputs import EDGE_COUNTS, Batch, make_logits
+from ..catalog import ACTIVATIONS, DTYPES
+from ..inputs import Batch, make_logits
 from ..subject import Subject
 from ..trial import Broken, Check, Trial, require
 from ..weights import experts_for
@@ -68,31 +68,11 @@ def _activation_cases(subject: Subject) -> Iterator[Case]:
             # Far enough out that a naive exp overflows. Here the products would overflow fp16.
             if base.dtype != "fp16":
                 yield base.but(activation=name, tokens=5, magnitude=64)
-
-
-def _shape_cases(subject: Subject) -> Iterator[Case]:
-    for base in subject.first if subject.is_small else subject.each_format:
-        multiple = FORMATS[base.format].input_multiple
-        block = FORMATS[base.format].shard_multiple
-        widths = [(33, 17), (block + 35, 2 * block + 3)]
-        if base in subject.first:
-            widths += [(1, 1)] if subject.is_small else [(1, 1), (1025, 512), (128, 704), (72, 40)]
-        for sizes in widths:
-            hidden, width = (-(-size // multiple) * multiple for size in sizes)
-            yield subject.vary(base.but(hidden=hidden, width=width, tokens=6), bias=True)
-    counts = [(1, 1), (7, 7)] if subject.is_small else [(1, 1), (7, 7), (67, 9), (300, 32)]
-    for base, (experts, top_k) in itertools.product(subject.first, counts):
-        yield base.but(experts=experts, top_k=top_k, tokens=5 if subject.is_small else 11)
-
-
-def _tile_cases(subject: Subject) -> Iterator[Case]:
-    for base in subject.each_kernel:
-        experts = len(EDGE_COUNTS) if base in subject.first and not subject.is_small else 8
-        edges = subject.vary(base, experts=experts, top_k=1, bias=True)
-        yield edges.but(ids="edges", tokens=sum(EDGE_COUNTS[: edges.experts]))
-    for base in subject.first:
-        yield base.but(tokens=0)
-        yield base.but(ids="skewed", tokens=33 if subject.is_small else 300)
+    # Each format may have a kernel of its own, with an epilogue of its own.
+    for base in () if subject.is_small else subject.each_kernel:
+        if base not in subject.each_dtype:
+            variants = (base.but(activation=name, tokens=5) for name in ACTIVATIONS)
+            yield from (case for case in variants if subject.verdict(case.problem))
 
 
 def _id_cases(subject: Subject) -> Iterator[Case]:
@@ -101,6 +81,25 @@ def _id_cases(subject: Subject) -> Iterator[Case]:
     if not subject.is_small:
         for base, tokens in itertools.product(subject.first, (1, 70)):
             yield base.but(ids="repeated", tokens=tokens)
+
+
+def _zero_cases(subject: Subject) -> Iterator[Case]:
+    for case in subject.each_kernel:
+        yield case.but(tokens=5)
+        if case.activation_format and "input_scale" in case.problem.canonical_tensors("w1"):
+            yield case.but(tokens=9, variant="no_input_scale")
+
+
+def _zeros(trial: Trial) -> None:
+    """Where a scale that is worked out from the data, or left out of a checkpoint, is 0."""
+    if trial.case.variant == "no_input_scale":
+        trial.reload(lambda _, key, tensor: tensor * 0 if key.endswith("input_scale") else tensor)
+        return matches_oracle(trial)
+    x, ids, weights = trial.batch.on(torch.device("cpu"))
+    x[:1], x[1:2, : trial.case.hidden // 2] = 0, 0
+    weights[2:3], weights[3:4, 0] = 0, 0
+    batch = Batch(x, ids, weights)
+    trial.verify(trial.run(batch), trial.expect(batch), "with zeros in x and the routing weights")
 
 
 def _option_cases(subject: Subject) -> Iterator[Case]:
@@ -143,22 +142,16 @@ CHECKS = (
         matches_oracle,
     ),
     Check(
-        "shapes",
-        "rule 2: each accepted H, I, E and K runs and is right",
-        _shape_cases,
-        matches_oracle,
-    ),
-    Check(
-        "tiles",
-        "rule 5: an expert may get any number of tokens, from none to all",
-        _tile_cases,
-        matches_oracle,
-    ),
-    Check(
         "ids",
         "rule 5: ids may repeat, and -1 adds nothing whatever its weight",
         _id_cases,
         matches_oracle,
+    ),
+    Check(
+        "zeros",
+        "rule 1: rows, blocks and routing weights may be zero, and an input_scale of 0 is absent",
+        _zero_cases,
+        _zeros,
     ),
     Check(
         "options",

@@ -12,7 +12,7 @@ from moe_contracts.unit import build_unit
 from moe_contracts.weight_owner import load_slots
 
 from ..case import Case
-from ..catalog import DTYPES
+from ..catalog import ACTIVATIONS, DTYPES
 from ..inputs import Batch
 from ..subject import Subject
 from ..trial import Check, Refused, Skipped, Trial, must_raise, require, same_bits
@@ -22,6 +22,11 @@ from ..weights import Experts, experts_for
 def _contract_cases(subject: Subject) -> Iterator[Case]:
     for case, dtype in zip(subject.each_kernel, itertools.cycle(reversed(DTYPES))):
         yield case.but(output_dtype=dtype, ids="holes", tokens=6)
+
+
+def _outline(tensor: Tensor) -> str:
+    layout = "contiguous" if tensor.is_contiguous() else "strided"
+    return f"{layout} {tensor.dtype} {list(tensor.shape)} on {tensor.device}"
 
 
 def _contract(trial: Trial) -> None:
@@ -44,7 +49,7 @@ def _contract(trial: Trial) -> None:
         context = trial.context(unit, columns)
         result = unit.run_moe(context)
         traced = unit.traced_output(x, context.output_dtype)
-        real, promised = ((t.shape, t.dtype, t.device, t.is_contiguous()) for t in (result, traced))
+        real, promised = _outline(result), _outline(traced)
         require(real == promised, f"run_moe returned {real}, where a compiler is told {promised}")
         trial.verify(result, trial.expect(columns), f"run_moe with {k} ids a token")
 
@@ -79,6 +84,8 @@ _LAYOUTS: dict[str, Callable[[Tensor], Tensor]] = {
 def _input_cases(subject: Subject) -> Iterator[Case]:
     for case, variant in itertools.product(subject.first, _LAYOUTS):
         yield case.but(variant=variant, tokens=6)
+    # The other layouts are the wrapper's to undo. This one reaches each kernel.
+    yield from (case.but(variant="offset", tokens=6) for case in subject.each_kernel)
 
 
 def _inputs(trial: Trial) -> None:
@@ -116,6 +123,9 @@ def _borrowed_cases(subject: Subject) -> Iterator[Case]:
         for case in plain[:1]:
             yield from (case.but(variant=variant, tokens=150) for variant in _LAYOUTS)
             yield case.but(variant="far_apart", ids="skewed")
+            case = case.but(variant="contiguous", tokens=5)
+            yield from (case.but(activation=name) for name in ACTIVATIONS)
+            yield from (case.but(output_dtype=dtype) for dtype in DTYPES if dtype != case.dtype)
 
 
 def _stacks(trial: Trial, experts: Experts) -> dict[str, Tensor]:
@@ -142,9 +152,10 @@ def _borrowed(trial: Trial) -> None:
         b2=stacks.get("w2.bias"),
     )
     run = trial.subject.unit.run_borrowed
-    trial.verify(
-        run(problem, weights, trial.context(None, trial.batch)), trial.expect(trial.batch, first)
-    )
+    context = trial.context(None, trial.batch)
+    result = run(problem, weights, context)
+    require(same_bits(context.x, trial.batch.x), "it wrote to its input x")
+    trial.verify(result, trial.expect(trial.batch, first))
     for key, stack in _stacks(trial, first).items():
         require(same_bits(stacks[key], stack), f"it wrote to the borrowed {key}")
     for key, stack in _stacks(trial, second).items():
@@ -176,25 +187,6 @@ def _tuning(trial: Trial) -> None:
     trial.verify(unit.run_moe(trial.context(unit, trial.batch)), trial.expected)
 
 
-def _offset_cases(subject: Subject) -> Iterator[Case]:
-    """T x K x H, then E x 2I x H, is just over 2^31."""
-    for case in subject.first if subject.size == "large" else ():
-        rows = case.but(experts=8, top_k=8, hidden=8192, tokens=33_000, chunk=33_000)
-        yield subject.vary(rows, width=16)
-        yield case.but(experts=257, top_k=1, hidden=4096, width=1024, ids="skewed", tokens=4)
-
-
-def _offsets(trial: Trial) -> None:
-    case = trial.case
-    experts = experts_for(trial.problem, case.seed, 1, "plain")
-    layer, chosen = trial.build(), set(trial.batch.ids.unique().tolist())
-    filler = experts.read(0)
-    layer.load_experts(lambda expert: experts.read(expert) if expert in chosen else filler)
-    result = trial.run(trial.batch, layer)
-    for rows in (slice(0, 4), slice(-4, None)):
-        trial.verify(result[rows], trial.expect(trial.batch[rows], experts))
-
-
 CHECKS = (
     Check(
         "contract",
@@ -219,11 +211,5 @@ CHECKS = (
         "each of tuning_choices is right at any token count",
         _tuning_cases,
         _tuning,
-    ),
-    Check(
-        "offsets",
-        "rule 5: offsets beyond 32 bits are right",
-        _offset_cases,
-        _offsets,
     ),
 )

@@ -18,6 +18,11 @@ from ..trial import Broken, Check, Refused, Skipped, Trial, must_raise, require,
 from .routing import routed_expectation
 
 
+def _backward_cases(subject: Subject) -> Iterator[Case]:
+    kernels = subject.each_kernel if subject.unit.capabilities.supports_backward else []
+    return (case.but(tokens=5) for case in subject.each_dtype[:2] + kernels)
+
+
 def _backward(trial: Trial) -> None:
     batch = trial.batch
     x, ids, weights = batch.on(trial.device)
@@ -139,7 +144,7 @@ CHECKS = (
     Check(
         "backward",
         "rule 10: a backward pass gives the right gradient or raises",
-        lambda subject: [case.but(tokens=5) for case in subject.each_dtype[:2]],
+        _backward_cases,
         _backward,
     ),
     Check(

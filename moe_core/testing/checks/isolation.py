@@ -50,16 +50,7 @@ def _spoil(key: str, tensor: Tensor, variant: str) -> Tensor:
 
 
 def _unused_experts(trial: Trial) -> None:
-    def read(expert: int) -> dict[str, Tensor]:
-        tensors = experts.read(expert)
-        spoilt = {key: _spoil(key, t, trial.case.variant) for key, t in tensors.items()}
-        return tensors if expert % 2 else spoilt
-
-    experts = trial.experts
-    try:
-        trial.layer.load_experts(read)
-    except ValueError as error:
-        raise Refused(f"on loading: {error}") from None
+    trial.reload(lambda expert, key, t: t if expert % 2 else _spoil(key, t, trial.case.variant))
     trial.verify(trial.run(trial.batch), trial.expected, "with the even experts spoilt and idle")
 
     x, ids, weights = trial.batch.on(torch.device("cpu"))

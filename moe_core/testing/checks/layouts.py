@@ -21,7 +21,7 @@ from ..distributed import mapping_for, on_each_rank
 from ..fuzz import draw_together, strategy_names
 from ..inputs import make_logits
 from ..subject import Subject
-from ..trial import Check, Trial, require
+from ..trial import Check, Skipped, Trial, require
 from .routing import routed_expectation
 
 # With this variant the layer returns partial sums, and the caller adds them up.
@@ -45,6 +45,7 @@ def _rank_cases(subject: Subject) -> Iterator[Case]:
     """Every layout on the first format, and every format on one EP and one TP layout."""
     ranks = subject.ranks
     if ranks == 1 or not subject.accepted:
+        yield from subject.first  # to be reported as skipped
         return
     pairs = list(itertools.product(subject.first, _layouts(ranks)))
     for base in subject.each_kernel if subject.is_small else subject.each_format:
@@ -153,6 +154,12 @@ def _whole_layer(trial: Trial) -> None:
         trial.verify(result[own_rows], expected[judged], f"with token counts {counts}")
 
 
+def _ranks(trial: Trial) -> None:
+    if trial.case.ranks == 1:
+        raise Skipped("it needs --ranks 2 or more")
+    on_each_rank(trial, _whole_layer)
+
+
 def _padded(tensor: Tensor, rows: int) -> Tensor:
     filler = torch.nan if tensor.is_floating_point() else 0
     return F.pad(tensor, (0, 0, 0, rows - len(tensor)), value=filler)
@@ -169,7 +176,7 @@ CHECKS = (
         "ranks",
         "every layout and strategy gives one rank's answer, with idle ranks and uneven shares",
         _rank_cases,
-        lambda trial: on_each_rank(trial, _whole_layer),
+        _ranks,
     ),
     Check(
         "together",

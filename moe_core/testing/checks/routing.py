@@ -65,6 +65,8 @@ def _route(trial: Trial) -> None:
         raise Refused("it leaves this routing to the wrapper")
     ids, weights = (tensor.cpu() for tensor in routed)
     require(same_bits(given, logits), "it wrote to the logits")
+    if bias is not None and spec.selection_bias is not None:
+        require(same_bits(bias, spec.selection_bias), "it wrote to the selection bias")
     require((ids.dtype, weights.dtype) == (torch.int32, torch.float32), "expected int32 and fp32")
     require(ids.shape == weights.shape == (case.tokens, case.top_k), "expected two of [T, K]")
     for row, chosen in enumerate(ids.tolist()):

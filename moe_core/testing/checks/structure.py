@@ -9,6 +9,7 @@ from dataclasses import FrozenInstanceError, replace
 from types import FrameType
 
 import torch
+from torch import Tensor
 
 from moe_contracts import (
     ANY_WEIGHT_FORMAT,
@@ -18,14 +19,13 @@ from moe_contracts import (
     is_moe_weight_owner,
 )
 from moe_contracts.unit import check_declarations, registered_units
-from moe_contracts.weight_owner import pack_expert
 from moe_core.layer import live_layers
 
 from ..case import Case
 from ..catalog import ACTIVATIONS, DTYPES, FORMATS
 from ..inputs import make_logits
 from ..subject import Subject
-from ..trial import Check, Skipped, Trial, must_raise, require
+from ..trial import Broken, Check, Skipped, Trial, must_raise, require
 from .routing import routed_expectation
 
 _ELSEWHERE = (
@@ -113,10 +113,17 @@ def _construction(trial: Trial) -> None:
     with must_raise(FrozenInstanceError, "changing its binding"):
         setattr(unit.binding, "slot_start", 1)  # noqa: B010
 
-    expert = trial.load(layer).read(0)
-    key = next(iter(expert))
-    with must_raise(ValueError, "packing a misshapen tensor", key):
-        pack_expert(unit, expert | {key: expert[key][1:]})
+
+def _returns(trial: Trial) -> None:
+    """Early, because the wrapper spends no time on this, and would fail obscurely."""
+    unit = trial.layer.backend
+    pair: object = unit.quantize_input(trial.batch.x.to(trial.device, copy=True))
+    match pair:
+        case (Tensor(), Tensor() | None):
+            result: object = unit.run_moe(trial.context(unit, trial.batch))
+            require(isinstance(result, Tensor), f"run_moe returned a {type(result).__name__}")
+        case _:
+            raise Broken(f"quantize_input returned a {type(pair).__name__}, not (rows, scales)")
 
 
 def _pinned(trial: Trial) -> None:
@@ -151,9 +158,15 @@ CHECKS = (
     ),
     Check(
         "construction",
-        "a unit is no layer: the wrapper builds it in one step, and checks its weights",
+        "a unit is no layer: the wrapper builds it in one step",
         lambda subject: subject.first,
         _construction,
+    ),
+    Check(
+        "returns",
+        "quantize_input returns rows and their scales or None, and run_moe returns a tensor",
+        lambda subject: subject.first,
+        _returns,
     ),
     Check(
         "pinned",

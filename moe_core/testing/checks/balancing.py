@@ -8,11 +8,11 @@ import torch
 from moe_core.config import MoeLoadBalancerConfig
 from moe_core.eplb import MoeLoadBalancer
 
-from .case import Case
-from .checks.graphs import captured
-from .distributed import mapping_for, on_each_rank
-from .subject import Subject
-from .trial import Check, Trial, require
+from ..case import Case
+from ..distributed import mapping_for, on_each_rank
+from ..subject import Subject
+from ..trial import Check, Trial, require
+from .graphs import captured
 
 _MOVES = 3
 

@@ -1,0 +1,98 @@
+"""From one case of one check to its result."""
+
+import shlex
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+from .case import Case
+from .fuzz import shrink
+from .ranks import RankFailure, RankPool
+from .report import CaseResult, Status
+from .subject import Subject
+from .trial import Broken, Check, Refused, Skipped, Trial
+
+
+class Judge:
+    """Judges cases, and shrinks the first failure of each check."""
+
+    def __init__(self, subject: Subject, pool: RankPool, *, is_doubled: bool) -> None:
+        self._subject = subject
+        self._is_doubled = is_doubled
+        self._pool = pool
+        self._failed_checks: set[str] = set()
+
+    def __call__(self, check: Check, case: Case, *, shrinking: bool) -> CaseResult:
+        status, detail = self._attempt(check, case)
+        if status == "failed" and shrinking and check.name not in self._failed_checks:
+            self._failed_checks.add(check.name)
+            case, detail = self._shrink(check, case, detail)
+        return CaseResult(
+            check=check.name,
+            rule=check.rule,
+            case=str(case),
+            format=case.format_label,
+            status=status,
+            detail=detail,
+            replay=self._replay(check, case) if status == "failed" else "",
+        )
+
+    def _attempt(self, check: Check, case: Case) -> tuple[Status, str]:
+        try:
+            trial = Trial(self._subject, case, self._pool if case.ranks > 1 else None)
+            _call_as(f"replay: {self._replay(check, case)}", lambda: check.run(trial))
+        except (Broken, RankFailure) as error:
+            return "failed", str(error)
+        except Refused as error:
+            return "refused", str(error)
+        except Skipped as error:
+            return "skipped", str(error)
+        except Exception as error:  # whatever a unit accepts has to run
+            return "failed", f"{type(error).__name__} at {_place(error)}: {error}"
+        return "passed", ""
+
+    def _shrink(self, check: Check, case: Case, detail: str) -> tuple[Case, str]:
+        details = {case: detail}
+
+        def fails(simpler: Case) -> bool:
+            status, details[simpler] = self._attempt(check, simpler)
+            return status == "failed" and _kind(details[simpler]) == _kind(detail)
+
+        is_costly = self._subject.size != "normal" or case.ranks > 1
+        case = shrink(case, fails, attempts=8 if is_costly else 40)
+        return case, details[case]
+
+    def _replay(self, check: Check, case: Case) -> str:
+        unit, device = self._subject.unit, self._subject.device
+        is_ours = unit.__module__.startswith("moe_backends.")
+        name = unit.__name__ if is_ours else f"{unit.__module__}:{unit.__qualname__}"
+        if self._is_doubled:  # the command would not have the double
+            return f"check_unit({name!r}, checks=[{check.name!r}], case='{case}', environment=...)"
+        words = ["moe-core", "check", name, "--check", check.name, "--case", str(case)]
+        words += ["--device", str(device)] if device.type != "cpu" else []
+        prefix = "TRITON_INTERPRET=1 " if self._subject.environment.triton_interpreter else ""
+        return prefix + shlex.join(words)
+
+
+def _kind(detail: str) -> str:
+    """The start of a complaint without its numbers, so that shrinking keeps to one fault."""
+    return "".join(filter(str.isalpha, detail))[:12]
+
+
+def _call_as(name: str, run: Callable[[], None]) -> None:
+    """Puts `name` on the stack, which is all that is printed if a kernel kills the process."""
+
+    def frame() -> None:
+        run()
+
+    frame.__code__ = frame.__code__.replace(co_name=name)
+    frame()
+
+
+def _place(error: Exception) -> str:
+    """The last line outside torch, which is the one that misused it."""
+    frames, library = traceback.extract_tb(error.__traceback__), Path(torch.__file__).parent
+    frame = [f for f in frames if not Path(f.filename).is_relative_to(library)][-1]
+    return f"{Path(frame.filename).name}:{frame.lineno}"

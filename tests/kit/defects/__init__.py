@@ -1,0 +1,15 @@
+"""Units that each have one realistic defect, beside the check that has to catch it."""
+
+from . import arithmetic, driving, formats, isolation, routing, state, structure
+from .register import DEFECTS
+
+__all__ = [
+    "DEFECTS",
+    "arithmetic",
+    "driving",
+    "formats",
+    "isolation",
+    "routing",
+    "state",
+    "structure",
+]
