@@ -10,7 +10,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 from typer.testing import CliRunner
 
-from moe_core.cli.generate import app
+from moe_core.cli.generate import _model_config, app
 from tests.checkpoint import tiny
 
 WORDS = [f"[w{index}]" for index in range(tiny.VOCABULARY)]  # they look like rich markup
@@ -71,6 +71,12 @@ def test_options_reach_the_layers_and_flags_win_over_the_file(saved, tmp_path):
     assert report["expert_bytes"] == [2 * 10 * 3 * codes_and_scales]
 
 
+def test_a_mapping_without_sizes_keeps_its_other_settings(tmp_path):
+    (tmp_path / "moe.yaml").write_text("mapping: {enable_attention_dp: true}")
+    mapping = _model_config(tmp_path / "moe.yaml", None, False, rank=1, world_size=2).mapping
+    assert (mapping.moe_ep_size, mapping.dp_size) == (2, 2)
+
+
 def test_int8_activations_are_used_only_on_request(saved):
     for flag, activations in (([], "float32"), (["--int8-activations"], "int8")):
         report = json.loads(generate(saved[0], "--quantize", "int4", "--json", *flag).stdout)
@@ -104,7 +110,12 @@ def test_a_model_without_a_tokenizer_gets_a_message(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("config", "slots"), [("", 4), ("{num_slots: 10, layer_updates_per_iter: 1}", 5)]
+    ("config", "slots"),
+    [
+        ("", 4),
+        ("mapping: {enable_attention_dp: true}", 4),
+        ("{num_slots: 10, layer_updates_per_iter: 1}", 5),
+    ],
 )
 def test_two_ranks_give_one_ranks_tokens_once(saved, config, slots, tmp_path):
     folder, expected = saved
