@@ -60,6 +60,8 @@ BENCHMARKS |= {f"{name}-others": BENCHMARKS[name] for name in COMPARED}
 # No kernel is specialised on a size, so this shape compiles what the large ones will launch.
 WARM_UP = {"model": "E=8,K=2,H=256,I=256", "tokens": (1, 8, 128, 1024), "peers": ()}
 REHEARSAL = {"model": "E=2,K=1,H=32,I=32", "tokens": (1,), "layer_indices": (0,), "run_times": 1}
+# One of each kind. At one tiny shape, the rest would only repeat these.
+REHEARSED = ("qwen3", "qwen3-4bit", "qwen3-others")
 
 
 @dataclass(frozen=True)
@@ -128,7 +130,7 @@ def checking_jobs(device: str, rehearse: bool) -> Iterator[Job]:
         yield from (kit(unit, "", checks=["values"], formats=["unquantized"]) for unit in OURS)
         yield kit(TRITON, "mxfp4", checks=["values"], formats=["mxfp4"])
         yield tests("test_triton_kernels.py", "rounding")
-        yield warm_up("unquantized")
+        yield warm_up(FP8[1])
         return
     plain, checks = {"formats": ["unquantized"]}, [c for c in CHECKS if c != "activations"]
     yield from (kit(unit, "") for unit in OURS[1:])
@@ -162,7 +164,8 @@ def benchmark_jobs(device: str, rehearse: bool, folder: Path) -> Iterator[Job]:
             "output": folder / f"{name}.json",
         }
         settings |= own | (REHEARSAL if rehearse else {})
-        yield Job(f"benchmark {name}", partial(run_bench, **settings))
+        if name in REHEARSED or not rehearse:
+            yield Job(f"benchmark {name}", partial(run_bench, **settings))
 
 
 def _child(job: Job, log: Path, answer: Any) -> None:
