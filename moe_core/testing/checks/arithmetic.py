@@ -84,7 +84,8 @@ def _id_cases(subject: Subject) -> Iterator[Case]:
 
 
 def _zero_cases(subject: Subject) -> Iterator[Case]:
-    for case in subject.each_kernel:
+    rounding = {case.format_label: case for case in subject.each_format if case.activation_format}
+    for case in (*subject.each_kernel, *rounding.values()):
         yield case.but(tokens=5)
         if case.activation_format and "input_scale" in case.problem.canonical_tensors("w1"):
             yield case.but(tokens=9, variant="no_input_scale")
