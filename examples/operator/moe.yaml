@@ -1,4 +1,4 @@
 # TensorRT-LLM's form. The path is relative to this file.
 moe_config:
-  backend: auto
-  load_balancer: placement.yaml
+  backend: Cpu  # in any letter case
+  load_balancer: edited.yaml

@@ -12,6 +12,9 @@ moe-core eplb plan "$folder/loads.safetensors" --ranks 2 --slots 34 -o "$folder/
 moe-core eplb report "$folder/loads.safetensors" "$folder/placement.yaml" --ranks 2 \
     --plot "$folder/loads.png"
 
+# An edit by hand, as a Windows editor saves it: a byte-order mark, a comment and a quoted number.
+awk 'BEGIN { printf "\357\273\277# Checked.\r\n" } { sub(/: 34$/, ": \"34\""); printf "%s\r\n", $0 }' \
+    "$folder/placement.yaml" > "$folder/edited.yaml"
 cp "$(dirname "$0")/moe.yaml" "$folder"
 torchrun --standalone --nproc-per-node 2 -m moe_core generate $model "The capital of France is" \
     --raw --max-new-tokens 12 --dtype float32 --device cpu --config "$folder/moe.yaml" --json |

@@ -5,11 +5,12 @@ from moe_core.placement.split import split_tokens
 
 from .balancer import MoeLoadBalancer
 from .planner import plan_placement, rebalance_experts
-from .report import BalancerReport
+from .report import BalancerReport, LayerBalance
 from .resize import transfer_experts
 
 __all__ = [
     "BalancerReport",
+    "LayerBalance",
     "MoeLoadBalancer",
     "MoeLoadBalancerConfig",
     "plan_placement",

@@ -79,8 +79,7 @@ def test_the_operators_example(expected, tmp_path):
     assert generated["token_ids"] == expected
     assert generated["expert_bytes"] == [24 * 17 * 3 * 512 * 1024 * 4] * 2
 
-    planned = ModelConfig.from_yaml(tmp_path / "moe.yaml").moe_load_balancer
-    for file in (tmp_path / "placement.yaml", tmp_path / "moe.yaml"):
-        text = file.read_text().replace(": 34", ': "34"').replace("  7:", "  '7':")
-        file.write_bytes(("\ufeff# edited\n" + text).replace("\n", "\r\n").encode())
+    edited = (tmp_path / "edited.yaml").read_bytes()
+    assert edited.startswith(b"\xef\xbb\xbf") and b'num_slots: "34"\r\n' in edited
+    planned = MoeLoadBalancerConfig.from_yaml(tmp_path / "placement.yaml")
     assert ModelConfig.from_yaml(tmp_path / "moe.yaml").moe_load_balancer == planned
