@@ -184,12 +184,15 @@ class Trial:
 
 @contextlib.contextmanager
 def refusals() -> Iterator[None]:
-    """Resolution's refusal is the unit's, unless asking the unit went wrong."""
     try:
         yield
     except MoEResolutionError as error:
         if error.report is None:  # such as a name that two units have
             raise Broken(str(error)) from None
         rejection = error.report.rejected[0]
-        is_fault = rejection.reason is MoERejectReason.PLUGIN_BROKEN
-        raise (Broken if is_fault else Refused)(rejection.detail) from None
+        raise declined(rejection.reason, rejection.detail) from None
+
+
+def declined(reason: MoERejectReason | None, detail: str) -> Broken | Refused:
+    """A refusal is the unit's right, unless asking the unit went wrong."""
+    return Broken(detail) if reason is MoERejectReason.PLUGIN_BROKEN else Refused(detail)

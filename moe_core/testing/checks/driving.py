@@ -1,4 +1,4 @@
-"""The ways in which a unit is called: directly, on odd tensors, on borrowed weights, tuned."""
+"""The ways of calling a unit: directly, on odd tensors or borrowed weights, sharded, tuned."""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -7,15 +7,16 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from moe_contracts import MoEBorrowedWeights
+from moe_contracts import MoEBorrowedWeights, MoESchedulerKind, MoEUnitSetup
 from moe_contracts.unit import build_unit
 from moe_contracts.weight_owner import load_slots
+from moe_core.resolution.eligibility import judge
 
 from ..case import Case
 from ..catalog import ACTIVATIONS, DTYPES
 from ..inputs import Batch
 from ..subject import Subject
-from ..trial import Check, Refused, Skipped, Trial, must_raise, require, same_bits
+from ..trial import Check, Refused, Skipped, Trial, declined, must_raise, require, same_bits
 from ..weights import Experts, experts_for
 
 
@@ -136,7 +137,7 @@ def _stacks(trial: Trial, experts: Experts) -> dict[str, Tensor]:
 def _borrowed(trial: Trial) -> None:
     case, problem = trial.case, replace(trial.problem, borrowed_weights=True)
     if not (verdict := trial.subject.verdict(problem)):
-        raise Refused(verdict.detail)
+        raise declined(verdict.reason, verdict.detail)
     first, second = (experts_for(problem, case.seed + i, case.magnitude, "varied") for i in (0, 1))
     stacks = _stacks(trial, first)
     if case.variant == "far_apart":
@@ -181,10 +182,41 @@ def _tuning(trial: Trial) -> None:
     matching = [choice for choice in choices if choice.replace(",", ";") == trial.case.variant]
     if not matching:
         raise Refused(f"{trial.case.variant!r} is not among its choices here")
-    tuning = ((trial.case.tokens, matching[0]),)
-    unit = build_unit(trial.subject.unit, replace(setup, tuning=tuning))
+    _verify_with(trial, replace(setup, tuning=((trial.case.tokens, matching[0]),)))
+
+
+def _verify_with(trial: Trial, setup: MoEUnitSetup) -> None:
+    unit = build_unit(trial.subject.unit, setup)
     load_slots(unit, trial.experts.read)
     trial.verify(unit.run_moe(trial.context(unit, trial.batch)), trial.expected)
+
+
+def _share_cases(subject: Subject) -> Iterator[Case]:
+    for case, variant in itertools.product(subject.each_kernel, ("ep", "tp")):
+        yield subject.vary(case, bias=True).but(variant=variant, ids="holes", tokens=6)
+
+
+def _share(trial: Trial) -> None:
+    """The case's layer as the second half of a larger one. One process, so any device will do."""
+    if trial.subject.unit.scheduler_kind is MoESchedulerKind.FUSED_COMM:
+        raise Skipped("a unit that does its own exchange needs the other ranks")
+    case, setup = trial.case, trial.layer.backend.setup
+    ep, tp = (1, 2) if case.variant == "tp" else (2, 1)
+    experts = ep * case.experts
+    problem = replace(setup.problem, num_experts=experts, intermediate_size=tp * case.width)
+    deployment = replace(setup.deployment, ep_size=ep, tp_size=tp)
+    verdict = judge(trial.subject.unit, problem, deployment)
+    if not verdict:
+        raise declined(verdict.reason, verdict.detail)
+    binding = replace(
+        setup.binding,
+        num_experts=experts,
+        num_slots=experts,
+        slot_start=experts - case.experts,
+        slot_end=experts,
+    )
+    setup = replace(setup, problem=problem, deployment=deployment, binding=binding)
+    _verify_with(trial, replace(setup, activation_format=verdict.activation_format))
 
 
 CHECKS = (
@@ -205,6 +237,12 @@ CHECKS = (
         "run_borrowed reads views with any strides, and keeps no copy",
         _borrowed_cases,
         _borrowed,
+    ),
+    Check(
+        "share",
+        "a unit takes its sizes from deployment, which is one rank's share of problem",
+        _share_cases,
+        _share,
     ),
     Check(
         "tuning",

@@ -9,7 +9,7 @@ from moe_contracts import (
     ActivationType,
     MoEImplBase,
 )
-from tests.kit.sound import Steps, unlisted
+from tests.kit.sound import Steps
 
 from .register import WRONG, caught_by
 
@@ -131,7 +131,7 @@ class WorkspaceForFewRows(Steps, MoEImplBase):
         return super().new_rows(ctx)[:4096]
 
 
-@unlisted
+@caught_by("share", WRONG)
 class ReadsTheUnshardedWidth(Steps, MoEImplBase):
     """Right on one rank."""
 

@@ -88,3 +88,9 @@ class NoGradientInOneKernel(Steps, MoEImplBase):
     def widen(self, ctx):
         x = super().widen(ctx)
         return x if self.setup.problem.weight_format.name == "unquantized" else x.detach() + 0 * x
+
+
+@caught_by("share", WRONG)
+class TakesIdsForGlobal(Steps, MoEImplBase):
+    def choices(self, ctx, slot):
+        return super().choices(ctx, slot + self.binding.slot_start)
