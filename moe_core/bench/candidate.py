@@ -39,6 +39,8 @@ class Batch:
     weights: Tensor  # fp32 [T, K]
     pairs: float  # (token, expert) pairs to compute
     experts: float  # experts to read
+    logits: Tensor | None = None  # fp32 [T, E]; an imitated rank's rows arrive routed
+    is_forced: bool = False  # the model's method does not choose `ids` on these logits
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -46,7 +48,6 @@ class Candidate(ABC):
     name: str
     weights: ExpertWeights  # its output is checked against these
     format_label: str
-    group: str  # it is compared with the peers of the same group: a weight format's name
     is_peer: bool = True
     roundings: tuple[str | None, ...] = ()  # activation formats that it rounds to
     capturable: bool = True

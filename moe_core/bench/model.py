@@ -16,7 +16,9 @@ from ..checkpoint.rounding import QUANTIZE_FORMATS
 from ..checkpoint.stored_layer import Checkpoint, StoredLayer
 from ..config import QuantConfig
 from ..config.limits import MAX_EXPERTS, MAX_WIDTH, check_size
+from ..routing import BaseMoeRoutingMethod, DeepSeekV3MoeRoutingMethod, RenormalizeMoeRoutingMethod
 from .peers import GPT_OSS_ACTIVATION
+from .routing import MethodOfLayer
 from .weights import CheckpointWeights, DummyWeights, ExpertWeights, Tensors
 
 # name: (E, K, H, I)
@@ -31,6 +33,12 @@ SHAPES = {
     "deepseek-v3-ep8": (32, 8, 7168, 2048),
     "kimi-k2": (384, 8, 7168, 2048),
 }
+# name: (groups, groups kept, scaling factor). The other shapes take a softmax over the winners.
+_DEEPSEEK_ROUTING = {
+    "deepseek-v3": (8, 4, 2.5),
+    "deepseek-v3-ep8": (1, 1, 2.5),
+    "kimi-k2": (1, 1, 2.827),
+}
 _SIZES = re.compile(r"e=(\d+),k=(\d+),h=(\d+),i=(\d+)")
 _LAYERS_OF_A_SHAPE = tuple(range(24))
 
@@ -39,6 +47,7 @@ _LAYERS_OF_A_SHAPE = tuple(range(24))
 class BenchModel:
     name: str
     weights: ExpertWeights
+    routing_method: MethodOfLayer  # any selection bias is zero
     layers: tuple[int, ...]  # those asked for, or else all that are like the first
 
     @property
@@ -55,9 +64,13 @@ def open_model(
     dummy: bool,
 ) -> BenchModel:
     layers = tuple(layers or ())
-    if not os.path.exists(name) and (problem := _shape(name, dtype)):
-        dummies = DummyWeights(problem, device)
-        return BenchModel(name=name, weights=dummies, layers=layers or _LAYERS_OF_A_SHAPE)
+    if not os.path.exists(name) and (problem := named_shape(name, dtype)):
+        return BenchModel(
+            name=name,
+            weights=DummyWeights(problem, device),
+            routing_method=lambda _: _routing_of_shape(name, problem),
+            layers=layers or _LAYERS_OF_A_SHAPE,
+        )
 
     description = describe_model(name)
     chosen = layers or description.layer_indices
@@ -65,8 +78,11 @@ def open_model(
     alike = tuple(i for i in chosen if description.problem(i, dtype) == problem)
     if layers and alike != layers:
         raise ValueError(f"layers {list(layers)} differ in shape or format; time them separately")
+    model = functools.partial(
+        BenchModel, name=name, routing_method=description.routing_method, layers=alike
+    )
     if dummy or os.path.isfile(name):
-        return BenchModel(name=name, weights=DummyWeights(problem, device), layers=alike)
+        return model(weights=DummyWeights(problem, device))
 
     try:
         checkpoint = Checkpoint.open(ModelFiles(name))
@@ -80,7 +96,7 @@ def open_model(
             raise ValueError(f"layers {alike[0]} and {layer} are stored in different formats")
         return stored(layer).read_expert(expert)
 
-    return BenchModel(name=name, weights=CheckpointWeights(as_stored, read), layers=alike)
+    return model(weights=CheckpointWeights(as_stored, read))
 
 
 def parse_format(text: str) -> tuple[WeightFormat, ActivationFormat | None]:
@@ -99,7 +115,15 @@ def parse_format(text: str) -> tuple[WeightFormat, ActivationFormat | None]:
         raise ValueError(f"format {text!r} is none of {', '.join(short_names)}: {error}") from None
 
 
-def _shape(name: str, dtype: torch.dtype) -> MoEProblem | None:
+def _routing_of_shape(name: str, problem: MoEProblem) -> BaseMoeRoutingMethod:
+    if (grouping := _DEEPSEEK_ROUTING.get(name.lower())) is None:
+        return RenormalizeMoeRoutingMethod(problem.top_k)
+    bias = torch.zeros(problem.num_experts)
+    return DeepSeekV3MoeRoutingMethod(problem.top_k, *grouping, e_score_correction_bias=bias)
+
+
+def named_shape(name: str, dtype: torch.dtype) -> MoEProblem | None:
+    """A built-in shape or four sizes. None if `name` may be a hub name or a config.json."""
     key = name.lower().replace(" ", "")
     if match := _SIZES.fullmatch(key):
         experts, top_k, hidden, width = map(int, match.groups())

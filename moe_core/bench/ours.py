@@ -18,10 +18,9 @@ from ..layer import ConfigurableMoE
 from ..routing import RenormalizeMoeRoutingMethod
 from .candidate import Batch, Call, Candidate
 from .machine import now
+from .routing import MethodOfLayer
 from .settings import EplbMode
 from .weights import ExpertWeights
-
-_UNCHOSEN_LOGIT = -1e4
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +30,7 @@ class LayerRecipe:
     config: ModelConfig
     device: torch.device
     format_label: str
+    routing_method: MethodOfLayer
     activation_format: ActivationFormat | None = None
     communication_method: str | None = None
     eplb: EplbMode = "off"
@@ -42,8 +42,10 @@ class LayerRecipe:
         quant = QuantConfig(
             weight_format=problem.weight_format, activation_format=self.activation_format
         )
+        # A rank's share has too few experts for the model's own method, and never calls one.
+        share = RenormalizeMoeRoutingMethod(problem.top_k)
         return create_moe(
-            RenormalizeMoeRoutingMethod(problem.top_k),
+            share if self.routed else self.routing_method(layer).to(self.device),
             problem.num_experts,
             problem.hidden_size,
             problem.intermediate_size,
@@ -70,7 +72,6 @@ class LayerRecipe:
             name=type(first.backend).__name__ + (f" eplb {self.eplb}" if is_balanced else ""),
             weights=weights,
             format_label=self.format_label + (f":{rounding}" if rounding else ""),
-            group=weights.problem.weight_format.name,
             is_peer=False,
             roundings=(rounding, "fp8" if low_precision else None),
             capturable=not first.backend.capabilities.syncs_host,
@@ -124,14 +125,20 @@ class OurCandidate(Candidate):
             run = torch.compile(run, fullgraph=True, dynamic=True)
         if self.recipe.routed:
             return partial(run, batch.x, batch.ids, batch.weights)
-        # The layer routes for itself, on logits that lead to this batch's ids and weights.
-        logits = batch.weights.new_full((len(batch.x), moe.problem.num_experts), _UNCHOSEN_LOGIT)
-        logits.scatter_(1, batch.ids.long(), batch.weights.log())
+        call = partial(run, batch.x, batch.logits)
         counts = [len(batch.x)] * self.recipe.config.mapping.dp_size
         if len(counts) > 1:
             padded = self.recipe.cuda_graph  # a graph needs the exchange to have a fixed shape
-            return partial(run, batch.x, logits, all_rank_num_tokens=counts, use_dp_padding=padded)
-        return partial(run, batch.x, logits)
+            call = partial(call, all_rank_num_tokens=counts, use_dp_padding=padded)
+        if not batch.is_forced:
+            return call
+        input_ids = batch.ids.new_zeros(len(batch.x), dtype=torch.int64)  # for hashed routing
+
+        def forced() -> Tensor:
+            with moe.register_routing_hook(lambda *_: (batch.ids, batch.weights)):
+                return call(input_ids=input_ids)
+
+        return forced
 
     def _settle(self, balancer: MoeLoadBalancer, calls: Sequence[Call]) -> None:
         """Let the balancer see this case's load, and wait until its moves are done."""

@@ -73,7 +73,7 @@ def make_plan(settings: BenchSettings, *, held: int | None = None) -> Plan:
         group = Group(
             problem=problem,
             layers=chosen,
-            recipes=_recipes(settings, variants, problem, len(chosen), mapping, device),
+            recipes=_recipes(settings, variants, model, len(chosen), mapping, device),
             peers=tuple(p for p in peers if is_alone and has_format(p, weight_format.name)),
         )
         _check_memory(settings, group, local, held or len(group.recipes), ranks, device)
@@ -152,6 +152,7 @@ def _routing(
     source = RoutingSource(
         num_experts=problem.num_experts,
         top_k=problem.top_k,
+        routing_method=model.routing_method,
         trace=trace,
         method=settings.balance_method,
     )
@@ -177,12 +178,13 @@ def _formats(settings: BenchSettings, stored: MoEProblem) -> dict[WeightFormat, 
 def _recipes(
     settings: BenchSettings,
     variants: list[_Variant],
-    problem: MoEProblem,
+    model: BenchModel,
     num_layers: int,
     mapping: Mapping,
     device: torch.device,
 ) -> tuple[LayerRecipe, ...]:
-    slots = settings.num_slots or count_slots(problem.num_experts, mapping.moe_ep_size, eplb=True)
+    experts = model.weights.problem.num_experts
+    slots = settings.num_slots or count_slots(experts, mapping.moe_ep_size, eplb=True)
     balancer = MoeLoadBalancerConfig(slots, layer_updates_per_iter=num_layers)
     return tuple(
         LayerRecipe(
@@ -199,6 +201,7 @@ def _recipes(
             ),
             device=device,
             format_label=label,
+            routing_method=model.routing_method,
             activation_format=activations,
             communication_method=settings.communication_method,
             eplb=eplb,

@@ -3,6 +3,7 @@
 Shapes: T tokens of all ranks together, E experts, K experts per token.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -10,9 +11,11 @@ import torch
 from torch import Tensor
 
 from ..placement.table import unbalanced_placement
+from ..routing import BaseMoeRoutingMethod
 from .trace import LayerTrace, RoutingTrace
 
 BalanceMethod = Literal["NotModified", "Balanced", "ImbalancedRanks", "ImbalancedExperts"]
+MethodOfLayer = Callable[[int], BaseMoeRoutingMethod]
 
 # The standard deviation of an expert's log popularity in synthetic routing.
 _SKEW = 0.75
@@ -22,6 +25,7 @@ _SKEW = 0.75
 class RoutingSource:
     num_experts: int
     top_k: int
+    routing_method: MethodOfLayer
     trace: RoutingTrace | None = None
     method: BalanceMethod = "NotModified"
 
@@ -66,8 +70,11 @@ class RoutingSource:
     ) -> tuple[Tensor, Tensor]:
         popularity = torch.randn(self.num_experts, generator=torch.Generator().manual_seed(layer))
         gumbel = -torch.empty(tokens, self.num_experts).exponential_(generator=generator).log()
-        scores, ids = (_SKEW * popularity + gumbel).topk(self.top_k)
-        return ids, scores.softmax(dim=1)
+        logits, method = _SKEW * popularity + gumbel, self.routing_method(layer)
+        spec = method.spec(logits.device)
+        is_grouped = spec is not None and spec.n_group > 1
+        ids = method.apply(logits)[0].long() if is_grouped else logits.topk(self.top_k).indices
+        return ids, logits.gather(1, ids).softmax(dim=1)
 
 
 def routed_tokens(layer: LayerTrace) -> LayerTrace:

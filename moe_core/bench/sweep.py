@@ -161,6 +161,8 @@ class _Sweep:
         layers = tuple(dict.fromkeys(batch.layer for batch in every_batch))
         self._layer_lists[" ".join(map(str, layers))] = None
         self.report.conditions["layers"] = "; ".join(self._layer_lists)
+        if not self._settings.scaled_from:
+            self._note_method(every_batch)
         expected = functools.cache(lambda source: expected_rows(source, every_batch))
         with ExitStack() as built:
             candidates = []
@@ -181,6 +183,13 @@ class _Sweep:
                     self._profile_events += trace_events(measurements, str(case))
                 self._cases_done += 1
                 self.save(with_plots=False)
+
+    def _note_method(self, batches: Sequence[Batch]) -> None:
+        methods = (self._plan.model.routing_method(batch.layer) for batch in batches)
+        text = ", ".join({type(method).__name__: None for method in methods})
+        if any(self._plan.ranks.gather(any(batch.is_forced for batch in batches))):
+            text += "; a hook puts in the ids that it would not choose"
+        self.report.conditions["method"] = text
 
     def _candidates(
         self, group: Group, weights: ExpertWeights, layers: tuple[int, ...]

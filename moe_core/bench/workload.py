@@ -11,6 +11,7 @@ from moe_contracts import MoEProblem
 
 from ..config import Mapping
 from .candidate import Batch
+from .logits import with_logits
 from .report import Projection
 from .routing import RoutingSource
 from .settings import BenchSettings, batch_shapes
@@ -90,7 +91,7 @@ def make_batches(
             pairs=ids.numel() / mapping.world_size,
             experts=len(ids.unique()) / mapping.world_size,
         )
-        batches.append(batch)
+        batches.append(with_logits(batch, routing.routing_method(layer), problem.num_experts, call))
         read = sum(batch.experts for batch in batches) * expert_bytes(problem)
         is_enough = read >= cache_flush and len(batches) >= len(layers)
         if is_enough or len(batches) * case.tokens >= _MOST_TOKENS_IN_PASS:

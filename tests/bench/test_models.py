@@ -56,6 +56,30 @@ def test_transformers_and_the_plugin_agree_with_the_reference(bench, family, tmp
     assert tuple(ours.ratios) == TRANSFORMERS
 
 
+@pytest.mark.parametrize(
+    ("family", "layer", "balance", "method", "is_forced"),
+    [
+        ("olmoe", 1, "NotModified", "Default", False),
+        ("phimoe", 1, "NotModified", "SparseMixer", False),
+        ("llama4_text", 1, "Balanced", "Llama4Renormalize", False),
+        ("deepseek_v2", 1, "NotModified", "TopK", False),
+        ("deepseek_v3", 1, "NotModified", "TopK", False),
+        ("nemotron_h", 1, "Balanced", "TopK", True),  # ids of both groups, where it keeps one
+        ("deepseek_v4", 0, "NotModified", "DeepSeekV4", True),  # a hashed layer
+        ("deepseek_v4", 1, "NotModified", "DeepSeekV4", False),
+    ],
+)
+def test_the_timed_layer_routes_by_the_models_own_method(
+    bench, tmp_path, family, layer, balance, method, is_forced
+):
+    tiny.build(family).save_pretrained(tmp_path)
+    report = bench(model=tmp_path / "config.json", layer_indices=layer, balance_method=balance)
+    # The reference has that method's weights, so a softmax over the winners would fail the check.
+    assert len(report.rows) == 1
+    assert report.conditions["method"].startswith(f"{method}MoeRoutingMethod")
+    assert ("a hook" in report.conditions["method"]) == is_forced
+
+
 def test_real_weights_are_rounded_to_a_format(bench, mixtral):
     report = bench(model=str(mixtral[0]), formats="unquantized,int4", layer_indices=1)
     assert report.conditions["routing"] == "the model's own, on built-in text"

@@ -1,9 +1,18 @@
 import pytest
 import torch
 
+from moe_core.bench.model import open_model
 from moe_core.bench.routing import RoutingSource, balance, deal_experts
 from moe_core.bench.trace import LayerTrace, RoutingTrace
 from moe_core.bench.workload import choose_layers
+from moe_core.routing import RenormalizeMoeRoutingMethod
+
+
+def softmax_source(experts, top_k, **options):
+    method = RenormalizeMoeRoutingMethod(top_k)
+    return RoutingSource(
+        num_experts=experts, top_k=top_k, routing_method=lambda _: method, **options
+    )
 
 
 def ids_of(method, tokens, *, experts=8, top_k=2, ranks=2, ratio=1.0, start=0):
@@ -62,14 +71,14 @@ def test_a_rank_with_too_few_experts_cannot_take_whole_tokens():
 def test_a_sequence_is_a_run_of_recorded_tokens():
     ids = torch.arange(100, dtype=torch.int32)[:, None]
     layer = LayerTrace(num_experts=100, ids=ids, weights=torch.ones(100, 1), call_sizes=(100,))
-    source = RoutingSource(num_experts=100, top_k=1, trace=RoutingTrace({3: layer}))
+    source = softmax_source(100, 1, trace=RoutingTrace({3: layer}))
     drawn = source.draw(3, sequences=4, seq_len=30, seed=0)[0].view(4, 30)
     assert (drawn.diff(dim=1) % 100 == 1).all()
     assert len(drawn[:, 0].unique()) == 4
 
 
 def test_synthetic_routing_favours_the_same_experts_in_every_batch_of_a_layer():
-    source = RoutingSource(num_experts=32, top_k=4)
+    source = softmax_source(32, 4)
 
     def loads(layer, seed):
         ids, weights = source.draw(layer, sequences=1, seq_len=2000, seed=seed)
@@ -80,6 +89,13 @@ def test_synthetic_routing_favours_the_same_experts_in_every_batch_of_a_layer():
     likeness = torch.stack([loads(0, 0), loads(0, 1), loads(1, 0)]).corrcoef()[0]
     assert likeness[1] > 0.95
     assert likeness[2] < 0.5
+
+
+def test_synthetic_routing_keeps_to_four_of_deepseeks_eight_groups():
+    model = open_model("deepseek-v3", None, torch.bfloat16, torch.device("cpu"), dummy=True)
+    source = RoutingSource(num_experts=256, top_k=8, routing_method=model.routing_method)
+    ids, _ = source.draw(0, sequences=1, seq_len=100, seed=0)
+    assert max(len(set(row)) for row in (ids // 32).tolist()) == 4
 
 
 def test_small_layers_are_taken_in_numbers():

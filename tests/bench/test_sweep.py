@@ -7,6 +7,7 @@ from statistics import median
 import pytest
 import torch
 
+from moe_core.bench.model import SHAPES
 from moe_core.bench.table import print_report
 from moe_core.bench.trace import LayerTrace, RoutingTrace
 from moe_core.resolution.discovery import reference_unit
@@ -138,6 +139,13 @@ def test_a_report_still_has_every_key_of_the_stored_version_1(bench, capsys):
     report.skipped["[red]x"] = "[/red]"
     print_report(report)
     assert "Not run: [red]x: [/red]" in capsys.readouterr().out
+
+
+def test_a_built_in_shape_has_its_models_routing(bench, monkeypatch):
+    monkeypatch.setitem(SHAPES, "deepseek-v3", (32, 8, H, I))
+    calls = []
+    bench(model="deepseek-v3", backends=spy("Spy", calls).__name__)
+    torch.testing.assert_close(calls[0][2].weights.sum(dim=1), torch.full((256,), 2.5))
 
 
 def test_cases_with_equal_tokens_are_told_apart(bench, capsys):

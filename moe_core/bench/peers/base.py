@@ -66,7 +66,6 @@ class PeerInput:
             name=name,
             weights=self.weights,
             format_label=label,
-            group="unquantized",
             bind=bind,
             is_peer=is_peer,
             capturable=capturable,

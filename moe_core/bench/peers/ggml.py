@@ -51,7 +51,6 @@ def build(source: PeerInput, group: str, *, repack: bool) -> Candidate:
         name="ggml_repacked" if repack else "ggml",
         weights=weights,
         format_label=type_name,
-        group=group,
         roundings=("int8",) if is_quantized else (),
         runtime=runtime,
         layers={layer: runtime.load(layer) for layer in source.layers},
