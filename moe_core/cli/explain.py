@@ -19,20 +19,19 @@ from moe_core.resolution import detect_environment
 from ._launch import present_device
 
 app = typer.Typer()
-_SHAPE = "A shape, in place of MODEL"
+_MODEL = (
+    "A hub name, a folder, a config.json, sizes such as E=32,K=8,H=1024,I=512, "
+    "or a shape that `bench` knows, such as deepseek-v3."
+)
 
 
 @app.command()
 def explain(
-    model: Annotated[str | None, typer.Argument(help="Hub name, folder or config.json.")] = None,
-    num_experts: Annotated[int | None, typer.Option(rich_help_panel=_SHAPE)] = None,
-    top_k: Annotated[int | None, typer.Option(rich_help_panel=_SHAPE)] = None,
-    hidden_size: Annotated[int | None, typer.Option(rich_help_panel=_SHAPE)] = None,
-    intermediate_size: Annotated[int | None, typer.Option(rich_help_panel=_SHAPE)] = None,
+    model: Annotated[str, typer.Argument(help=_MODEL)],
     activation: Annotated[
-        str | None, typer.Option(help="Swiglu, Geglu, Relu2, ...", rich_help_panel=_SHAPE)
+        str | None, typer.Option(help="In place of the model's: Swiglu, Geglu, Relu2, ...")
     ] = None,
-    bias: Annotated[bool, typer.Option("--bias", rich_help_panel=_SHAPE)] = False,
+    bias: Annotated[bool, typer.Option("--bias", help="Give the experts biases.")] = False,
     dtype: Annotated[str | None, typer.Option(help="Default: the model's, or bfloat16.")] = None,
     quant_algo: Annotated[str | None, typer.Option(help="Such as W4A16_NVFP4.")] = None,
     backend: Annotated[str, typer.Option(help="AUTO, a family or a unit.")] = "AUTO",
@@ -41,22 +40,25 @@ def explain(
         int | None,
         typer.Option(min=10, help="Answer for this GPU (80, 90, 100, 120), all providers assumed."),
     ] = None,
-    ep_size: Annotated[int, typer.Option(min=1, help="Expert-parallel ranks.")] = 1,
-    tp_size: Annotated[int, typer.Option(min=1, help="MoE tensor-parallel ranks.")] = 1,
+    moe_ep_size: Annotated[int, typer.Option(min=1, help="Expert-parallel ranks.")] = 1,
+    moe_tp_size: Annotated[int, typer.Option(min=1, help="MoE tensor-parallel ranks.")] = 1,
     attention_dp: Annotated[
-        bool, typer.Option("--attention-dp", help="Each rank has its own tokens.")
+        bool, typer.Option("--enable-attention-dp", help="Each rank has its own tokens.")
     ] = False,
     tuning_file: Annotated[Path | None, typer.Option(help="From `moe-core tune`.")] = None,
-    as_json: Annotated[bool, typer.Option("--json")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
 ) -> None:
-    """Say which unit a model or a shape gets, and why each other was refused."""
-    sizes = {
-        "num_experts": num_experts,
-        "top_k": top_k,
-        "hidden_size": hidden_size,
-        "intermediate_size": intermediate_size,
-    }
-    problem = _problem(model, sizes, activation, bias)
+    """Say which unit a model or a shape gets, and why each other was refused.
+
+    Exits with 1 if no unit can run it.
+    """
+    problem = _problem(model)
+    if activation is not None:
+        is_swiglu = activation.lower() == "swiglu"
+        function = SwigluActivation() if is_swiglu else SimpleActivation(activation)
+        problem = replace(problem, activation=function)
+    if bias:
+        problem = replace(problem, bias=True)
     if dtype is not None:
         problem = replace(problem, dtype=checked_dtype(dtype))
     if quant_algo is not None:
@@ -71,40 +73,25 @@ def explain(
     else:
         target, environment = torch.device("cuda"), MoEEnvironment(device_type="cuda", sm=sm)
 
-    ranks = ep_size * tp_size
-    mapping = Mapping(ranks, tp_size=ranks, moe_ep_size=ep_size, enable_attention_dp=attention_dp)
+    ranks = moe_ep_size * moe_tp_size
+    mapping = Mapping(
+        ranks, tp_size=ranks, moe_ep_size=moe_ep_size, enable_attention_dp=attention_dp
+    )
     blueprint = Blueprint(
         problem=problem,
         config=ModelConfig(moe_backend=backend, mapping=mapping, tuning_file=tuning_file),
         requested=backend,
-        span=width_span(problem, tp_size, 0),
+        span=width_span(problem, moe_tp_size, 0),
         environment=environment,
     )
-    _, report = plan(blueprint, -(-problem.num_experts // ep_size), target, {})
+    _, report = plan(blueprint, -(-problem.num_experts // moe_ep_size), target, {})
     print(json.dumps(report.to_dict(), indent=2) if as_json else report.describe())
     if report.winner is None:
         raise typer.Exit(1)
 
 
-def _problem(
-    model: str | None, sizes: dict[str, int | None], activation: str | None, bias: bool
-) -> MoEProblem:
-    given = {name: size for name, size in sizes.items() if size is not None}
-    if model is not None:
-        if given or activation or bias:
-            raise ValueError("give a MODEL or a shape, not both")
-        return describe_model(model).problem()
-    if missing := [f"--{name.replace('_', '-')}" for name in sizes if name not in given]:
-        raise ValueError(f"give a MODEL, or a shape: it lacks {', '.join(missing)}")
-    if not 1 <= given["top_k"] <= given["num_experts"]:
-        raise ValueError(f"--top-k must be from 1 to --num-experts, got {given['top_k']}")
-    kind = activation or "swiglu"
-    return MoEProblem(
-        num_experts=given["num_experts"],
-        top_k=given["top_k"],
-        hidden_size=given["hidden_size"],
-        intermediate_size=given["intermediate_size"],
-        dtype=torch.bfloat16,
-        activation=SwigluActivation() if kind.lower() == "swiglu" else SimpleActivation(kind),
-        bias=bias,
-    )
+def _problem(model: str) -> MoEProblem:
+    from moe_core.bench.model import named_shape
+
+    shape = None if Path(model).exists() else named_shape(model, torch.bfloat16)
+    return shape or describe_model(model).problem()

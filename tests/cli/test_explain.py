@@ -5,7 +5,7 @@ import pytest
 
 from moe_core.cli import main
 
-SHAPE = ["--num-experts", "8", "--top-k", "2", "--hidden-size", "256", "--intermediate-size", "128"]
+SHAPE = ["E=8,K=2,H=256,I=128"]
 
 
 @pytest.fixture
@@ -40,11 +40,25 @@ def test_a_model_and_a_layout(explain, tmp_path):
         json.dumps({"model_type": "mixtral", "num_hidden_layers": 1, **sizes})
     )
     code, out = explain(
-        tmp_path, "--device", "cpu", "--quant-algo", "nvfp4", "--ep-size", 2, "--attention-dp"
+        tmp_path,
+        "--device",
+        "cpu",
+        "--quant-algo",
+        "nvfp4",
+        "--moe-ep-size",
+        2,
+        "--enable-attention-dp",
     )
     assert code == 0
     assert out.startswith("CpuFusedMoE (auto; requested AUTO) for E=4 K=2 H=64 I=32 bfloat16 nvfp4")
     assert "weight-only" in out and "communication: ALLTOALL" in out
+
+
+def test_a_named_shape_with_another_activation_and_biases(explain):
+    _, out = explain("mixtral-8x7b", "--activation", "relu2", "--bias", "--sm", 90, "--json")
+    problem = json.loads(out)["problem"]
+    assert (problem["intermediate_size"], problem["bias"]) == (14336, True)
+    assert "relu2" in problem["activation"]
 
 
 def test_a_refused_backend_exits_with_its_reason(explain):
@@ -57,12 +71,12 @@ def test_a_refused_backend_exits_with_its_reason(explain):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (SHAPE[:4], "lacks --hidden-size, --intermediate-size"),
-        ([*SHAPE, "model"], "not both"),
+        (["E=8,K=2"], "no sizes such as"),
+        (["E=8,K=9,H=8,I=8"], "K must be from 1 to 8"),
+        ([*SHAPE, "--activation", "tanh"], "one of Geglu"),
         ([*SHAPE, "--dtype", "int8"], "not int8"),
         ([*SHAPE, "--device", "cuda:99"], "torch finds"),
         ([*SHAPE, "--device", "gpu"], "--device takes"),
-        ([*SHAPE, "--hidden-size", "0"], "hidden_size must be from 1"),
         ([*SHAPE, "--backend", "nope"], "unknown moe_backend"),
     ],
 )
