@@ -68,7 +68,7 @@ def open_model(
         return BenchModel(
             name=name,
             weights=DummyWeights(problem, device),
-            routing_method=lambda _: _routing_of_shape(name, problem),
+            routing_method=functools.partial(_routing_of_shape, name, problem),
             layers=layers or _LAYERS_OF_A_SHAPE,
         )
 
@@ -115,7 +115,7 @@ def parse_format(text: str) -> tuple[WeightFormat, ActivationFormat | None]:
         raise ValueError(f"format {text!r} is none of {', '.join(short_names)}: {error}") from None
 
 
-def _routing_of_shape(name: str, problem: MoEProblem) -> BaseMoeRoutingMethod:
+def _routing_of_shape(name: str, problem: MoEProblem, layer: int) -> BaseMoeRoutingMethod:
     if (grouping := _DEEPSEEK_ROUTING.get(name.lower())) is None:
         return RenormalizeMoeRoutingMethod(problem.top_k)
     bias = torch.zeros(problem.num_experts)

@@ -41,12 +41,13 @@ class TuningFile:
     ) -> tuple[TuningEntry | None, str]:
         """The entry to follow, if any, and a sentence for the report."""
         if hardware != self.hardware:
-            return None, f"not followed: it was measured on {self.hardware}, and this is {hardware}"
+            cause = f"it was measured on {self.hardware}, and this is {hardware}"
+            return None, f"the tuning file is not followed: {cause}"
         layer = describe_layer(problem, deployment)
         for entry in self.entries:
             if entry.layer == layer:
-                return entry, f"followed: {entry.unit} was the fastest on {hardware}"
-        return None, f"not followed: it has no entry for {layer}"
+                return entry, f"the tuning file is followed: {entry.unit} was the fastest here"
+        return None, f"the tuning file is not followed: it has no entry for {layer}"
 
     def with_entry(self, entry: TuningEntry) -> "TuningFile":
         others = tuple(other for other in self.entries if other.layer != entry.layer)
