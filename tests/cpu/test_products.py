@@ -1,5 +1,7 @@
 """Every format on every path that this CPU has, against float64."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -52,11 +54,19 @@ def case_id(value):
     return f"{value.name}-{getattr(value, 'group_size', '')}" if hasattr(value, "name") else None
 
 
-def assert_bits_do_not_depend_on_the_batch(layer, ctx, path):
-    together = layer.run(ctx, path)
+def assert_bits_do_not_depend_on_the_batch(run, ctx, path):
+    together = run(ctx, path)
     for size in (1, 5):
         parts = zip(*(t.split(size) for t in (ctx.x, ctx.slot_ids, ctx.weights)), strict=True)
-        assert torch.equal(torch.cat([layer.run(call(*part), path) for part in parts]), together)
+        assert torch.equal(torch.cat([run(call(*part), path) for part in parts]), together)
+
+
+def assert_right_in_any_batch(run, ctx, path, expected):
+    # The bf16 dot product rounds the hidden rows to bf16, whose half unit is 2^-8 at most.
+    rounds_hidden = ctx.x.dtype == torch.bfloat16 and _kernels.has_bf16_dot(path)
+    bound = (2**-8 if rounds_hidden else FP32_ERROR) * expected.abs().max()
+    assert (run(ctx, path) - expected).abs().max() <= bound
+    assert_bits_do_not_depend_on_the_batch(run, ctx, path)
 
 
 @pytest.mark.parametrize("path", PATHS)
@@ -65,12 +75,7 @@ def assert_bits_do_not_depend_on_the_batch(layer, ctx, path):
 def test_unquantized(path, dtype, shape):
     layer = random_layer(*shape, dtype, bias=True)
     ctx = every_tile_height(layer.problem)
-    got, expected = layer.run(ctx, path), layer.expected(ctx)
-    # The bf16 dot product rounds the hidden rows to bf16, whose half unit is 2^-8 at most.
-    rounds_hidden = dtype == torch.bfloat16 and _kernels.has_bf16_dot(path)
-    bound = (2**-8 if rounds_hidden else FP32_ERROR) * expected.abs().max()
-    assert (got - expected).abs().max() <= bound
-    assert_bits_do_not_depend_on_the_batch(layer, ctx, path)
+    assert_right_in_any_batch(layer.run, ctx, path, layer.expected(ctx))
 
 
 @pytest.mark.parametrize(
@@ -82,7 +87,7 @@ def test_quantized_weights(weight_format, h, i):
     expected = layer.expected(ctx)
     for path in PATHS:
         assert worst_row_error(layer.run(ctx, path), expected) < FP32_ERROR, path
-        assert_bits_do_not_depend_on_the_batch(layer, ctx, path)
+        assert_bits_do_not_depend_on_the_batch(layer.run, ctx, path)
     for key, tensor in unpack_slot(layer.unit, 3).items():
         original = layer.experts[3][key]
         assert torch.equal(
@@ -115,7 +120,7 @@ def test_int8_activations(weight_format, h, i):
         # A hidden value that lies almost midway may round the other way, so a few rows may differ.
         errors = (got - rounded).norm(dim=1) / rounded.norm(dim=1).clamp(min=1e-30)
         assert errors.quantile(0.9) < FP32_ERROR and errors.max() < 3e-3, path
-        assert_bits_do_not_depend_on_the_batch(layer, ctx, path)
+        assert_bits_do_not_depend_on_the_batch(layer.run, ctx, path)
 
 
 @pytest.mark.parametrize(("weight_format", "h", "i"), WEIGHT_ONLY_CASES, ids=case_id)
@@ -152,18 +157,19 @@ LAYOUTS = {
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("shape", [(33, 17), (291, 112), (1312, 64)])
-def test_borrowed_weights_give_the_bits_of_packed_ones(dtype, shape):
+@pytest.mark.parametrize("shape", [(33, 17), (291, 112), (1312, 64), (1063, 40)])
+def test_borrowed_weights_in_any_layout(dtype, shape):
     layer = random_layer(*shape, dtype, bias=True)
     ctx = every_tile_height(layer.problem)
     stacks = {key: torch.stack([e[key] for e in layer.experts]) for key in layer.experts[0]}
     b1, b3 = interleaved(stacks["w1.bias"], stacks["w3.bias"])
-    for name, arrange in LAYOUTS.items():
+    expected = layer.expected(ctx)
+    for arrange in LAYOUTS.values():
         w1, w3, w2 = arrange(*(stacks[f"{p}.weight"] for p in ("w1", "w3", "w2")))
         weights = MoEBorrowedWeights(w1=w1, w3=w3, w2=w2, b1=b1, b3=b3, b2=stacks["w2.bias"])
+        run = partial(binding.run_borrowed, layer.problem, weights)
         for path in PATHS:
-            got = binding.run_borrowed(layer.problem, weights, ctx, path)
-            assert torch.equal(got, layer.run(ctx, path)), (name, path)
+            assert_right_in_any_batch(run, ctx, path, expected)
 
 
 def test_borrowed_weights_of_the_wrong_shape_are_refused():

@@ -9,6 +9,7 @@ from moe_contracts import ActivationFormat, IntFormat, MoEProblem
 
 PANEL = 16  # outputs
 LINE = 64  # bytes
+BANDS = 4  # the streams in which a thread reads a matrix
 
 FLOAT_CODECS = {torch.float32: "f32", torch.bfloat16: "bf16", torch.float16: "f16"}
 _CODECS = {

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from moe_contracts import CanonicalTensor, MoEQuantMethod, MoEUnitSetup, TensorSpec
 
-from .encoding import CODE_SUFFIXES, PANEL, SCALE_SUFFIXES, Encoding, choose_encoding
+from .encoding import BANDS, CODE_SUFFIXES, PANEL, SCALE_SUFFIXES, Encoding, choose_encoding
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 # Checkpoints that store a zero point less one can hold 16. More would overflow the int8 sums.
@@ -102,15 +102,24 @@ class _Codes(_Packer):
         line = PANEL * 4 // self.tensor.dtype.itemsize
         return TensorSpec(shape=(self.panels, lines, line), dtype=self.tensor.dtype)
 
+    def _panel_order(self, device: torch.device) -> Tensor:
+        """Panels 0, 4, 8, ..., then 1, 5, 9, ... and so on, then those left over."""
+        dealt, rest = torch.arange(self.panels, device=device).tensor_split(
+            [self.panels - self.panels % BANDS]
+        )
+        return torch.cat((dealt.view(-1, BANDS).T.flatten(), rest))
+
     def pack(self, canonical: Tensor) -> Tensor:
         columns = self.encoding.depth(self.k) // (self.tensor.k_block or 1)
         lanes = _retyped(_padded(_as_integers(canonical), columns), self.lane)
         for swap in _NIBBLE_SWAPS if self.encoding.bits == 4 else ():
             lanes = _swap_bits(lanes, *swap)
-        return _to_panels(lanes).flatten().view(canonical.dtype).view(self.stored.shape)
+        panels = _to_panels(lanes).index_select(0, self._panel_order(lanes.device))
+        return panels.flatten().view(canonical.dtype).view(self.stored.shape)
 
     def unpack(self, stored: Tensor) -> Tensor:
-        lanes = _from_panels(stored.view(self.lane).view(self.panels, -1, PANEL))
+        panels = stored.view(self.lane).view(self.panels, -1, PANEL)
+        lanes = _from_panels(panels.index_select(0, self._panel_order(stored.device).argsort()))
         for swap in reversed(_NIBBLE_SWAPS) if self.encoding.bits == 4 else ():
             lanes = _swap_bits(lanes, *swap)
         return _retyped(lanes, stored.dtype)[: self.n, : self.canonical.shape[1]].contiguous()

@@ -61,12 +61,6 @@ static inline Ints256 cvtps_ph(Floats512 a) {
   return out.vector();
 }
 
-static inline Ints512 inserti32x4(Ints512 a, Ints128 quad, int place) {
-  Lanes<Ints128, Ints512> out(a);
-  out.at[place] = quad;
-  return out.vector();
-}
-
 static inline Ints512 maskz_loadu_epi16(std::uint32_t mask, const char* from) {
   Lanes<std::uint16_t, Ints512> out(Ints512{});
   for (int i = 0; i < 32; ++i) {
@@ -115,7 +109,6 @@ static Floats512 dpbf16_ps(Floats512 sum, Vector a, Vector b) {
 
 // Some of these are macros in the compiler's own headers.
 #undef _mm512_cvtps_ph
-#undef _mm512_inserti32x4
 
 #define _mm512_shuffle_epi8 emulated::shuffle_epi8
 #define _mm512_unpacklo_epi32 emulated::unpacklo_epi32
@@ -128,8 +121,6 @@ static Floats512 dpbf16_ps(Floats512 sum, Vector a, Vector b) {
 #define _mm512_cvtph_ps emulated::cvtph_ps
 #define _mm512_fmadd_ps emulated::fmadd_ps
 #define _mm512_cvtps_ph(a, rounding) emulated::cvtps_ph<rounding>(a)
-#define _mm512_inserti32x4 emulated::inserti32x4
-#define _mm512_castsi128_si512(a) emulated::inserti32x4(~emulated::Ints512{}, a, 0)
 #define _mm512_maskz_loadu_epi16 emulated::maskz_loadu_epi16
 #define _mm512_movepi8_mask emulated::movepi8_mask
 #define _mm512_mask_sub_epi8 emulated::mask_sub_epi8

@@ -146,7 +146,9 @@ class RandomMatrix {
     const int zero = m.zeros         ? std::uint8_t(m.zeros.data[group * kPanel + column])
                      : per_line == 8 ? 8
                                      : 128;
-    char* line = writable(m.codes, slot) + n / kPanel * m.panel_stride + k / per_line * kLine;
+    const Index panel = n / kPanel, band = m.panels() / 4;
+    const Index place = panel < 4 * band ? panel % 4 * band + panel / 4 : panel;
+    char* line = writable(m.codes, slot) + place * m.panel_stride + k / per_line * kLine;
     char* borrowed = m.borrowed ? writable(m.codes, slot) + n * m.n_step + k * m.k_step : nullptr;
     const auto write = [&](Index offset, Scalar type) {
       return factor_ * scale * write_random(borrowed ? borrowed : line + offset, type);

@@ -1,5 +1,5 @@
-// Borrowed weights are put into lines as they are read, a cacheful at a time. They then meet the
-// same tiles as packed weights, and give the same bits.
+// Borrowed weights that dots.h cannot take are put into lines as they are read, a cacheful at a
+// time. They then meet the same tiles as packed weights.
 #pragma once
 
 #include "tile.h"
@@ -22,10 +22,7 @@ struct Borrowed {
   static void pack(const Patch& patch, char* to, Index panel_stride) {
     const int panels = patch.outputs / kPanel;
     int done = 0;  // inputs of the whole panels
-    if (patch.k_step == kSize) {
-      done = patch.inputs / (kPanel * kDepth) * (kPanel * kDepth);
-      for (int p = 0; p < panels; ++p) transpose(patch, p, done, to + p * panel_stride);
-    } else if (patch.n_step == kSize) {
+    if (patch.n_step == kSize) {
       done = interleave<1>(patch, panels, to, panel_stride);
     } else if (patch.n_step == 2 * kSize) {
       done = interleave<2>(patch, panels, to, panel_stride);
@@ -44,28 +41,6 @@ struct Borrowed {
     }
   }
 
-  // 64 bytes from each of 16 rows make 16 lines. A row's bytes are used up at once: rows that lie
-  // a power of two apart share a cache set, and would evict each other.
-  static MOE_INLINE void transpose_square(const char* square, Index step, char* to) {
-    MOE_NO_UNROLL
-    for (int v = 0; v < kPanelVectors; ++v) {
-      const char* from = square + v * kLanes * step;
-      MOE_UNROLL
-      for (int quad = 0; quad < 4; ++quad) {
-        Words rows[4];
-        MOE_UNROLL
-        for (int row = 0; row < 4; ++row)
-          rows[row] = load_quads(from + row * step + 16 * quad, 4 * step);
-        MOE_UNROLL
-        for (int i = 0; i < 4; ++i) {
-          const Words lanes =
-              zip(zip(rows[0], rows[2], i / 2), zip(rows[1], rows[3], i / 2), i % 2);
-          store_lanes(to + (4 * quad + i) * kLine, v, lanes);
-        }
-      }
-    }
-  }
-
  private:
   static MOE_INLINE void prefetch_from(const Patch& patch, const char* at) {
     prefetch(reinterpret_cast<std::uintptr_t>(at) + patch.ahead);
@@ -76,20 +51,6 @@ struct Borrowed {
     if (kCodec != Codec::f16) return store(line + v * kVectorBytes, lanes);
     store(line + 2 * v * kLanes, __builtin_convertvector(lanes, LaneHalves));
     store(line + 2 * (kPanel + v * kLanes), __builtin_convertvector(lanes >> 16, LaneHalves));
-  }
-
-  // Inputs are contiguous.
-  static MOE_INLINE void transpose(const Patch patch, int panel, int inputs, char* to) {
-    const char* const first_row = patch.data + panel * kPanel * patch.n_step;
-    // Memory is asked for row by row, which it serves faster than the order of use.
-    Index row = 0, wanted = 0;
-    for (int at = 0; at < inputs * kSize; at += kLine) {
-      for (int i = 0; i < kPanel; ++i) {
-        prefetch_from(patch, first_row + row * patch.n_step + wanted);
-        if ((wanted += kLine) == inputs * kSize) wanted = 0, ++row;
-      }
-      transpose_square(first_row + at, patch.n_step, to + at * kPanel);
-    }
   }
 
   // Outputs are contiguous, or alternate with another matrix's. Returns how many inputs it did.
@@ -123,27 +84,6 @@ struct Borrowed {
     // The element after a matrix's last may not exist, so no load may reach past it.
     return v > 0 ? load<Words>(from - 2) >> 16 : load_even_halves(from);
   }
-};
-
-// A tile's lines, made 16 at a time from a panel of contiguous rows. With few rows of input this
-// beats packing first, because the shuffles, the products and the wait for memory all overlap.
-template <Codec kCodec>
-class TransposedLines {
- public:
-  MOE_INLINE const char* line(const Tile& t, const char* place) {
-    const Index at = place - t.weights, within = at % sizeof lines_;
-    if (within == 0)
-      Borrowed<kCodec>::transpose_square(t.weights + at / kPanel, t.panel_stride / kPanel, lines_);
-    // The hardware does not follow 16 rows at once, so each line brings one of them nearer.
-    const Index soon =
-        (at - within) / kPanel + 2 * kLine + within / kLine * (t.panel_stride / kPanel);
-    __builtin_prefetch(
-        reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(t.weights) + soon));
-    return lines_ + within;
-  }
-
- private:
-  alignas(kLine) char lines_[kPanel * kLine];
 };
 
 }  // namespace moe::MOE_PATH

@@ -2,6 +2,10 @@
 //
 // A projection is [N, K] = [outputs, inputs]. It is stored in panels of 16 outputs, and a panel is
 // a run of 64-byte lines. A line holds the next few inputs' weights for all 16 outputs.
+//
+// The panels are dealt out to four equal bands, like cards, and any left over follow those. A task
+// takes the next panel of each band. So a thread reads four long streams, which draw more from
+// memory than one stream or many short ones.
 #pragma once
 
 #include <cstdint>
@@ -88,8 +92,16 @@ struct Matrix {
   MOE_INLINE Index panels() const { return (n + kPanel - 1) / kPanel; }
   MOE_INLINE Index groups() const { return group ? (k + group - 1) / group : 1; }
   MOE_INLINE bool transforms_input() const { return input_order || input_scale; }
+  MOE_INLINE Index band_panels() const { return borrowed ? 0 : panels() / kTaskPanels; }
+  MOE_INLINE bool is_banded(Index panel) const { return panel < kTaskPanels * band_panels(); }
   MOE_INLINE std::uintptr_t address(Index slot, Index panel) const {
-    return reinterpret_cast<std::uintptr_t>(codes[slot]) + panel * panel_stride;
+    const Index place =
+        is_banded(panel) ? panel % kTaskPanels * band_panels() + panel / kTaskPanels : panel;
+    return reinterpret_cast<std::uintptr_t>(codes[slot]) + place * panel_stride;
+  }
+  // Bytes from `panel` to the next one of the same task.
+  MOE_INLINE Index stride_after(Index panel) const {
+    return (is_banded(panel) ? band_panels() : 1) * panel_stride;
   }
 };
 

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "borrowed.h"
+#include "dots.h"
 #include "rows.h"
 #include "tile.h"
 
@@ -45,6 +46,10 @@ MOE_INLINE void run_tiles(Tile tile, int rows, int panels, int ahead_bytes) {
   tile.ahead_step = (ahead_bytes + tiles - 1) / tiles;
   for (; tiles; --tiles) {
     const int height = (rows + tiles - 1) / tiles;
+    // In a long batch the outputs are not in the cache either. These are the next task's.
+    for (int m = 0; m < height; ++m) {
+      prefetch(reinterpret_cast<std::uintptr_t>(tile.out + m * tile.out_stride) + 4 * kTaskColumns);
+    }
     run_tile<T>(tile, height, panels);
     tile.rows += height, tile.out += height * tile.out_stride, rows -= height;
     tile.ahead += tile.ahead_step * tile.lines;
@@ -175,73 +180,45 @@ constexpr int kStagedBytes = kTaskPanels * kLongestSum * kLine;
 
 // One stretch of `span` panels, which `tile` describes at its first panel. `next` follows it.
 template <class T>
-MOE_INLINE void run_span(Tile tile, int rows, int span, std::uintptr_t next, int ahead_bytes,
-                         char* staged) {
+MOE_INLINE void run_span(Tile tile, int rows, int span, std::uintptr_t next, char* staged) {
   constexpr int kDepth = inputs_per_line(T::kCodec);
   const bool widens = T::kWidenOnce && rows > T::kTileRows;
   const int width =
       widens ? tile_panels<F32>(F32::kTileRows) : tile_panels<T>(least(rows, T::kTileRows));
-  for (; span > 0; span -= width) {
-    tile.ahead = span > width
-                     ? reinterpret_cast<std::uintptr_t>(tile.weights) + width * tile.panel_stride
-                     : next;
+  const int streams = prefetched_streams(width);
+  const auto start = reinterpret_cast<std::uintptr_t>(tile.weights);
+  int ahead_bytes = tile.ahead_stride ? kLine * width / streams : 0;
+  if (width == kTaskPanels && rows <= 2) next = start + kNearAhead;
+  for (int p = 0; p < span; p += width) {
+    const int following = p - p % streams + streams;
+    tile.ahead = (following < span ? start + following * tile.ahead_stride : next) +
+                 p % streams * tile.lines * ahead_bytes;
     if constexpr (T::kWidenOnce) {
       if (widens) {
         Tile wide = tile;
-        widen_lines<T>(wide, least(width, span), staged);
-        run_tiles<FloatTile<F32>>(wide, rows, least(width, span), ahead_bytes / kDepth);
+        widen_lines<T>(wide, least(width, span - p), staged);
+        run_tiles<FloatTile<F32>>(wide, rows, least(width, span - p), ahead_bytes / kDepth);
       }
     }
-    if (!widens) run_tiles<T>(tile, rows, least(width, span), ahead_bytes);
-    if (span > width) tile.skip_panels(width);
+    if (!widens) run_tiles<T>(tile, rows, least(width, span - p), ahead_bytes);
+    if (p + width < span) tile.skip_panels(width);
   }
 }
 
 // The same for borrowed weights, which first have to be put into lines.
 template <class T>
-MOE_INLINE void run_borrowed(Tile tile, const Product& product, Index k, int span,
-                             std::uintptr_t next, char* staged) {
+MOE_INLINE void run_borrowed(Tile tile, const Product& product, Index k, std::uintptr_t next,
+                             char* staged) {
   const Matrix& m = *product.matrix;
   const int inputs = least(tile.lines * inputs_per_line(T::kCodec), m.k - k);
-  const char* const source = tile.weights;
+  const int outputs = least(product.panels * kPanel, m.n - product.first_panel * kPanel);
+  const Index ahead = next - reinterpret_cast<std::uintptr_t>(tile.weights);
   tile.panel_stride = tile.lines * kLine;
-  for (int p = 0; p < product.panels; p += span) {
-    const int panels = least(span, product.panels - p);
-    const int outputs = least(panels * kPanel, m.n - (product.first_panel + p) * kPanel);
-    const char* from = source + p * m.panel_stride;
-    const Index ahead = p + span < product.panels ? span * m.panel_stride
-                                                  : next - reinterpret_cast<std::uintptr_t>(from);
-    Borrowed<T::kCodec>::pack({from, m.n_step, m.k_step, outputs, inputs, ahead}, staged,
-                              tile.panel_stride);
-    Tile part = tile;
-    part.weights = staged, part.ahead_stride = 0, part.out += p * kPanel;
-    run_span<T>(part, product.num_rows, panels, reinterpret_cast<std::uintptr_t>(staged), 0,
-                staged);
-  }
-}
-
-// Whether `run_contiguous_rows` can take this product: one tile of whole squares.
-template <class T>
-MOE_INLINE bool has_contiguous_rows(const Product& product) {
-  constexpr int kDepth = inputs_per_line(T::kCodec);
-  const Matrix& m = *product.matrix;
-  return m.borrowed && m.k_step * kDepth == 4 && product.num_rows <= T::kTileRows &&
-         m.k % (kPanel * kDepth) == 0 && (product.first_panel + product.panels) * kPanel <= m.n;
-}
-
-template <class T, int M = T::kTileRows>
-MOE_INLINE void run_contiguous_rows(Tile tile, const Product& product) {
-  if constexpr (M > 1) {
-    if (product.num_rows < M) return run_contiguous_rows<T, M - 1>(tile, product);
-  }
-  const Matrix& m = *product.matrix;
-  tile.lines = m.k / inputs_per_line(T::kCodec), tile.ahead_step = kLine;
-  for (int p = 0; p < product.panels; ++p, tile.out += kPanel) {
-    const std::uintptr_t here = m.address(product.slot, product.first_panel + p);
-    tile.weights = reinterpret_cast<const char*>(here);
-    tile.ahead = p + 1 < product.panels ? here + m.panel_stride : product.next;
-    T::template run<M, 1, TransposedLines<T::kCodec>>(tile);
-  }
+  Borrowed<T::kCodec>::pack({tile.weights, m.n_step, m.k_step, outputs, inputs, ahead}, staged,
+                            tile.panel_stride);
+  tile.weights = staged, tile.ahead_stride = 0;
+  run_span<T>(tile, product.num_rows, product.panels, reinterpret_cast<std::uintptr_t>(staged),
+              staged);
 }
 
 template <class T>
@@ -249,34 +226,29 @@ void multiply(const Product& product) {
   constexpr int kDepth = inputs_per_line(T::kCodec);
   const Matrix& m = *product.matrix;
   const int rows = product.num_rows;
-  // Borrowed weights are staged in the shape that reads the longest runs of memory.
-  const int span = m.borrowed && m.k_step < m.n_step ? 2 : kTaskPanels;
+  start_from_bias(product);
+  if constexpr (kDepth <= 2) {
+    if (m.borrowed && m.k_step * kDepth == 4) return add_dots<T>(product);
+  }
   Index stretch = kStretch;
   if (T::kWidenOnce && rows > T::kTileRows) stretch = kLongestSum;
-  if (m.borrowed) stretch = kStagedBytes / (span * kLine) * kDepth;
+  if (m.borrowed) stretch = kLongestSum * kDepth;
   const Index group = m.group ? m.group : m.depth, groups = m.groups();
   const int most_groups = group <= kLongestSum ? least(stretch / group, kStretchGroups) : 1;
   const float gain = T::kGain * (m.factor ? load<float>(m.factor[product.slot]) : 1);
   const std::uintptr_t origin = m.address(product.slot, product.first_panel);
   const Index input_bytes = m.borrowed ? m.k_step : kLine / kDepth;
-  // When a tile only waits for memory, it is best to start each stream and leave the rest to the
-  // hardware's prefetcher.
-  const int ahead_bytes = kDepth <= 2 && rows <= 2 ? rows * kLine / 4 : kLine;
 
   GroupTables tables;
   tables.set_defaults(gain, T::kMiddle);
   alignas(kLine) char staged[kStagedBytes];
-  start_from_bias(product);
 
   Tile tile = {};
-  tile.panel_stride = tile.ahead_stride = m.panel_stride;
+  tile.panel_stride = tile.ahead_stride = m.stride_after(product.first_panel);
   tile.rows = product.rows, tile.out = product.out, tile.out_stride = product.out_stride;
   tile.lines_per_sum = least(group, kLongestSum) / kDepth;
   tile.scales = tables.scales[0], tile.zeros = tables.zeros[0];
   tile.table_step = most_groups > 1 ? kTaskColumns : 0;
-  if constexpr (kDepth <= 2) {
-    if (has_contiguous_rows<T>(product)) return run_contiguous_rows<T>(tile, product);
-  }
   for (Index k = 0, first_group = 0, stop; k < m.depth; k = stop) {
     const Index groups_end = least((first_group + most_groups) * group, m.depth);
     stop = least(k + stretch, groups_end);
@@ -288,9 +260,9 @@ void multiply(const Product& product) {
     tile.row_offset = operand_bytes(T::kOperand, k), tile.lines = (stop - k) / kDepth;
     const std::uintptr_t next = stop < m.depth ? origin + stop * input_bytes : product.next;
     if constexpr (kDepth <= 2) {
-      if (m.borrowed) run_borrowed<T>(tile, product, k, span, next, staged);
+      if (m.borrowed) run_borrowed<T>(tile, product, k, next, staged);
     }
-    if (!m.borrowed) run_span<T>(tile, rows, product.panels, next, ahead_bytes, staged);
+    if (!m.borrowed) run_span<T>(tile, rows, product.panels, next, staged);
   }
 }
 

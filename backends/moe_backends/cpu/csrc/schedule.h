@@ -91,7 +91,8 @@ class Division {
     do {
       if (at >= share.end) return false;
       task.block = at / panels_, task.first_panel = at % panels_;
-      task.panels = std::min({Index{kTaskPanels}, panels_ - task.first_panel, share.end - at});
+      const Index bands_left = kTaskPanels - task.first_panel % kTaskPanels;
+      task.panels = std::min({bands_left, panels_ - task.first_panel, share.end - at});
     } while (!share.next.compare_exchange_weak(at, at + task.panels, std::memory_order_relaxed));
     return true;
   }

@@ -148,8 +148,11 @@ MOE_INLINE Floats from_e4m3(const char* codes, int v) {
   (void)v;
   return from_f16((LaneHalves)halves);
 #elif defined(MOE_AVX2)
-  return from_f16(
-      (LaneHalves)(v ? _mm256_extracti128_si256(halves, 1) : _mm256_castsi256_si128(halves)));
+  if (v == 0) return from_f16((LaneHalves)_mm256_castsi256_si128(halves));
+  // The upper half goes through memory, since the port that crosses lanes is the busy one.
+  __m256i stored = halves;
+  asm("" : "+m"(stored));
+  return from_f16(load<LaneHalves>(reinterpret_cast<const char*>(&stored) + 16));
 #else
   return from_f16(__builtin_convertvector(load<LaneBytes>(codes + v * kLanes), LaneHalves) << 7 &
                   0xBFFF);
@@ -197,21 +200,6 @@ MOE_INLINE Words top_byte(Words words, int which) {
   return look_up(words, repeat_quad(first, first + step, first + 2 * step, first + 3 * step));
 #else
   return words << (24 - 8 * which) & 0xFF000000;
-#endif
-}
-
-// 16 bytes from every `stride` bytes.
-MOE_INLINE Words load_quads(const char* from, [[maybe_unused]] Index stride) {
-#if defined(MOE_AVX512)
-  __m512i quads = _mm512_castsi128_si512(load<__m128i>(from));
-  quads = _mm512_inserti32x4(quads, load<__m128i>(from + stride), 1);
-  quads = _mm512_inserti32x4(quads, load<__m128i>(from + 2 * stride), 2);
-  return (Words)_mm512_inserti32x4(quads, load<__m128i>(from + 3 * stride), 3);
-#elif defined(MOE_AVX2)
-  const __m256i low = _mm256_castsi128_si256(load<__m128i>(from));
-  return (Words)_mm256_inserti128_si256(low, load<__m128i>(from + stride), 1);
-#else
-  return load<Words>(from);
 #endif
 }
 
@@ -306,6 +294,10 @@ MOE_INLINE Words settled(Words sum) {
 #endif
   return sum;
 }
+
+// A tile that reads four streams and only waits for memory asks this far ahead, and leaves the
+// rest to the hardware's prefetcher.
+constexpr int kNearAhead = 8 * kLine;
 
 MOE_INLINE void prefetch(std::uintptr_t address) {
   __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);

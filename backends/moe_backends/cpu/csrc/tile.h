@@ -19,20 +19,23 @@ struct Tile {
   int table_step;              // from one sum's scales or zeros to the next one's
   float* out;
   Index out_stride;
-  // Weights to prefetch: each line of work moves `ahead_step` bytes along each of P panels.
+  // Weights to prefetch: each line of work moves `ahead_step` bytes along each of a few streams.
   std::uintptr_t ahead;
   Index ahead_stride, ahead_step;
 
   MOE_INLINE void skip_panels(int count) {
-    weights += count * panel_stride, ahead += count * ahead_stride;
+    weights += count * panel_stride;
     scales += count * kPanel, zeros += count * kPanel, out += count * kPanel;
   }
 };
 
+// Even a tile of one panel asks for two streams, which memory serves faster than one.
+constexpr int prefetched_streams(int panels) { return panels < 2 ? 2 : panels; }
+
 template <int P>
 MOE_INLINE void prefetch_ahead(const Tile& t, std::uintptr_t& ahead) {
   MOE_UNROLL
-  for (int p = 0; p < P; ++p) prefetch(ahead + p * t.ahead_stride);
+  for (int p = 0; p < prefetched_streams(P); ++p) prefetch(ahead + p * t.ahead_stride);
   ahead += t.ahead_step;
 }
 
@@ -40,21 +43,15 @@ MOE_INLINE void add_scaled(float* out, Floats sum, Floats scale) {
   store(out, fma(sum, scale, load<Floats>(out)));
 }
 
-// Gives a tile its lines, from where they lie. borrowed.h has one that makes them on the way.
-struct PackedLines {
-  static MOE_INLINE const char* line(const Tile&, const char* place) { return place; }
-};
-
 template <class C>
 struct FloatTile : C {
-  template <int M, int P, class Source = PackedLines>
+  template <int M, int P>
   __attribute__((noinline)) static void run(const Tile& tile) {
-    constexpr int V = P * kPanelVectors;
+    constexpr int V = P * kPanelVectors, kStepBytes = 4 * C::kWays;
     const Tile t = tile;
     const char* rows[M];
     MOE_UNROLL
     for (int m = 0; m < M; ++m) rows[m] = t.rows[m] + t.row_offset;
-    Source source;
     const char* place = t.weights;
     std::uintptr_t ahead = t.ahead;
     Index at = 0;
@@ -68,17 +65,32 @@ struct FloatTile : C {
         for (int v = 0; v < V; ++v) sums[m][v] = Floats{};
       }
       const char* const end = place + least(t.lines_per_sum, t.lines - first) * kLine;
-      do {
-        prefetch_ahead<P>(t, ahead);
-        const char* line = source.line(t, place);
+      const auto add_line = [&](int i) __attribute__((always_inline)) {
         MOE_UNROLL
         for (int step = 0; step < C::kSteps; ++step) {
-          if (step) line = opaque(line);
-          add_step<M, V>(line, t.panel_stride, step, zeros, rows, at + 4 * C::kWays * step, sums);
+          if (step) place = opaque(place);
+          add_step<M, V>(place + i * kLine, t.panel_stride, step, zeros, rows,
+                         at + (i * C::kSteps + step) * kStepBytes, sums);
         }
-        at += 4 * C::kWays * C::kSteps;
-        place += kLine;
-      } while (place != end);
+      };
+      const auto advance = [&](int lines) __attribute__((always_inline)) {
+        at += lines * C::kSteps * kStepBytes, place += lines * kLine;
+      };
+      // These lines are so short that counting them and prefetching would weigh on each.
+      if constexpr (P == 1 && kRegisters == 16 && C::kSteps * C::kWays <= 2) {
+        for (const char* const last = end - 3 * kLine; place < last; advance(4)) {
+          MOE_UNROLL
+          for (int i = 0; i < 4; ++i) {
+            prefetch(ahead + i % 2 * t.ahead_stride);
+            if (i % 2) ahead += 2 * t.ahead_step;
+            add_line(i);
+          }
+        }
+      }
+      for (; place != end; advance(1)) {
+        prefetch_ahead<P>(t, ahead);
+        add_line(0);
+      }
       MOE_UNROLL
       for (int v = 0; v < V; ++v) {
         const auto scale = load<Floats>(t.scales + group + v * kLanes);
