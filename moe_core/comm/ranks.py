@@ -49,9 +49,9 @@ class Ranks:
         try:
             yield facts
         except Exception as error:
-            self.gather_json({"error": f"{type(error).__name__}: {error}"})
+            self.gather_json(action, {"error": f"{type(error).__name__}: {error}"})
             raise
-        answers = self.gather_json({"facts": {"action": action, **facts}})
+        answers = self.gather_json(action, {"facts": facts})
         for rank, answer in enumerate(answers):
             if "error" in answer:
                 raise MoERankError(f"rank {rank} failed at {action}: {answer['error']}")
@@ -62,13 +62,20 @@ class Ranks:
         """Each rank's list. All must have the same length."""
         return self._gather(torch.tensor(values, dtype=torch.int64, device="cpu")).tolist()
 
-    def gather_json(self, value: Any) -> list[Any]:
+    def gather_json(self, action: str, value: Any) -> list[Any]:
+        """Each rank's value. It is an error if the ranks are at different actions."""
         if self.size == 1:
             return [value]
-        text = json.dumps(value).encode()
+        text = json.dumps([action, value]).encode()
         longest = max(length for (length,) in self.gather_ints([len(text)]))
         padded = torch.frombuffer(bytearray(text.ljust(longest)), dtype=torch.uint8)
-        return [json.loads(row.numpy().tobytes()) for row in self._gather(padded)]
+        answers = [json.loads(row.numpy().tobytes()) for row in self._gather(padded)]
+        for rank, (other, _) in enumerate(answers):
+            if other != answers[0][0]:
+                raise MoERankError(
+                    f"the ranks are out of step: rank 0 is {answers[0][0]}, rank {rank} is {other}"
+                )
+        return [value for _, value in answers]
 
     def _gather(self, row: Tensor) -> Tensor:
         row = row.to("cpu" if _has_cpu_backend(self.group) else self._gpu)

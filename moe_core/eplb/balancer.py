@@ -162,7 +162,9 @@ class MoeLoadBalancer:
         shares = [self._window.own_share(i).tolist() for i in range(len(self._layers))]
         totals = self._totals
         own = (shares, totals.bytes_received, totals.background_seconds, totals.blocking_seconds)
-        all_shares, received, background, blocking = zip(*self._ranks.gather_json(own), strict=True)
+        all_shares, received, background, blocking = zip(
+            *self._ranks.gather_json("reporting the balance", own), strict=True
+        )
         layers = []
         for layer, parts in zip(self._layers, zip(*all_shares, strict=True), strict=True):
             loads = np.array(parts, dtype=np.float64).sum(axis=0)
@@ -280,7 +282,7 @@ class MoeLoadBalancer:
             self._next_round = max(self._next_round, self._steps + self._pause)
             self._channel = None  # it may hold half of a message
             late = f"no end after {self._timeout:g} s" if done.status is Status.STALLED else None
-            causes = enumerate(self._ranks.gather_json(late or done.error))
+            causes = enumerate(self._ranks.gather_json("failing to rebalance", late or done.error))
             message = (
                 f"rebalancing layer {names} {verdict.name.lower()}, and the old placement stays. "
                 + "; ".join(f"rank {rank}: {cause}" for rank, cause in causes if cause)

@@ -47,9 +47,11 @@ def transfer_experts(
             if not layer.backend.weights_loaded:
                 raise ValueError(f"layer {index} of the old model has no weights")
     channel = Channel(ranks, next(iter((targets or sources).values())).device, timeout)
-    for index in sorted({i for indices in ranks.gather_json(list(targets)) for i in indices}):
+    for index in sorted(
+        {i for indices in ranks.gather_json("listing the layers", list(targets)) for i in indices}
+    ):
         source, target = sources.get(index), targets.get(index)
-        accounts = ranks.gather_json([_describe(source), _describe(target)])
+        accounts = ranks.gather_json("describing a layer", [_describe(source), _describe(target)])
         held, wanted = map(list, zip(*accounts, strict=True))
         with ranks.together(f"transferring layer {index}"):
             routes = _routes(index, held, wanted)

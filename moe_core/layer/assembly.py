@@ -71,7 +71,7 @@ def assemble(
         with ranks.together("probing the unit"), as_current(device):
             should_probe = device.type == PROBED_DEVICE_TYPE and blueprint.config.probe_backends
             fault = probe(unit) if should_probe else None
-        faults = [fault for fault in ranks.gather_json(fault) if fault]
+        faults = [fault for fault in ranks.gather_json("probing the unit", fault) if fault]
         if not faults:
             break
         failed_probes[type(unit)] = faults[0]

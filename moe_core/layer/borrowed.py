@@ -27,7 +27,7 @@ from .blueprint import as_current, checked_dtype
 from .call import checked_routing, checked_rows
 from .opaque import define_op
 from .probe import PROBED_DEVICE_TYPE, probe_borrowed
-from .schedulers import joined
+from .work import joined
 
 _CHUNK = MoEDeployment.max_num_tokens
 

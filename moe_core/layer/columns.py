@@ -9,7 +9,8 @@ from torch import Tensor
 
 from moe_contracts import MoEImplBase
 
-from .schedulers import Scheduler, Work, joined
+from .schedulers import Scheduler
+from .work import Work, joined
 
 
 class ColumnFitter:

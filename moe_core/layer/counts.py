@@ -1,13 +1,19 @@
 """How many tokens each rank has. A rank that guessed would strand or corrupt the others."""
 
+import math
 import zlib
 from typing import NoReturn
+
+import numpy as np
+import torch
+from torch import Tensor
 
 from moe_core.comm.ranks import MoERankError, Ranks
 
 from .call import Call
 
 _FAILED = -1
+_SAMPLES = 16
 _MANNER = (
     "the layer that they call",
     "experts per token",
@@ -27,26 +33,26 @@ class TokenCounts:
         """`layer` is the same on all ranks; `exchanges` says if a call has any collective."""
         self._ranks, self._layer, self._use_dp = ranks, layer, use_dp
         self._exchanges, self._on_host = exchanges, on_host
+        self.own = ranks.index if use_dp else 0  # this rank's place in all_rank_num_tokens
 
-    def check(self, call: Call, rows: int) -> None:
+    def check(self, counts: list[int], padded: bool, rows: int) -> None:
         """What a rank can see for itself."""
-        counts, ranks = call.counts, self._ranks
-        if counts is None:
-            return
+        ranks = self._ranks
         if not self._use_dp:
             if len(counts) not in (1, ranks.size) or set(counts) != {rows}:
                 raise ValueError(f"all_rank_num_tokens is {counts}, but x has {rows} tokens")
         elif len(counts) != ranks.size or min(counts) < 0:
             raise ValueError(f"all_rank_num_tokens is {counts}, for {ranks.size} ranks")
-        elif rows != (expected := max(counts) if call.padded else counts[ranks.index]):
+        elif rows != (expected := max(counts) if padded else counts[ranks.index]):
             raise ValueError(
                 f"x has {rows} tokens on rank {ranks.index}, but all_rank_num_tokens={counts} "
-                f"with use_dp_padding={call.padded} means {expected}"
+                f"with use_dp_padding={padded} means {expected}"
             )
 
-    def settle(self, call: Call, rows: int, columns: int) -> list[int]:
+    def settle(self, call: Call, x: Tensor, columns: int) -> list[int]:
         """The rows of each rank that has its own, padding included."""
-        if not self._confers(call):
+        rows = x.shape[0]
+        if not (self._exchanges and self._confers(call)):
             if not self._use_dp:
                 return [rows]
             return [rows] * self._ranks.size if call.padded else [*map(int, call.counts or ())]
@@ -59,13 +65,12 @@ class TokenCounts:
             0 if self._use_dp else _digest(call.output_dtype),
             rows if call.padded or not self._use_dp else 0,
         )
-        headers = self._ranks.gather_ints([rows, given, *manner])
+        headers = self._ranks.gather_ints([rows, given, *manner, *self._sample(x)])
         all_rows = [header[0] for header in headers]
         if _FAILED in all_rows:
             rank = all_rows.index(_FAILED)
-            raise MoERankError(
-                f"rank {rank} failed in forward: {self._ranks.gather_json(None)[rank]}"
-            )
+            cause = self._ranks.gather_json("failing in forward", None)[rank]
+            raise MoERankError(f"rank {rank} failed in forward: {cause}")
         for position, name in enumerate(_MANNER, start=2):
             if len({header[position] for header in headers}) > 1:
                 raise MoERankError(f"the ranks differ in {name}; they have {all_rows} tokens")
@@ -75,19 +80,49 @@ class TokenCounts:
             raise MoERankError(
                 f"the ranks differ in all_rank_num_tokens; they have {all_rows} tokens"
             )
-        return all_rows if self._use_dp else [rows]
+        if self._use_dp:
+            return all_rows
+        _check_same_token([header[-_SAMPLES:] for header in headers])
+        return [rows]
+
+    def mask_padding(self, call: Call, ids: Tensor) -> Tensor:
+        """`ids`, with no expert for the rows that only pad."""
+        if call.counts is not None:
+            ids = ids.clone()
+            ids[call.counts[self.own] :] = -1
+        return ids
 
     def fail(self, call: Call, error: Exception) -> NoReturn:
         """Raise `error`, and have the other ranks raise too."""
-        if self._confers(call):
-            self._ranks.gather_ints([_FAILED] * (2 + len(_MANNER)))
-            self._ranks.gather_json(f"{type(error).__name__}: {error}")
+        if self._exchanges and self._confers(call):
+            self._ranks.gather_ints([_FAILED] * (2 + len(_MANNER) + _SAMPLES))
+            self._ranks.gather_json("failing in forward", f"{type(error).__name__}: {error}")
         raise error
 
     def _confers(self, call: Call) -> bool:
         # On a GPU the exchange would make the host wait, so counts that are known are trusted.
         is_known = not self._use_dp or call.padded or call.counts is not None
-        return self._exchanges and (self._on_host or not is_known)
+        return self._on_host or not is_known
+
+    def _sample(self, x: Tensor) -> list[int]:
+        """The bits of a few values of the first token, where every rank should have the same."""
+        values = (
+            [] if self._use_dp else x[:1, :_SAMPLES].float().view(torch.int32).flatten().tolist()
+        )
+        return values + [0] * (_SAMPLES - len(values))
+
+
+def _check_same_token(samples: list[list[int]]) -> None:
+    """Ranks may differ by rounding, so only what is plainly another token is refused."""
+    if all(sample == samples[0] for sample in samples):
+        return
+    first, *others = np.array(samples, dtype=np.int32).view(np.float32).tolist()
+    for rank, values in enumerate(others, start=1):
+        if math.dist(first, values) > (math.hypot(*first) + math.hypot(*values)) / 4:
+            raise MoERankError(
+                f"ranks 0 and {rank} were given different tokens. If each rank has its own, "
+                "set enable_attention_dp=True in the Mapping"
+            )
 
 
 def _digest(value: object) -> int:

@@ -14,7 +14,6 @@ from moe_core.config import ModelConfig, QuantConfig
 from moe_core.config.limits import MAX_LAYERS, check_size
 from moe_core.placement.table import SlotTable
 from moe_core.routing import BaseMoeRoutingMethod
-from moe_core.routing.top_k import check_bias_size, route_in_torch
 
 from . import registry
 from .assembly import Assembly, assemble
@@ -22,16 +21,18 @@ from .blueprint import (
     Blueprint,
     as_current,
     check_layout,
+    checked_config,
     concrete_device,
     layout_facts,
     state_problem,
 )
-from .call import Call, checked_logits, checked_routing, checked_rows
+from .call import Call, checked_routing, checked_rows
 from .counts import TokenCounts
 from .opaque import host_waiting_layer_op, layer_op
-from .schedulers import PhaseHook, Work
+from .routes import route
 from .sharding import width_span
 from .state import LayerState
+from .work import PhaseHook, Work
 
 RoutingHook = Callable[["ConfigurableMoE", Tensor, Tensor], tuple[Tensor, Tensor] | None]
 
@@ -65,7 +66,7 @@ class ConfigurableMoE(LayerState):
     ) -> None:
         """`environment` stands in for the detected one, to try a unit against a test double."""
         super().__init__()
-        config, layer_idx = model_config or ModelConfig(), layer_idx or 0
+        config, layer_idx = checked_config(model_config), layer_idx or 0
         mapping = config.mapping
         self._ranks = Ranks(mapping)
         with self._ranks.together("building the layer") as facts:
@@ -207,15 +208,14 @@ class ConfigurableMoE(LayerState):
         else:
             y, weights = self._execute(Call(*arguments))
         if padded and counts is not None and min(counts) != max(counts):
-            real, leading = counts[self._dp_rank], x.ndim - 2
+            real, leading = counts[self._counts.own], x.ndim - 2
             y = y.flatten(0, leading)[:real]
             weights = weights.flatten(0, leading)[:real] if unfinalized_columns else None
         return y, weights
 
     def _execute(self, call: Call) -> tuple[Tensor, Tensor | None]:
         """route -> count load, experts to slots -> the scheduler's chunks."""
-        assembly = self._assembly
-        unit = assembly.unit
+        unit, columns = self._assembly.unit, self._assembly.columns
         if torch.is_autocast_enabled(self._autocast_type):  # it would lower a unit's precision
             with torch.autocast(self._autocast_type, enabled=False):
                 return self._execute(call)
@@ -226,45 +226,30 @@ class ConfigurableMoE(LayerState):
             if not unit.weights_loaded:
                 raise RuntimeError("the layer has no weights yet: call load_weights first")
             x = checked_rows(call.x, unit.setup.problem, unit.setup.device, call.output_dtype)
-            self._counts.check(call, x.shape[0])
-            ids, weights = self._route(call, unit)
+            if call.counts is not None:
+                self._counts.check(call.counts, call.padded, x.shape[0])
+            ids, weights = route(call, self.routing_method, unit, self._raises_on_bad_ids)
+            if self._routing_hooks:
+                ids, weights = self._run_routing_hooks(call, ids, weights)
         except Exception as error:
             self._counts.fail(call, error)
-        counts = self._counts.settle(call, *ids.shape)
-        if call.padded and call.counts is not None:
-            ids = ids.clone()
-            ids[call.counts[self._dp_rank] :] = -1
-        slot_ids = self.slots.to_slots(ids)
+        counts = self._counts.settle(call, x, ids.shape[1])
+        slot_ids = self.slots.to_slots(self._counts.mask_padding(call, ids) if call.padded else ids)
         work = Work(x, slot_ids, weights, counts, call.padded, call.output_dtype, self._phase_hooks)
         work.finished("route")
         if call.unfinalized_columns:
-            rows, weights = assembly.columns.separate_rows(work)
+            rows, weights = columns.separate_rows(work)
             shape = (*call.x.shape[:-1], call.unfinalized_columns)
             return rows.view(*shape, x.shape[1]), weights.view(shape)
-        y = assembly.columns.weighted_sum(work)
+        y = columns.weighted_sum(work)
         return y if call.x.ndim == 2 else y.view(call.x.shape), None
 
-    def _route(self, call: Call, unit: MoEImplBase) -> tuple[Tensor, Tensor]:
-        """Contiguous [T, K] int32 ids in [-1, E), and fp32 weights."""
-        num_experts, may_raise = unit.setup.problem.num_experts, self._raises_on_bad_ids
-        if call.expert_ids is not None:
-            routed = checked_routing(call.expert_ids, call.scores, call.x, num_experts, may_raise)
-        else:
-            method = self.routing_method
-            logits = checked_logits(call.scores, call.x, num_experts)
-            spec = method.spec(unit.setup.device)
-            if spec is None:
-                ids, weights = method.apply(logits.float(), call.input_ids)
-                routed = checked_routing(ids, weights, call.x, num_experts, may_raise)
-            else:
-                if spec.selection_bias is not None:
-                    check_bias_size(spec.selection_bias, num_experts)
-                native = unit.route(spec, logits) if logits.shape[0] else None
-                routed = native or route_in_torch(spec, logits.float())
+    def _run_routing_hooks(self, call: Call, ids: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+        experts, may_raise = self.problem.num_experts, self._raises_on_bad_ids
         for hook in self._routing_hooks.values():
-            if (replaced := hook(self, *routed)) is not None:
-                routed = checked_routing(*replaced, call.x, num_experts, may_raise)
-        return routed
+            if (replaced := hook(self, ids, weights)) is not None:
+                ids, weights = checked_routing(*replaced, call.x, experts, may_raise)
+        return ids, weights
 
     def _install(self, blueprint: Blueprint, assembly: Assembly) -> None:
         super()._install(blueprint, assembly)
@@ -272,12 +257,11 @@ class ConfigurableMoE(LayerState):
         on_host, use_dp = device.type == "cpu", mapping.dp_size > 1
         number = registry.register(self)
         self._handle = registry.handle_tensor(number, device)
-        first_ranks_number = self._ranks.gather_json(number)[0]
+        first_ranks_number = self._ranks.gather_json("registering a layer", number)[0]
         self._counts = TokenCounts(
             self._ranks, first_ranks_number, use_dp, assembly.has_collectives, on_host
         )
         self._gpu_index = device.index if device.type == "cuda" else None
-        self._dp_rank = mapping.tp_rank if use_dp else 0
         self._raises_on_bad_ids = on_host and self._ranks.size == 1
         self._autocast_type = device.type if torch.amp.is_autocast_available(device.type) else "cpu"
 

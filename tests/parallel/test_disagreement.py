@@ -109,6 +109,32 @@ def test_counts_are_held_to_what_the_ranks_really_have(ranks):
     ranks(2).run(same_wrong_counts)
 
 
+def forget_attention_dp():
+    moe = build(config={"mapping": mapping(dp=False)}, reduce_results=True)
+    with pytest.raises(ValueError, match=r"different tokens.*enable_attention_dp"):
+        moe(*own_tokens([3, 3]))
+    x, logits = randn(3, H), randn(3, E)
+    rounded = x * (1 + 2**-23 * dist.get_rank())
+    assert_close(moe(rounded, logits), routed_loop(random_weights(), x, logits))
+
+
+def test_ranks_that_should_share_tokens_notice_other_ones(ranks):
+    ranks(2).run(forget_attention_dp)
+
+
+def load_on_one_rank_only():
+    moe = build(config={"mapping": mapping()})
+    with pytest.raises(ValueError, match="rank 0 is loading weights, rank 1 is building the layer"):
+        if dist.get_rank() == 0:
+            moe.load_weights(random_weights())
+        else:
+            build(config={"mapping": mapping()})
+
+
+def test_ranks_at_different_collectives_say_where_each_is(ranks):
+    ranks(2).run(load_on_one_rank_only)
+
+
 def outlive_a_peer():
     moe = build(config={"mapping": mapping()})
     if dist.get_rank() == 0:
