@@ -30,6 +30,7 @@ from .probe import PROBED_DEVICE_TYPE, probe_borrowed
 from .work import joined
 
 _CHUNK = MoEDeployment.max_num_tokens
+_Kind = tuple[torch.Size, torch.dtype, torch.device]
 
 
 def run_borrowed(
@@ -58,43 +59,46 @@ def _execute(
     if torch.is_autocast_enabled(device.type):
         with torch.autocast(device.type, enabled=False):
             return _execute(weights, x, ids, scores, activation)
-    problem = _problem_of(weights, ids.shape[-1], activation)
-    rows = checked_rows(x, problem, device, x.dtype)
-    ids, scores = checked_routing(ids, scores, x, problem.num_experts, device.type == "cpu")
-    if not len(rows):
-        return MoEExecutionContractMixin.traced_output(x, x.dtype)
-    contexts = (
-        MoERunContext(
-            x=rows[start : start + _CHUNK],
-            x_sf=None,
-            slot_ids=ids[start : start + _CHUNK],
-            weights=scores[start : start + _CHUNK],
-            output_dtype=x.dtype,
-        )
-        for start in range(0, len(rows), _CHUNK)
-    )
+    tensors = (weights.w1, weights.w3, weights.w2, weights.b1, weights.b3, weights.b2)
+    kinds = [None if t is None else (t.shape, t.dtype, t.device) for t in tensors]
     with as_current(device):
-        unit = _unit_for(problem, device)
-        y = joined((unit.run_borrowed(problem, weights, ctx) for ctx in contexts), len(rows))
-    return y.view(x.shape)
+        problem, unit = _choose(ids.shape[-1], activation, *kinds)
+        rows = checked_rows(x, problem, device, x.dtype)
+        ids, scores = checked_routing(ids, scores, x, problem.num_experts, device.type == "cpu")
+
+        def run(rows: Tensor, ids: Tensor, scores: Tensor) -> Tensor:
+            ctx = MoERunContext(
+                x=rows, x_sf=None, slot_ids=ids, weights=scores, output_dtype=x.dtype
+            )
+            return unit.run_borrowed(problem, weights, ctx)
+
+        if (tokens := rows.shape[0]) == 0:
+            return MoEExecutionContractMixin.traced_output(x, x.dtype)
+        if tokens <= _CHUNK:
+            y = run(rows, ids, scores)
+        else:
+            y = joined(map(run, *(t.split(_CHUNK) for t in (rows, ids, scores))), tokens)
+    return y if x.ndim == 2 else y.view(x.shape)
 
 
-def _problem_of(weights: MoEBorrowedWeights, top_k: int, activation: Activation) -> MoEProblem:
-    experts, width, hidden = weights.w1.shape
-    gated, bias = activation.is_gated, weights.b1 is not None
-    expected = {
-        "w3": (weights.w3, (experts, width, hidden) if gated else None),
-        "w2": (weights.w2, (experts, hidden, width)),
-        "b1": (weights.b1, (experts, width) if bias else None),
-        "b3": (weights.b3, (experts, width) if bias and gated else None),
-        "b2": (weights.b2, (experts, hidden) if bias else None),
+@functools.cache
+def _choose(
+    top_k: int, activation: Activation, w1: _Kind, *others: _Kind | None
+) -> tuple[MoEProblem, Unit]:
+    """`others` are w3, w2, b1, b3 and b2."""
+    (experts, width, hidden), dtype, device = w1
+    gated, bias = activation.is_gated, others[2] is not None
+    shapes = {
+        "w3": (experts, width, hidden) if gated else None,
+        "w2": (experts, hidden, width),
+        "b1": (experts, width) if bias else None,
+        "b3": (experts, width) if bias and gated else None,
+        "b2": (experts, hidden) if bias else None,
     }
-    dtype, device = weights.w1.dtype, weights.w1.device
-    for name, (tensor, shape) in expected.items():
-        found = None if tensor is None else (tuple(tensor.shape), tensor.dtype, tensor.device)
-        if found != (wanted := shape and (shape, dtype, device)):
+    for (name, shape), found in zip(shapes.items(), others, strict=True):
+        if found != (wanted := shape and (torch.Size(shape), dtype, device)):
             raise ValueError(f"{name} is {found}, but w1 and the activation call for {wanted}")
-    return MoEProblem(
+    problem = MoEProblem(
         num_experts=experts,
         top_k=top_k,
         hidden_size=hidden,
@@ -104,9 +108,9 @@ def _problem_of(weights: MoEBorrowedWeights, top_k: int, activation: Activation)
         bias=bias,
         borrowed_weights=True,
     )
+    return problem, _unit_for(problem, device)
 
 
-@functools.cache
 def _unit_for(problem: MoEProblem, device: torch.device) -> Unit:
     deployment = MoEDeployment(
         env=detect_environment(device),

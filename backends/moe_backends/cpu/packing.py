@@ -92,9 +92,8 @@ class _Codes(_Packer):
 
     @property
     def lane(self) -> torch.dtype:
-        # The conversion instructions for these two want neighbouring outputs side by side.
-        is_converted = self.encoding.codec in ("f16", "e4m3")
-        return _INTEGERS[self.tensor.dtype.itemsize if is_converted else 4]
+        # These two are converted from 16-bit lanes.
+        return torch.int16 if self.encoding.codec in ("f16", "e4m3") else torch.int32
 
     @property
     def stored(self) -> TensorSpec:

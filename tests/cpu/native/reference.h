@@ -161,7 +161,7 @@ class RandomMatrix {
       case Codec::f16:
         return write(2 * (kPanel * way + column), Scalar::f16);
       case Codec::e4m3:
-        return write(kPanel * way + column, Scalar::e4m3);
+        return write(2 * (kPanel * (way / 2) + column) + way % 2, Scalar::e4m3);
       default:
         break;
     }

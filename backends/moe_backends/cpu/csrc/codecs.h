@@ -70,14 +70,14 @@ struct Quantized : Defaults {
   static constexpr bool kWidenOnce = true;
 };
 
-// [4 inputs, 16 outputs]
+// [2 pairs of inputs, 16 outputs, 2 inputs]
 struct E4m3 : Quantized {
   static constexpr Codec kCodec = Codec::e4m3;
   static constexpr int kSteps = 4;
   static constexpr int kAccumulators = kRegisters / 2;
   static constexpr float kGain = 256;
   static MOE_INLINE Words fetch(const char* line, int v, int step, const char*) {
-    return (Words)from_e4m3(line + step * kPanel, v);
+    return (Words)from_e4m3_pairs(line + step / 2 * 2 * kPanel, step % 2, v);
   }
 };
 

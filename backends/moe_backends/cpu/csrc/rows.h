@@ -11,10 +11,16 @@ MOE_INLINE Floats load_floats(const char* from, Scalar type) {
                               : from_f16(load<LaneHalves>(from));
 }
 
+typedef std::uint8_t PanelBytes __attribute__((vector_size(kPanel)));
+typedef std::uint16_t PanelHalves __attribute__((vector_size(2 * kPanel)));
+
 // Vector `v` of a panel's 16 scales.
 template <Scalar kType>
 MOE_INLINE Floats load_scales(const char* from, int v) {
-  if (kType == Scalar::e4m3) return from_e4m3(from, v) * 256;
+  if (kType == Scalar::e4m3) {
+    const auto pairs = __builtin_convertvector(load<PanelBytes>(from), PanelHalves);
+    return from_e4m3_pairs(reinterpret_cast<const char*>(&pairs), 0, v) * 256;
+  }
   if (kType != Scalar::e8m0) return load_floats(from + v * kLanes * size_of(kType), kType);
   // Code 0 (2^-127, below fp32's normal range) counts as zero.
   return (Floats)(load_bytes(from + v * kLanes) << 23);

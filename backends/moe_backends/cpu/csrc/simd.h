@@ -138,10 +138,13 @@ MOE_INLINE LaneHalves to_f16(Floats values) {
 #endif
 }
 
-// Vector `v` of 16 E4M3 codes, divided by 256. Moved to fp16's fields, subnormals come out right.
-MOE_INLINE Floats from_e4m3(const char* codes, int v) {
+// Vector `v` of 16 pairs of E4M3 codes: one code of each pair, divided by 256. Moved to fp16's
+// fields, subnormals come out right.
+MOE_INLINE Floats from_e4m3_pairs(const char* pairs, int which, int v) {
 #if defined(MOE_X86)
-  const __m256i shifted = _mm256_slli_epi16(_mm256_cvtepi8_epi16(load<__m128i>(codes)), 7);
+  const __m256i factors =
+      _mm256_set1_epi16(which ? -0x8000 : 0x80);  // 128 for one, 0 for the other
+  const __m256i shifted = _mm256_maddubs_epi16(factors, load<__m256i>(pairs));
   const __m256i halves = _mm256_and_si256(shifted, _mm256_set1_epi16(~0x4000));
 #endif
 #if defined(MOE_AVX512)
@@ -154,8 +157,8 @@ MOE_INLINE Floats from_e4m3(const char* codes, int v) {
   asm("" : "+m"(stored));
   return from_f16(load<LaneHalves>(reinterpret_cast<const char*>(&stored) + 16));
 #else
-  return from_f16(__builtin_convertvector(load<LaneBytes>(codes + v * kLanes), LaneHalves) << 7 &
-                  0xBFFF);
+  const LaneHalves both = load<LaneHalves>(pairs + 2 * v * kLanes), top = which ? both : both << 8;
+  return from_f16((top & 0x8000) | (top >> 1 & 0x3F80));
 #endif
 }
 
