@@ -24,6 +24,7 @@ sys.path[:0] = [str(ROOT / folder) for folder in ("", "backends", "contracts")]
 
 import torch  # noqa: E402
 
+from moe_core.bench import BenchSettings, run_benchmark  # noqa: E402
 from moe_core.resolution import all_units, detect_environment  # noqa: E402
 from moe_core.resolution.eligibility import missing_provider  # noqa: E402
 from moe_core.testing import UnitReport, check_unit  # noqa: E402
@@ -93,9 +94,6 @@ def run_tests(*arguments: str) -> None:
 
 
 def run_bench(**settings: Any) -> None:
-    # It needs pydantic, which a bare GPU image may lack. The kit and the tests do not.
-    from moe_core.bench import BenchSettings, run_benchmark
-
     report = run_benchmark(BenchSettings(**settings))
     refused = {name: why for name, why in report.skipped.items() if name.startswith(TRITON)}
     if faults := report.failed | refused:
