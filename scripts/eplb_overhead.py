@@ -42,7 +42,7 @@ def measure(balancing):
         times["a bare all_reduce"] = microseconds(partial(dist.all_reduce, torch.zeros(1)))
         for tokens in (1, 64, 512):
             ids = torch.rand(tokens, EXPERTS).topk(TOP_K).indices.int()
-            times[f"{tokens} tokens"] = microseconds(partial(model[0].slots.to_slots, ids))
+            times[f"{tokens} tokens"] = microseconds(partial(model[0]._slot_table.to_slots, ids))
     return times
 
 

@@ -30,6 +30,7 @@ from moe_core.resolution.eligibility import missing_provider  # noqa: E402
 from moe_core.testing import UnitReport, check_unit  # noqa: E402
 from moe_core.testing.catalog import DTYPES, FORMATS, base_name  # noqa: E402
 from moe_core.testing.checks import CHECKS  # noqa: E402
+from moe_core.testing.report import verdict as report_verdict  # noqa: E402
 
 TRITON = "TritonFusedMoE"
 OURS = (TRITON, "CutlassFusedMoE", "DenseGEMMFusedMoE")
@@ -201,7 +202,7 @@ def run_job(job: Job, logs: Path, deadline: float) -> tuple[str, Any]:
         process.kill()
         process.join()
     if isinstance(result, UnitReport) and not result.passed:
-        status = f"failed: {result.describe()}" if result.failures else result.verdict()
+        status = f"failed: {result.describe()}" if result.failures else report_verdict(result)
     return status, result
 
 

@@ -8,7 +8,7 @@ shift
 mkdir -p "$folder"
 
 moe-core eplb record $model "$@" --max-batches 2 -o "$folder/loads.safetensors"
-moe-core eplb plan "$folder/loads.safetensors" --ranks 2 --slots 34 -o "$folder/placement.yaml"
+moe-core eplb plan "$folder/loads.safetensors" --ranks 2 --num-slots 34 -o "$folder/placement.yaml"
 moe-core eplb report "$folder/loads.safetensors" "$folder/placement.yaml" --ranks 2 \
     --plot "$folder/loads.png"
 

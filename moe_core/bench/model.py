@@ -10,7 +10,7 @@ import torch
 
 from moe_contracts import ActivationFormat, MoEProblem, UnquantizedFormat, WeightFormat
 
-from ..checkpoint import describe_model
+from ..checkpoint.description import describe_model
 from ..checkpoint.files import ModelFiles
 from ..checkpoint.rounding import QUANTIZE_FORMATS
 from ..checkpoint.stored_layer import Checkpoint, StoredLayer
@@ -103,7 +103,7 @@ def parse_format(text: str) -> tuple[WeightFormat, ActivationFormat | None]:
     """A name of `generate --quantize` or of `QuantConfig`, then maybe ":" and the activations'."""
     short_names = {"unquantized": UnquantizedFormat(), **QUANTIZE_FORMATS}
     name, _, activations = text.partition(":")
-    if name != "FP8" and name.lower() in short_names:  # in capitals, that one is a quant_algo
+    if name not in ("FP8", "NVFP4") and name.lower() in short_names:  # those are quant_algos
         name = name.lower()
     try:
         return QuantConfig(

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from huggingface_hub import cached_assets_path
 
-from ..checkpoint import describe_model
+from ..checkpoint.description import describe_model
 from ..checkpoint.files import ModelFiles
 from ..config.files import read_text
 from .machine import free_memory

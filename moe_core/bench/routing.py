@@ -71,7 +71,7 @@ class RoutingSource:
         popularity = torch.randn(self.num_experts, generator=torch.Generator().manual_seed(layer))
         gumbel = -torch.empty(tokens, self.num_experts).exponential_(generator=generator).log()
         logits, method = _SKEW * popularity + gumbel, self.routing_method(layer)
-        spec = method.spec(logits.device)
+        spec = method._spec(logits.device)
         is_grouped = spec is not None and spec.n_group > 1
         ids = method.apply(logits)[0].long() if is_grouped else logits.topk(self.top_k).indices
         return ids, logits.gather(1, ids).softmax(dim=1)

@@ -30,9 +30,7 @@ def print_report(report: BenchReport) -> None:
     projected = [row for row in rows if row.projection]
     title = "PROJECTION, not a measurement: measured compute + counted bytes / link speed"
     show(title, projected, _projection_columns())
-    for label, notes in (("Not run", report.skipped), ("WRONG OUTPUT", report.failed)):
-        for name, reason in notes.items():
-            print(f"{label}: {name}: {reason}")
+    _print_left_out(report)
     if not report.complete:
         print("The sweep was cut short; these are the cases that it finished.")
 
@@ -46,10 +44,15 @@ def print_tuning(report: TuningReport, path: Path) -> None:
     entry = report.entry
     print(f"{entry.layer} on {report.hardware}\n\nMilliseconds per layer, by tokens")
     _show(table)
-    for name, reason in report.skipped.items():
-        print(f"Not run: {name}: {reason}")
+    _print_left_out(report)
     steps = [f"{choice or 'its own choice'} up to {most} tokens" for most, choice in entry.choices]
     print(f"\nWrote {path}: {', '.join([entry.unit, *steps])}")
+
+
+def _print_left_out(report: BenchReport | TuningReport) -> None:
+    for label, notes in (("Not run", report.skipped), ("WRONG OUTPUT", report.failed)):
+        for name, reason in notes.items():
+            print(f"{label}: {name}: {reason}")
 
 
 def _new_table(columns: Iterable[str]) -> Table:

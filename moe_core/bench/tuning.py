@@ -53,7 +53,8 @@ class TuningReport:
     hardware: str
     entry: TuningEntry
     trials: list[Trial] = field(default_factory=list)
-    skipped: dict[str, str] = field(default_factory=dict)
+    skipped: dict[str, str] = field(default_factory=dict)  # what was not timed, and why
+    failed: dict[str, str] = field(default_factory=dict)  # what gave a wrong output, and how
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -135,6 +136,7 @@ class _Contest:
         every_batch = list(chain.from_iterable(self._batches.values()))
         self._expected = functools.cache(lambda weights: expected_rows(weights, every_batch))
         self._skipped = dict(plan.skipped)
+        self._failed: dict[str, str] = {}
 
     def run(self) -> TuningReport:
         recipe = self._group.recipes[0]
@@ -144,7 +146,8 @@ class _Contest:
         baselines: dict[int, Measurement] = {}
         trials = self._try(recipe, first.__name__, _OWN_CHOICE, baselines, is_baseline=True)
         if not trials:
-            raise ValueError("; ".join(f"{name}: {why}" for name, why in self._skipped.items()))
+            causes = self._failed | self._skipped
+            raise ValueError("; ".join(f"{name}: {why}" for name, why in causes.items()))
 
         for unit in dict.fromkeys([first, *self._units(untuned)]):
             for choice in (_OWN_CHOICE, *unit.tuning_choices(problem, deployment)):
@@ -161,7 +164,13 @@ class _Contest:
                 if not choice and len(found) < len(baselines):
                     break
         entry = decide(layer, trials)
-        return TuningReport(hardware=hardware, entry=entry, trials=trials, skipped=self._skipped)
+        return TuningReport(
+            hardware=hardware,
+            entry=entry,
+            trials=trials,
+            skipped=self._skipped,
+            failed=self._failed,
+        )
 
     def _units(self, untuned: MoEResolutionReport) -> list[type[MoEImplBase]]:
         units: list[type[MoEImplBase]] = []
@@ -209,7 +218,7 @@ class _Contest:
             reached = f", over {trials[-1].tokens} tokens" if trials else ""
             self._skipped[name + reached] = str(reason)
         except WrongOutputError as fault:
-            self._skipped[name] = f"WRONG OUTPUT: {fault}"
+            self._failed[name] = str(fault)
             return []
         return trials
 

@@ -83,7 +83,7 @@ class ModelDescription:
             )
         )
         try:
-            method.check_num_experts(problem.num_experts)
+            method._check_num_experts(problem.num_experts)
         except ValueError as error:
             raise self.config.error(str(error)) from None
         return method

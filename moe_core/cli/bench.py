@@ -93,12 +93,16 @@ def bench(
         _Text, _flag(_OUT, "S", "After 3 passes, a candidate stops at this. Default: 1.")
     ] = None,
     output: Annotated[
-        list[str] | None, _flag(_OUT, "FILE", "A .json, .csv, .png, .svg or .pdf. May repeat.")
+        list[str] | None,
+        _flag(_OUT, "FILE", "A .json, .csv, .png, .svg or .pdf. May repeat.", "--output", "-o"),
     ] = None,
     profile: Annotated[_Text, _flag(_OUT, "FILE", "Write a profiler trace.")] = None,
     as_json: Annotated[bool, _flag(_OUT, None, "Print JSON, not tables.", "--json")] = False,
 ) -> None:
-    """Time MoE layers beside their peers and the machine's limit. A LIST has commas."""
+    """Time MoE layers beside their peers and the machine's limit. A LIST has commas.
+
+    Exits with 1 if a candidate gave a wrong output.
+    """
     from moe_core.bench import run_benchmark
     from moe_core.bench.output import to_json
     from moe_core.bench.settings import read_settings

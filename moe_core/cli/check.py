@@ -59,6 +59,7 @@ def check(
     from moe_core.resolution import all_units
     from moe_core.testing import check_unit
     from moe_core.testing.ranks import RankPool
+    from moe_core.testing.report import verdict
     from moe_core.testing.runner import units_named
 
     from ._launch import present_device
@@ -89,7 +90,7 @@ def check(
                 )
             if not as_json:
                 ran = report.failures or not report.not_run
-                typer.echo(report.describe() if ran else report.verdict())
+                typer.echo(report.describe() if ran else verdict(report))
             if record and (report.failures or report.evidence.formats):
                 typer.echo(f"wrote {report.evidence.save(record)}", err=True)
 

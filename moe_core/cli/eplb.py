@@ -78,7 +78,7 @@ def plan(
     loads: _Loads,
     ranks: _Ranks,
     output: Annotated[Path, typer.Option("--output", "-o", help="The placement YAML to write.")],
-    slots: Annotated[
+    num_slots: Annotated[
         int | None,
         typer.Option(min=1, help="Over all ranks. Default: those of --current, or the fewest."),
     ] = None,
@@ -105,11 +105,11 @@ def plan(
     recorded = read_loads(loads)
     in_use = None if current is None else MoeLoadBalancerConfig.from_yaml(current)
     old = placement_of(in_use, recorded, ranks)
-    if in_use is not None and slots not in (None, in_use.num_slots):
-        raise ValueError(f"--slots is {slots}, but {current} has {in_use.num_slots}")
+    if in_use is not None and num_slots not in (None, in_use.num_slots):
+        raise ValueError(f"--num-slots is {num_slots}, but {current} has {in_use.num_slots}")
     new = plan_placement(
         recorded.totals,
-        slots or old.shape[1],
+        num_slots or old.shape[1],
         ranks,
         current=None if in_use is None else old,
         num_groups=groups,

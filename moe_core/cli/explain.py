@@ -8,9 +8,9 @@ from typing import Annotated
 import torch
 import typer
 
-from moe_contracts import MoEEnvironment, MoEProblem, SimpleActivation, SwigluActivation
-from moe_core.checkpoint import describe_model
-from moe_core.config import Mapping, ModelConfig, QuantConfig
+from moe_contracts import MoEEnvironment, SimpleActivation, SwigluActivation
+from moe_core.checkpoint.description import describe_model
+from moe_core.config import Mapping, ModelConfig
 from moe_core.layer.assembly import plan
 from moe_core.layer.blueprint import Blueprint, check_problem, checked_dtype
 from moe_core.layer.sharding import width_span
@@ -33,7 +33,9 @@ def explain(
     ] = None,
     bias: Annotated[bool, typer.Option("--bias", help="Give the experts biases.")] = False,
     dtype: Annotated[str | None, typer.Option(help="Default: the model's, or bfloat16.")] = None,
-    quant_algo: Annotated[str | None, typer.Option(help="Such as W4A16_NVFP4.")] = None,
+    format_name: Annotated[
+        str | None, typer.Option("--format", help="As for bench, such as int4 or W4A16_NVFP4.")
+    ] = None,
     backend: Annotated[str, typer.Option(help="AUTO, a family or a unit.")] = "AUTO",
     device: Annotated[str | None, typer.Option(help="Default: a GPU if there is one.")] = None,
     sm: Annotated[
@@ -52,7 +54,10 @@ def explain(
 
     Exits with 1 if no unit can run it.
     """
-    problem = _problem(model)
+    from moe_core.bench.model import named_shape, parse_format
+
+    shape = None if Path(model).exists() else named_shape(model, torch.bfloat16)
+    problem = shape or describe_model(model).problem()
     if activation is not None:
         is_swiglu = activation.lower() == "swiglu"
         function = SwigluActivation() if is_swiglu else SimpleActivation(activation)
@@ -61,8 +66,8 @@ def explain(
         problem = replace(problem, bias=True)
     if dtype is not None:
         problem = replace(problem, dtype=checked_dtype(dtype))
-    if quant_algo is not None:
-        weights, activations = QuantConfig(quant_algo).formats()
+    if format_name is not None:
+        weights, activations = parse_format(format_name)
         problem = replace(problem, weight_format=weights, activation_format=activations)
     check_problem(problem)
     if sm is None:
@@ -88,10 +93,3 @@ def explain(
     print(json.dumps(report.to_dict(), indent=2) if as_json else report.describe())
     if report.winner is None:
         raise typer.Exit(1)
-
-
-def _problem(model: str) -> MoEProblem:
-    from moe_core.bench.model import named_shape
-
-    shape = None if Path(model).exists() else named_shape(model, torch.bfloat16)
-    return shape or describe_model(model).problem()

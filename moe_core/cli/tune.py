@@ -10,16 +10,15 @@ from .bench import MODEL_HELP, progress
 
 app = typer.Typer()
 _Text = str | None
-_Switch = bool | None
 
 
 @app.command()
 def tune(
     context: typer.Context,
     model: Annotated[_Text, typer.Argument(help=MODEL_HELP)] = None,
-    output: Annotated[Path, typer.Option(help="Other entries in it are kept.")] = Path(
-        "moe-tuning.json"
-    ),
+    output: Annotated[
+        Path, typer.Option("--output", "-o", help="Other entries in it are kept.")
+    ] = Path("moe-tuning.json"),
     tokens: Annotated[_Text, typer.Option(metavar="LIST", help="Default: 1,8,64,512.")] = None,
     formats: Annotated[
         _Text, typer.Option("--format", help="As for bench. Default: as stored.")
@@ -29,14 +28,21 @@ def tune(
     device: Annotated[_Text, typer.Option(help="cpu or cuda. Default: cuda if any.")] = None,
     threads: Annotated[int | None, typer.Option(help="CPU threads. Default: torch's.")] = None,
     replay_file: Annotated[_Text, typer.Option(help="Tune on this recorded routing.")] = None,
-    cuda_graph: Annotated[_Switch, typer.Option(help="Time replays of a CUDA graph.")] = None,
+    cuda_graph: Annotated[
+        bool, typer.Option("--cuda-graph", help="Time replays of a CUDA graph.")
+    ] = False,
     moe_ep_size: Annotated[int | None, typer.Option(help="Default: all ranks.")] = None,
     moe_tp_size: Annotated[int | None, typer.Option(help="Ranks that split each expert.")] = None,
-    enable_attention_dp: Annotated[_Switch, typer.Option(help="Ranks have own tokens.")] = None,
+    enable_attention_dp: Annotated[
+        bool, typer.Option("--enable-attention-dp", help="Each rank has its own tokens.")
+    ] = False,
     seconds: Annotated[float, typer.Option(min=0, help="Start nothing that ends later.")] = 100,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
-    """Time the units that can run a model. ModelConfig(tuning_file=...) follows the result."""
+    """Time the units that can run a model. ModelConfig(tuning_file=...) follows the result.
+
+    Exits with 1 if a unit gave a wrong output. The file is written all the same, without it.
+    """
     from moe_core import bench
     from moe_core.bench.settings import read_settings
     from moe_core.bench.table import print_tuning
@@ -49,3 +55,5 @@ def tune(
         report = bench.tune(settings, output, seconds=seconds, on_progress=show)
     if rank == 0:
         print(json.dumps(report.to_dict(), indent=1)) if as_json else print_tuning(report, output)
+    if report.failed:
+        raise typer.Exit(1)

@@ -55,11 +55,11 @@ class Snapshot:
         self.weights = layer.backend.weights
         self.mapping = layer.model_config.mapping
         self.num_experts = layer.problem.num_experts
-        self._load_count = layer.load_count
+        self._load_count = layer._load_count
 
     @property
     def is_stale(self) -> bool:
-        return self.layer.load_count != self._load_count
+        return self.layer._load_count != self._load_count
 
 
 class Move:
@@ -101,7 +101,7 @@ class Move:
                     if staged.is_cuda:  # it was allocated on the background stream
                         staged.record_stream(torch.cuda.current_stream(staged.device))
         self._staged.clear()
-        self.snapshot.layer.slots.place(self.placement)
+        self.snapshot.layer._slot_table.place(self.placement)
 
     def _messages(self, device: torch.device) -> Iterator[Message]:
         mapping = self.snapshot.mapping

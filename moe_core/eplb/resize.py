@@ -73,7 +73,7 @@ def _describe(layer: ConfigurableMoE | None) -> dict[str, Any] | None:
     return {
         "problem": {key: problem[key] for key in _SAME}
         | {"gating": layer.problem.activation.is_gated},
-        "experts": sorted(set(layer.slots.local_experts) - {-1}),
+        "experts": sorted(set(layer._slot_table.local_experts) - {-1}),
         "span": [span.start, span.stop],
     }
 
@@ -120,7 +120,7 @@ def _fetch(
     for expert, span, sender, receiver in routes:
         part: dict[str, Tensor] = {}
         if source is not None and sender == channel.rank:
-            stored = unpack_slot(source.backend, source.slots.local_experts.index(expert))
+            stored = unpack_slot(source.backend, source._slot_table.local_experts.index(expert))
             part = {key: stored[key].to(channel.device).contiguous() for key in sorted(stored)}
             if receiver != sender:
                 channel.exchange(Message(receiver, t, outgoing=True) for t in part.values())

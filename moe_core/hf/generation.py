@@ -32,16 +32,16 @@ class GenerationReport:
     prompt_tokens: int
     units: list[str]  # each distinct one, with the formats that it runs
     expert_bytes: list[int]  # on each rank
-    prompt_tokens_per_second: float
-    tokens_per_second: float | None  # after the first token
+    prompt_tokens_per_s: float
+    tokens_per_s: float | None  # after the first token
 
     def summary(self) -> str:
         sizes = " + ".join(f"{size / 2**20:,.0f}" for size in self.expert_bytes)
         ranks = f" on {len(self.expert_bytes)} ranks" if len(self.expert_bytes) > 1 else ""
-        speed = f", {self.tokens_per_second:.1f} tokens/s" if self.tokens_per_second else ""
+        speed = f", {self.tokens_per_s:.1f} tokens/s" if self.tokens_per_s else ""
         return (
             f"Unit: {'; '.join(self.units)}. Experts: {sizes} MiB{ranks}.\n"
-            f"Prompt: {self.prompt_tokens} tokens, {self.prompt_tokens_per_second:.1f} tokens/s. "
+            f"Prompt: {self.prompt_tokens} tokens, {self.prompt_tokens_per_s:.1f} tokens/s. "
             f"Generated: {len(self.token_ids)} tokens{speed}."
         )
 
@@ -124,8 +124,8 @@ def generate_text(
         prompt_tokens=prompt_tokens,
         units=list(dict.fromkeys(map(_describe_unit, layers))),
         expert_bytes=_expert_bytes(layers, model_config.mapping.world_size),
-        prompt_tokens_per_second=prompt_tokens / (first - start),
-        tokens_per_second=(len(token_ids) - 1) / (last - first) if last > first else None,
+        prompt_tokens_per_s=prompt_tokens / (first - start),
+        tokens_per_s=(len(token_ids) - 1) / (last - first) if last > first else None,
     )
 
 

@@ -76,7 +76,7 @@ def assemble(
             break
         failed_probes[type(unit)] = faults[0]
         del unit  # its storage is freed before the next candidate's is allocated
-    if report.degraded or failed_probes:
+    if report.selected_by == "degraded" or failed_probes:
         _log.warning("layer %d: %s", blueprint.layer_idx, report.describe())
     return _connect(blueprint, ranks, slots, unit, strategy, report)
 

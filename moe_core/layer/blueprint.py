@@ -89,7 +89,7 @@ def state_problem(
         apply_router_weight_on_input=bool(apply_router_weight_on_input),
     )
     check_problem(problem)
-    routing_method.check_num_experts(problem.num_experts)
+    routing_method._check_num_experts(problem.num_experts)
     return problem
 
 

@@ -62,9 +62,9 @@ class ConfigurableMoE(LayerState):
         override_quant_config: QuantConfig | None = None,
         communication_method: str | None = None,
         reduce_results: bool | None = None,
-        environment: MoEEnvironment | None = None,
+        _environment: MoEEnvironment | None = None,
     ) -> None:
-        """`environment` stands in for the detected one, to try a unit against a test double."""
+        """`_environment` stands in for the detected one, when the kit runs on a test double."""
         super().__init__()
         config, layer_idx = checked_config(model_config), layer_idx or 0
         mapping = config.mapping
@@ -94,9 +94,9 @@ class ConfigurableMoE(LayerState):
                 communication_method=communication_method,
                 reduce_results=bool(reduce_results),
                 span=width_span(problem, mapping.moe_tp_size, mapping.moe_tp_rank),
-                environment=environment,
+                environment=_environment,
             )
-            self.slots = SlotTable(
+            self._slot_table = SlotTable(
                 config.moe_load_balancer,
                 layer_idx,
                 problem.num_experts,
@@ -108,10 +108,10 @@ class ConfigurableMoE(LayerState):
             self.routing_method = (
                 routing_method if device.type == "meta" else routing_method.to(device)
             )
-        self.load_count = 0
+        self._load_count = 0
         self._routing_hooks: dict[int, RoutingHook] = OrderedDict()
         self._phase_hooks: dict[int, PhaseHook] = OrderedDict()
-        self._install(blueprint, assemble(blueprint, self._ranks, self.slots, device))
+        self._install(blueprint, assemble(blueprint, self._ranks, self._slot_table, device))
 
     def forward(
         self,
@@ -234,7 +234,9 @@ class ConfigurableMoE(LayerState):
         except Exception as error:
             self._counts.fail(call, error)
         counts = self._counts.settle(call, x, ids.shape[1])
-        slot_ids = self.slots.to_slots(self._counts.mask_padding(call, ids) if call.padded else ids)
+        slot_ids = self._slot_table.to_slots(
+            self._counts.mask_padding(call, ids) if call.padded else ids
+        )
         work = Work(x, slot_ids, weights, counts, call.padded, call.output_dtype, self._phase_hooks)
         work.finished("route")
         if call.unfinalized_columns:

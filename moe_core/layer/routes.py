@@ -21,7 +21,7 @@ def route(
     if call.expert_ids is not None:
         return checked_routing(call.expert_ids, call.scores, call.x, num_experts, may_raise)
     logits = checked_logits(call.scores, call.x, num_experts)
-    spec = method.spec(setup.device)
+    spec = method._spec(setup.device)
     if spec is None:
         ids, weights = method.apply(logits.float(), call.input_ids)
         return checked_routing(ids, weights, call.x, num_experts, may_raise)

@@ -31,8 +31,8 @@ class LayerState(nn.Module):
 
     routing_method: BaseMoeRoutingMethod
     backend: MoEImplBase
-    slots: SlotTable
-    load_count: int  # how often weights have been loaded
+    _slot_table: SlotTable
+    _load_count: int  # how often weights have been loaded
     _blueprint: Blueprint
     _ranks: Ranks
     _assembly: Assembly
@@ -74,7 +74,7 @@ class LayerState(nn.Module):
     @property
     def placement(self) -> list[int]:
         """The expert of each slot, over all ranks; -1 where a slot is empty."""
-        return list(self.slots.placement)
+        return list(self._slot_table.placement)
 
     def load_weights(self, weights: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
         """Load per-expert keys, the fused form, or a state dict: all of it, or nothing.
@@ -89,7 +89,9 @@ class LayerState(nn.Module):
             if is_sharded:
                 problem = replace(problem, intermediate_size=len(span))
             read = expert_reader(problem, tensors)
-            staged = weight_io.stage(self.backend, self.slots.local_experts, read, span, is_sharded)
+            staged = weight_io.stage(
+                self.backend, self._slot_table.local_experts, read, span, is_sharded
+            )
         self._commit(staged)
         self.routing_method.load_state_dict(routing_state, strict=False)
         self.routing_method.to(self.device)
@@ -97,13 +99,13 @@ class LayerState(nn.Module):
     def load_experts(self, read: ExpertReader) -> None:
         """As `load_weights`, asking `read` for the whole canonical tensors of each local expert."""
         with self._ranks.together("loading weights"):
-            experts, span = self.slots.local_experts, self._blueprint.span
+            experts, span = self._slot_table.local_experts, self._blueprint.span
             staged = weight_io.stage(self.backend, experts, read, span, is_sharded=False)
         self._commit(staged)
 
     def _commit(self, staged: Mapping[str, Tensor]) -> None:
         commit_weights(self.backend, staged)
-        self.load_count += 1
+        self._load_count += 1
 
     def _take_routing_state(self, tensors: dict[str, Any]) -> dict[str, Tensor]:
         taken = {}
@@ -118,7 +120,9 @@ class LayerState(nn.Module):
         return taken
 
     def _saved_state(self) -> dict[str, Tensor]:
-        return weight_io.saved_state(self.backend, self.slots.local_experts, self._blueprint.span)
+        return weight_io.saved_state(
+            self.backend, self._slot_table.local_experts, self._blueprint.span
+        )
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
@@ -175,8 +179,8 @@ class LayerState(nn.Module):
     def _rebuild(self, device: torch.device, dtype: torch.dtype) -> None:
         """Choose a unit again and hand it the weights. On any error the layer stays as it was."""
         blueprint = replace(self._blueprint, problem=replace(self.problem, dtype=dtype))
-        assembly = assemble(blueprint, self._ranks, self.slots, device)
-        old, experts = self.backend, list(self.slots.local_experts)
+        assembly = assemble(blueprint, self._ranks, self._slot_table, device)
+        old, experts = self.backend, list(self._slot_table.local_experts)
         if old.weights_loaded and device.type != "meta":
             with self._ranks.together("moving weights"):
                 staged = weight_io.stage(
@@ -187,9 +191,9 @@ class LayerState(nn.Module):
                     is_sharded=True,
                 )
             commit_weights(assembly.unit, staged)
-        self.slots.to(device)
+        self._slot_table.to(device)
         self._install(blueprint, assembly)
-        self.load_count += 1
+        self._load_count += 1
 
     def __getstate__(self) -> dict[str, Any]:
         # A unit may have bound addresses, so a copy gets a new one, from canonical tensors.
@@ -209,9 +213,9 @@ class LayerState(nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         marker, saved = state["_assembly"]
         super().__setstate__(state)  # type: ignore[no-untyped-call]
-        self.slots.to(marker.device)
+        self._slot_table.to(marker.device)
         blueprint = self._blueprint
-        self._install(blueprint, assemble(blueprint, self._ranks, self.slots, marker.device))
+        self._install(blueprint, assemble(blueprint, self._ranks, self._slot_table, marker.device))
         if saved is not None:
             self.load_weights(saved)
 

@@ -44,10 +44,6 @@ class MoEResolutionReport:
     def winner(self) -> str | None:
         return None if self.unit_class is None else self.unit_class.__name__
 
-    @property
-    def degraded(self) -> bool:
-        return self.selected_by == "degraded"
-
     def describe(self) -> str:
         problem, env = self.problem, self.deployment.env
         device = env.device_type + (f" sm_{env.sm}" if env.sm else "")

@@ -32,9 +32,9 @@ class BaseMoeRoutingMethod(nn.Module):
         def definer(*names: str) -> type:
             return next(base for base in cls.__mro__ if vars(base).keys() & names)
 
-        if "spec" not in vars(definer("apply", "select", "spec")):
+        if "_spec" not in vars(definer("apply", "select", "_spec")):
             # An inherited spec would let a kernel route as the parent class does.
-            cls.spec = BaseMoeRoutingMethod.spec  # type: ignore[method-assign]
+            cls._spec = BaseMoeRoutingMethod._spec  # type: ignore[method-assign]
         if definer("apply") is not BaseMoeRoutingMethod:  # as TensorRT-LLM's methods are written
             cls.apply = _also_module_apply(cls.apply)  # type: ignore[method-assign]
 
@@ -46,11 +46,11 @@ class BaseMoeRoutingMethod(nn.Module):
         """Ids and weights [T, K] from fp32 logits [T, E], which it must not write to."""
         raise NotImplementedError(f"{type(self).__name__} must define select")
 
-    def spec(self, device: torch.device) -> RoutingSpec | None:
+    def _spec(self, device: torch.device) -> RoutingSpec | None:
         """This method as data that a unit may route from, if it can be put so."""
         return None
 
-    def check_num_experts(self, num_experts: int) -> None:
+    def _check_num_experts(self, num_experts: int) -> None:
         if self.top_k > num_experts:
             raise ValueError(f"top_k ({self.top_k}) exceeds the {num_experts} experts")
 
@@ -59,7 +59,7 @@ class BaseMoeRoutingMethod(nn.Module):
         if callable(router_logits):
             return nn.Module.apply(self, router_logits)
         *leading, num_experts = router_logits.shape
-        self.check_num_experts(num_experts)
+        self._check_num_experts(num_experts)
         ids, weights = self.select(router_logits.reshape(-1, num_experts).float(), input_ids)
         if ids.dtype != torch.int32:
             ids = ids.long().clamp(-2, MAX_EXPERTS).int()  # a wild id must not wrap into range

@@ -209,8 +209,8 @@ class DeepSeekV4MoeRoutingMethod(TopKMoeRoutingMethod):
         self.is_hashed = is_hashed
         self.hold("tid2eid", callable_tid2eid if is_hashed else None)
 
-    def spec(self, device: torch.device) -> RoutingSpec | None:
-        return None if self.is_hashed else super().spec(device)
+    def _spec(self, device: torch.device) -> RoutingSpec | None:
+        return None if self.is_hashed else super()._spec(device)
 
     def select(self, logits: Tensor, input_ids: Tensor | None) -> tuple[Tensor, Tensor]:
         table = self.held("tid2eid", logits.device)

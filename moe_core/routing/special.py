@@ -56,7 +56,7 @@ class StaticMoeRoutingMethod(BaseMoeRoutingMethod):
         self.register_buffer("routing_tensor", routing_tensor, persistent=False)
         self.register_buffer("routing_scales", routing_scales.float(), persistent=False)
 
-    def check_num_experts(self, num_experts: int) -> None:
+    def _check_num_experts(self, num_experts: int) -> None:
         """Given ids may repeat, so K may exceed E."""
 
     def select(self, logits: Tensor, input_ids: Tensor | None) -> tuple[Tensor, Tensor]:

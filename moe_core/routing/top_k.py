@@ -69,8 +69,8 @@ class TopKMoeRoutingMethod(BaseMoeRoutingMethod):
         self.is_fused = is_fused
         self.hold(_BIAS, e_score_correction_bias)
 
-    def check_num_experts(self, num_experts: int) -> None:
-        super().check_num_experts(num_experts)
+    def _check_num_experts(self, num_experts: int) -> None:
+        super()._check_num_experts(num_experts)
         if self.num_experts not in (None, num_experts):
             raise ValueError(f"the routing is for {self.num_experts} experts, not {num_experts}")
         if (bias := self._buffers.get(_BIAS)) is not None:
@@ -89,7 +89,7 @@ class TopKMoeRoutingMethod(BaseMoeRoutingMethod):
     def select(self, logits: Tensor, input_ids: Tensor | None) -> tuple[Tensor, Tensor]:
         return route_in_torch(self._describe(logits.device), logits)
 
-    def spec(self, device: torch.device) -> RoutingSpec | None:
+    def _spec(self, device: torch.device) -> RoutingSpec | None:
         if self._unbiased_spec is not None:
             return self._unbiased_spec
         if not self.is_fused or self.output_dtype != torch.float32:

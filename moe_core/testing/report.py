@@ -22,9 +22,6 @@ class CaseResult:
     detail: str = ""
     replay: str = ""  # for a failure
 
-    def describe(self) -> str:
-        return f"FAILED {self.check}. {self.rule}\n  {self.detail}\n  replay: {self.replay}"
-
 
 @dataclass(frozen=True, kw_only=True)
 class UnitReport:
@@ -77,23 +74,28 @@ class UnitReport:
             lines.append(f"  {check:<17} {_tally(results)}" + (f" ({why})" if why else ""))
             for failure in [r for r in results if r.status == "failed"][:_FAILURES_SHOWN]:
                 shown.setdefault(failure.detail, failure)
-        lines += [failure.describe() for failure in shown.values()]
-        return "\n".join([*lines, self.verdict()])
-
-    def verdict(self) -> str:
-        tally = f"{_tally(list(self.results))} in {self.seconds:.0f} s"
-        if self.failures:
-            return f"{self.unit} FAILED: {tally}"
-        if not self.passed:
-            return f"{self.unit} did not run: {self.not_run or 'no case applies'}"
-        evidence = self.evidence
-        earned = f". Evidence: {evidence.claim}, for {', '.join(evidence.formats)}"
-        return f"{self.unit} passed: {tally}" + (earned if evidence.formats else "")
+        for f in shown.values():
+            lines.append(f"FAILED {f.check}. {f.rule}\n  {f.detail}\n  replay: {f.replay}")
+        if not self.family:
+            lines.append("It declares no family, so only its class name selects it.")
+        return "\n".join([*lines, verdict(self)])
 
     def to_dict(self) -> dict[str, Any]:
         """The report in JSON's types."""
         summary = {"version": _VERSION, "passed": self.passed, "evidence": asdict(self.evidence)}
         return summary | asdict(self)
+
+
+def verdict(report: UnitReport) -> str:
+    """The report in one line."""
+    tally = f"{_tally(list(report.results))} in {report.seconds:.0f} s"
+    if report.failures:
+        return f"{report.unit} FAILED: {tally}"
+    if not report.passed:
+        return f"{report.unit} did not run: {report.not_run or 'no case applies'}"
+    evidence = report.evidence
+    earned = f". Evidence: {evidence.claim}, for {', '.join(evidence.formats)}"
+    return f"{report.unit} passed: {tally}" + (earned if evidence.formats else "")
 
 
 def _tally(results: list[CaseResult]) -> str:

@@ -98,7 +98,7 @@ class Trial:
             "apply_router_weight_on_input": case.weight_on_input,
             "communication_method": case.strategy or None,
             "reduce_results": None,
-            "environment": self.subject.environment,
+            "_environment": self.subject.environment,
         }
         arguments |= {name: options.pop(name) for name in arguments.keys() & options.keys()}
         config = ModelConfig(

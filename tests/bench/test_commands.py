@@ -71,3 +71,12 @@ def test_tune_says_what_it_wrote(tmp_path):
     result = CliRunner().invoke(tune_command.app, [*arguments, "--device", "cpu"])
     assert f"Wrote {path}: VanillaMoE" in result.stdout
     assert json.loads(path.read_text())["entries"][0]["unit"] == "VanillaMoE"
+
+
+def test_a_wrong_output_fails_tune_which_keeps_the_right_unit(tmp_path):
+    path, unit = tmp_path / "tuning.json", unit_class("Silent", run_moe=lambda self, ctx: 0 * ctx.x)
+    arguments = [SHAPE, "--tokens", "1024", "--backends", f"VANILLA,{unit.__name__}", "-o", path]
+    result = CliRunner().invoke(tune_command.app, [*map(str, arguments), "--device", "cpu"])
+    assert result.exit_code == 1
+    assert "WRONG OUTPUT: Silent" in result.stdout
+    assert json.loads(path.read_text())["entries"][0]["unit"] == "VanillaMoE"

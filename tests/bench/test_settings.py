@@ -26,6 +26,7 @@ def test_names_are_read_in_any_letter_case():
     assert read_settings(None, typed) == BenchSettings(**exact)
     assert parse_format("INT4:Int8") == (parse_format("int4")[0], "int8")
     assert parse_format("FP8") == QuantConfig("FP8").formats() != parse_format("fp8")
+    assert (parse_format("NVFP4")[1], parse_format("nvfp4")[1]) == ("nvfp4", None)
 
 
 def test_paths_in_a_file_are_relative_to_it(tmp_path):

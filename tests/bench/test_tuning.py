@@ -57,7 +57,7 @@ def test_auto_follows_what_was_measured(costing, tmp_path):
     report = tune(settings(backends=[unit.__name__ for unit in units]), path)
     assert report.entry.unit == "Tiled"
     assert report.entry.choices == ((255, ""), (512, "small"), (1024, "large"))
-    assert "WRONG OUTPUT" in report.skipped["Wrong"]
+    assert list(report.failed) == ["Wrong"]
     assert "9 times slower" in report.skipped["Slow, over 256 tokens"]
 
     moe = layer(path)

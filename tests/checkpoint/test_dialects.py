@@ -15,7 +15,8 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 import moe_core.hf
 from moe_contracts import Fp8BlockFormat, Int8Format, projection_tensors
 from moe_core import ModelConfig, QuantConfig
-from moe_core.checkpoint import describe_model, load_moe_block
+from moe_core.checkpoint import load_moe_block
+from moe_core.checkpoint.description import describe_model
 from moe_core.checkpoint.stored_layer import open_layer
 from tests.checkpoint import tiny, writers
 from tests.checkpoint.writers import DIALECTS, is_routed, quantize_folder

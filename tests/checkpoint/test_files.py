@@ -11,12 +11,12 @@ from safetensors.torch import load_file, save_file
 
 import moe_core.hf
 from moe_core.checkpoint import (
-    describe_model,
     families,
     get_family,
     load_moe_block,
     register_family,
 )
+from moe_core.checkpoint.description import describe_model
 from moe_core.checkpoint.tensor_file import read_header
 from moe_core.routing import RenormalizeMoeRoutingMethod
 from tests.checkpoint import tiny

@@ -43,7 +43,7 @@ def test_a_model_and_a_layout(explain, tmp_path):
         tmp_path,
         "--device",
         "cpu",
-        "--quant-algo",
+        "--format",
         "nvfp4",
         "--moe-ep-size",
         2,
@@ -62,9 +62,7 @@ def test_a_named_shape_with_another_activation_and_biases(explain):
 
 
 def test_a_refused_backend_exits_with_its_reason(explain):
-    code, out = explain(
-        *SHAPE, "--backend", "CuteDslB12xFusedMoE", "--sm", 90, "--quant-algo", "NVFP4"
-    )
+    code, out = explain(*SHAPE, "--backend", "CuteDslB12xFusedMoE", "--sm", 90, "--format", "NVFP4")
     assert code == 1 and "sm_unsupported" in out
 
 

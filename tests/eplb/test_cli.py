@@ -25,7 +25,7 @@ def eplb(*arguments):
 
 @pytest.fixture
 def placement(tmp_path):
-    eplb("plan", STORED, "--ranks", 2, "--slots", 6, "-o", tmp_path / "placement.yaml")
+    eplb("plan", STORED, "--ranks", 2, "--num-slots", 6, "-o", tmp_path / "placement.yaml")
     return tmp_path / "placement.yaml"
 
 
@@ -86,8 +86,8 @@ def test_the_report_gives_balance_before_and_after(tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("plan {loads} --ranks 4 --slots 6 -o {out}", "6 slots do not divide among 4 ranks"),
-        ("plan {loads} --ranks 2 --slots 8 --current {yaml} -o {out}", "--slots is 8, but"),
+        ("plan {loads} --ranks 4 --num-slots 6 -o {out}", "6 slots do not divide among 4 ranks"),
+        ("plan {loads} --ranks 2 --num-slots 8 --current {yaml} -o {out}", "--num-slots is 8, but"),
         ("plan {yaml} --ranks 2 -o {out}", "placement.yaml is not from `moe-core eplb record`"),
         ("plan {loads} --ranks 2 --nodes 2 -o {out}", "needs --groups"),
         ("plan {folder} --ranks 2 -o {out}", r"no rank\*.safetensors"),

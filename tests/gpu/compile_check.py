@@ -21,8 +21,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
-from moe_core.testing import Evidence
-from moe_core.testing.evidence import SHIPPED
+from moe_core.testing.evidence import SHIPPED, Evidence
 from tests.gpu.reachable import formats, launches
 
 SHARED_KIB = {80: 163, 90: 227, 100: 227, 120: 99}  # the most that one block may ask for

@@ -6,7 +6,8 @@ from safetensors.torch import load_file
 
 import moe_core.hf
 from moe_core import ConfigurableMoE
-from moe_core.checkpoint import describe_model, load_moe_block
+from moe_core.checkpoint import load_moe_block
+from moe_core.checkpoint.description import describe_model
 from tests.checkpoint import tiny
 
 CLOSE = {"rtol": 1e-4, "atol": 2e-5}

@@ -19,8 +19,9 @@ from moe_contracts import (
     PlainQuantMethod,
 )
 from moe_core.cli import main
-from moe_core.testing import Evidence, check_unit
+from moe_core.testing import check_unit
 from moe_core.testing.case import Case
+from moe_core.testing.evidence import Evidence
 from moe_core.testing.suite import UnitConformance
 from tests.kit.defects.arithmetic import DroppedRepeatedId, SwappedHalves
 from tests.kit.sound import Sound, Steps, unlisted

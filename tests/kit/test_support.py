@@ -8,8 +8,7 @@ import pytest
 
 from moe_contracts import MoEImplBase, MoEStaticCapability
 from moe_core.resolution.resolve import find_units
-from moe_core.testing import Evidence
-from moe_core.testing.evidence import shipped_evidence
+from moe_core.testing.evidence import Evidence, shipped_evidence
 from moe_core.testing.support_table import accepted_formats, environment_of, render, support_page
 from tests.kit.sound import Steps
 

@@ -68,7 +68,7 @@ def test_a_named_unit_that_cannot_run_raises_unless_degradation_is_allowed(caplo
     with pytest.raises(MoEResolutionError, match=r"MarlinFusedMoE refused \(device_unsupported\)"):
         build(unit="MARLIN")
     report = build(unit="MARLIN", config={"allow_backend_degradation": True}).resolution
-    assert (report.winner, report.degraded) == ("CpuFusedMoE", True)
+    assert (report.winner, report.selected_by) == ("CpuFusedMoE", "degraded")
     assert "MarlinFusedMoE refused" in caplog.text
 
 

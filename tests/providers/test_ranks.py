@@ -32,7 +32,7 @@ def layer_for(kernel, environment=None, mapping=None):
             mapping=mapping or Mapping(),
             moe_max_num_tokens=8,
         ),
-        environment=environment,
+        _environment=environment,
     )
     layer.load_experts(kernel.expert)
     return layer
