@@ -52,14 +52,14 @@ def test_contiguous_fp8(real, sm, fault):
 
 def test_masked_rows_hold_nothing():
     torch.manual_seed(0)
-    a, b = torch.randn(EXPERTS, 4, 64).bfloat16(), oracle.dense(32, 64)
+    a, b = torch.randn(EXPERTS, 128, 64).bfloat16(), oracle.dense(32, 64)
     counts = torch.tensor([0, 4, 1, 2], dtype=torch.int32)
-    d = torch.zeros(EXPERTS, 4, 32, dtype=torch.bfloat16)
+    d = torch.zeros(EXPERTS, 128, 32, dtype=torch.bfloat16)
     with deep_gemm.installed(90):
         from deep_gemm import m_grouped_bf16_gemm_nt_masked as gemm
 
         gemm(a, b, d, counts, 2)
-    used = torch.arange(4) < counts[:, None]
+    used = torch.arange(128) < counts[:, None]
     oracle.judge(d[used], (a.double() @ b.double().mT)[used], oracle.BF16)
     assert d[~used].isnan().all()
 
