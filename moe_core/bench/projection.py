@@ -11,8 +11,9 @@ from torch import Tensor
 
 from moe_contracts import MoEProblem
 
+from ..config import Mapping, MoeLoadBalancerConfig
 from ..eplb import plan_placement
-from ..placement.table import unbalanced_placement
+from ..placement.table import SlotTable
 from .candidate import Batch
 from .report import Projection
 from .routing import RoutingSource
@@ -65,6 +66,7 @@ def imitate(
             ep_size=ranks,
         )
 
+    mapping, balancer = Mapping(ranks, tp_size=ranks, moe_ep_size=ranks), None
     batches, balances, link_rows = [], [], []
     for layer in layers:
         if eplb:
@@ -72,11 +74,11 @@ def imitate(
             earlier = range(1, 2 + _PLANNING_TOKENS // (ranks * case.tokens))
             seen = torch.cat([draw(layer, seed)[0] for seed in earlier])
             loads = seen.flatten().bincount(minlength=problem.num_experts)
-            placement = plan_placement(loads[None], slots, ranks)[0]
-        else:
-            placement = torch.tensor(unbalanced_placement(problem.num_experts, ranks))
+            placement = plan_placement(loads[None], slots, ranks)[0].tolist()
+            balancer = MoeLoadBalancerConfig(slots, {layer: placement})
         ids, weights = draw(layer, seed=0)
-        slot_ids = spread_over_replicas(ids.long(), placement)
+        table = SlotTable(balancer, layer, problem.num_experts, mapping, ids.device, None)
+        slot_ids = table.to_slots(ids.int().contiguous()).long()
         targets = slot_ids // (slots // ranks)
         rank_loads = targets.flatten().bincount(minlength=ranks).double()
         balances.append(float(rank_loads.mean() / rank_loads.max()))
@@ -110,20 +112,6 @@ def project(job: Projection, compute_ms: float, tokens: int, link_speed: float) 
     """`link_speed` is in GB/s each way. Nothing overlaps, and a message has no latency."""
     ms = compute_ms + (job.dispatch_bytes + job.combine_bytes) / (link_speed * 1e6)
     return replace(job, ms=ms, tokens_per_s=1e3 * job.ranks * tokens / ms)
-
-
-def spread_over_replicas(ids: Tensor, placement: Tensor) -> Tensor:
-    """Expert ids to slot ids: an expert's tokens go to its replicas in turn.
-
-    >>> spread_over_replicas(torch.tensor([[0], [1], [0], [0]]), torch.tensor([0, 1, 0])).tolist()
-    [[0], [1], [2], [0]]
-    """
-    experts, order = ids.flatten().sort(stable=True)
-    turn = torch.arange(len(experts)) - torch.searchsorted(experts, experts)
-    held, slots = placement.long().sort(stable=True)
-    first = torch.searchsorted(held, experts)
-    replicas = torch.searchsorted(held, experts, right=True) - first
-    return torch.empty_like(experts).scatter_(0, order, slots[first + turn % replicas]).view_as(ids)
 
 
 def busiest_link_rows(targets: Tensor, ranks: int) -> int:

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal, get_args
 
+from ..config.dtypes import checked_dtype
 from ..config.files import PLOT_SUFFIXES, check_output, named_in, read_yaml
 from ..config.limits import MAX_LAYERS
 from ..config.schema import unknown_key
-from ..layer.blueprint import checked_dtype
 from .peers import PEER_NAMES
 from .routing import BalanceMethod
 from .values import Reader, integer, list_of, new_file, number, old_file, one_of, switch, text

@@ -14,7 +14,7 @@ from moe_contracts import UnquantizedFormat
 
 from ..comm.ranks import Ranks
 from ..config.files import PLOT_SUFFIXES, write_whole
-from ..config.tuning import describe_hardware
+from ..config.hardware import describe_hardware
 from . import output, recording
 from .candidate import Batch, Candidate, CannotRunError
 from .limit import measure_limit

@@ -16,7 +16,8 @@ import torch
 from moe_contracts import MoEImplBase
 
 from ..config.files import FilePath, check_output
-from ..config.tuning import TuningEntry, TuningFile, describe_hardware, describe_layer
+from ..config.hardware import describe_hardware
+from ..config.tuning import TuningEntry, TuningFile, describe_layer
 from ..resolution import MoEResolutionError, MoEResolutionReport, all_units
 from ..resolution.eligibility import judge
 from ..resolution.resolve import AUTO, find_units, winner_of

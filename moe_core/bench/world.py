@@ -1,4 +1,7 @@
-"""The processes of a run. Whatever steers the run is agreed on, so no rank is left waiting."""
+"""The processes of a run. Whatever steers the run is agreed on, so no rank is left waiting.
+
+Unlike a layer's `Ranks`, which trade JSON within one stage, these trade the run's own objects.
+"""
 
 from dataclasses import dataclass
 from typing import Any, TypeVar

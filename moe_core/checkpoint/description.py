@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from moe_contracts import MoEProblem
+from moe_core.config.dtypes import checked_dtype
 from moe_core.config.limits import MAX_EXPERTS, MAX_LAYERS, MAX_WIDTH
 from moe_core.dialects.methods import read_scheme
 from moe_core.dialects.scheme import QuantScheme
 from moe_core.dialects.settings import Settings
-from moe_core.layer.blueprint import checked_dtype
 from moe_core.routing import BaseMoeRoutingMethod
 
 from .families import get_family

@@ -42,10 +42,10 @@ def record(
     import torch
 
     from moe_core.checkpoint.files import ModelFiles
-    from moe_core.eplb.offline import record_loads
+    from moe_core.config.dtypes import checked_dtype
+    from moe_core.eplb.offline import RecordingSummary, record_loads
     from moe_core.hf import load_model
     from moe_core.hf.generation import load_tokenizer
-    from moe_core.layer.blueprint import checked_dtype
 
     from ._launch import present_device
 
@@ -68,7 +68,9 @@ def record(
     tokens = sum(ids.numel() for ids in batches)
     _tell(
         as_json,
-        {"tokens": tokens, "batches": len(batches), "layers": layers, "experts": experts},
+        asdict(
+            RecordingSummary(tokens=tokens, batches=len(batches), layers=layers, experts=experts)
+        ),
         f"{output}: {tokens} tokens in {len(batches)} batches; {layers} layers, {experts} experts",
     )
 

@@ -11,8 +11,9 @@ import typer
 from moe_contracts import MoEEnvironment, SimpleActivation, SwigluActivation
 from moe_core.checkpoint.description import describe_model
 from moe_core.config import Mapping, ModelConfig
+from moe_core.config.dtypes import checked_dtype
 from moe_core.layer.assembly import plan
-from moe_core.layer.blueprint import Blueprint, check_problem, checked_dtype
+from moe_core.layer.blueprint import Blueprint, check_problem
 from moe_core.layer.sharding import width_span
 from moe_core.resolution import detect_environment
 

@@ -40,8 +40,8 @@ def generate(
     as_json: Annotated[bool, typer.Option("--json", help="Print one report at the end.")] = False,
 ) -> None:
     """Generate text greedily. Under torchrun, the ranks share the experts."""
+    from moe_core.config.dtypes import checked_dtype
     from moe_core.hf.generation import generate_text
-    from moe_core.layer.blueprint import checked_dtype
 
     chosen_device = choose_device(device)
     with torchrun_ranks(chosen_device) as (rank, world_size):

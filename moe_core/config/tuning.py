@@ -1,13 +1,8 @@
 """Tuning files: what `moe-core tune` measured, for AUTO to follow."""
 
 import json
-import os
-import platform
 from dataclasses import dataclass
 from itertools import pairwise
-from pathlib import Path
-
-import torch
 
 from moe_contracts import MoEDeployment, MoEProblem
 
@@ -74,18 +69,3 @@ def describe_layer(problem: MoEProblem, deployment: MoEDeployment) -> str:
         f"{'gated' if problem.activation.is_gated else 'ungated'} "
         f"ep={deployment.ep_size} tp={deployment.tp_size}"
     )
-
-
-def describe_hardware(device: torch.device) -> str:
-    if device.type == "cuda":
-        return torch.cuda.get_device_name(device)
-    capability = torch.backends.cpu.get_cpu_capability()
-    return f"{_cpu_name()} ({capability}, {os.cpu_count()} logical cores)"
-
-
-def _cpu_name() -> str:
-    cpuinfo = Path("/proc/cpuinfo")
-    for line in cpuinfo.read_text().splitlines() if cpuinfo.exists() else ():
-        if line.startswith("model name"):
-            return line.partition(":")[2].strip()
-    return platform.machine()

@@ -40,6 +40,23 @@ class _Derived(StoredTensor):
         return self.compute()
 
 
+@dataclass(frozen=True, kw_only=True, eq=False)
+class _Listed(StoredTensor):
+    parts: Sequence[Tensor]
+
+    def read(self) -> Tensor:
+        return torch.stack(list(self.parts)).detach()
+
+    def select(self, index: int) -> StoredTensor:
+        return in_memory(self.origin, self.parts[index])
+
+
+def listed(origin: str, parts: Sequence[Tensor]) -> StoredTensor:
+    """Like tensors as one stack, which is not copied together to read one of them."""
+    shape = (len(parts), *parts[0].shape)
+    return _Listed(origin=origin, shape=shape, dtype=parts[0].dtype, parts=parts)
+
+
 def in_memory(origin: str, tensor: Tensor) -> StoredTensor:
     return _Derived(
         origin=origin, shape=tuple(tensor.shape), dtype=tensor.dtype, compute=tensor.detach

@@ -17,6 +17,14 @@ from .loads_file import RecordedLoads
 from .metrics import balance, rank_loads
 
 
+@dataclass(frozen=True, kw_only=True)
+class RecordingSummary:
+    tokens: int
+    batches: int
+    layers: int
+    experts: int
+
+
 def record_loads(model: nn.Module, batches: Iterable[Callable[[], object]]) -> RecordedLoads:
     """Count each layer's load while each of `batches` runs the model."""
     totals = []

@@ -3,7 +3,7 @@
 import sys
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +18,8 @@ from moe_contracts import UnquantizedFormat
 from moe_core.checkpoint.description import describe_files
 from moe_core.checkpoint.files import ModelFiles
 from moe_core.config import ModelConfig, QuantConfig
+from moe_core.eplb import MoeLoadBalancer
+from moe_core.eplb.layers import layers_of
 from moe_core.layer import ConfigurableMoE
 
 from .loading import load_model
@@ -100,9 +102,7 @@ def generate_text(
         between = None
         balancing = model_config.moe_load_balancer
         if balancing is not None and balancing.layer_updates_per_iter > 0:
-            from moe_core.eplb import MoeLoadBalancer
-
-            between = stack.enter_context(closing(MoeLoadBalancer(model))).step
+            between = stack.enter_context(MoeLoadBalancer(model)).step
         printer = TextStreamer(tokenizer, skip_prompt=True, **_DECODING)
         steps = _Steps(printer if stream else None, between)
         with torch.inference_mode():
@@ -116,7 +116,7 @@ def generate_text(
             )
 
     token_ids = output[0, prompt_tokens:].tolist()
-    layers = [module for module in model.modules() if isinstance(module, ConfigurableMoE)]
+    layers = list(layers_of(model).values())
     start, first, last = steps.times[0], steps.times[1], steps.times[-1]
     return GenerationReport(
         text=tokenizer.decode(token_ids, **_DECODING),

@@ -13,7 +13,7 @@ from moe_core.checkpoint.rounding import with_rounding
 from moe_core.checkpoint.stored_layer import Checkpoint, StoredLayer
 from moe_core.comm.ranks import Ranks
 from moe_core.config import ModelConfig
-from moe_core.layer.blueprint import checked_dtype
+from moe_core.config.dtypes import checked_dtype
 
 from .conversion import check_model_config, find_experts, install, progress, router_of
 from .cpu import widen_dense_products

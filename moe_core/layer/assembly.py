@@ -24,8 +24,9 @@ from moe_core.resolution.report import CommunicationReport
 from moe_core.resolution.resolve import Unit, find_units, winner_of
 from moe_core.resolution.tuned import follow_tuning
 
-from .blueprint import Blueprint, as_current
+from .blueprint import Blueprint
 from .columns import ColumnFitter
+from .devices import as_current
 from .probe import PROBED_DEVICE_TYPE, probe
 from .schedulers import (
     AddUpRanks,

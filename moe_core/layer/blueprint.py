@@ -1,7 +1,6 @@
 """From a model author's arguments to a checked problem."""
 
 from collections import abc
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,11 +9,10 @@ from torch.distributed import ProcessGroup
 
 from moe_contracts import Activation, MoEEnvironment, MoEImplBase, MoEProblem
 from moe_core.config import Mapping, ModelConfig, QuantConfig
+from moe_core.config.dtypes import checked_dtype
 from moe_core.config.limits import MAX_EXPERTS, MAX_WIDTH, check_size
 from moe_core.resolution.report import plain_fields
 from moe_core.routing import BaseMoeRoutingMethod
-
-from .call import FLOAT_DTYPES
 
 _CONFIG_KEYS = {
     "num_experts": ("num_experts", "n_routed_experts", "num_local_experts", "moe_num_experts"),
@@ -142,23 +140,6 @@ def layout_facts(
             and repr(replace(balancer, initial_global_assignments=None)),
         }
     )
-
-
-def checked_dtype(dtype: torch.dtype | str) -> torch.dtype:
-    for known, short in zip(FLOAT_DTYPES, ("fp32", "bf16", "fp16"), strict=True):
-        if dtype in (known, short, str(known).removeprefix("torch.")):
-            return known
-    raise ValueError(f"a MoE layer computes in float32, bfloat16 or float16, not {dtype}")
-
-
-def concrete_device(device: torch.device | str | None) -> torch.device:
-    """As tensors report it: with the current index filled in, and torch's default for None."""
-    return torch.empty(0, device=device).device
-
-
-def as_current(device: torch.device) -> AbstractContextManager[object]:
-    """Providers launch on the current GPU, whichever one their tensors are on."""
-    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
 
 def _from_pretrained(config: ModelConfig, name: str) -> Any:

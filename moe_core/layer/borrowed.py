@@ -19,12 +19,13 @@ from moe_contracts import (
     SwigluActivation,
     SwigluBiasActivation,
 )
+from moe_core.config.dtypes import checked_dtype
 from moe_core.resolution import detect_environment, resolve
 from moe_core.resolution.discovery import reference_unit
 from moe_core.resolution.resolve import Unit, winner_of
 
-from .blueprint import as_current, checked_dtype
 from .call import checked_routing, checked_rows
+from .devices import as_current
 from .opaque import define_op
 from .probe import PROBED_DEVICE_TYPE, probe_borrowed
 from .work import joined

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from moe_contracts import MoEProblem
+from moe_core.config.dtypes import FLOAT_DTYPES
 
-FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _ID_DTYPES = (torch.int32, torch.int64, torch.int16, torch.int8, torch.uint8)
 
 

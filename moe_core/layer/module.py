@@ -19,15 +19,14 @@ from . import registry
 from .assembly import Assembly, assemble
 from .blueprint import (
     Blueprint,
-    as_current,
     check_layout,
     checked_config,
-    concrete_device,
     layout_facts,
     state_problem,
 )
 from .call import Call, checked_routing, checked_rows
 from .counts import TokenCounts
+from .devices import as_current, concrete_device
 from .opaque import host_waiting_layer_op, layer_op
 from .routes import route
 from .sharding import width_span

@@ -14,13 +14,14 @@ from moe_contracts.weight_owner import commit_weights, unpack_slot
 from moe_core.comm import Communication
 from moe_core.comm.ranks import Ranks
 from moe_core.config import ModelConfig
+from moe_core.config.dtypes import checked_dtype
 from moe_core.placement.table import SlotTable
 from moe_core.resolution import MoEResolutionReport
 from moe_core.routing import BaseMoeRoutingMethod
 
 from . import weights as weight_io
 from .assembly import Assembly, assemble
-from .blueprint import Blueprint, checked_dtype
+from .blueprint import Blueprint
 from .weight_keys import ExpertReader, expert_reader
 
 _ROUTING_PREFIX = "routing_method."

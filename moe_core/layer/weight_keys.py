@@ -3,15 +3,14 @@
 import re
 from collections.abc import Callable, Collection, Mapping
 
-import torch
 from torch import Tensor
 
 from moe_contracts import IntFormat, MoEProblem, UnquantizedFormat
-from moe_core.dialects.encoding import Encoding
+from moe_core.dialects.encoding import PLAIN, Encoding
 from moe_core.dialects.experts import FusedLayout, StoredExperts
 from moe_core.dialects.floats import FloatCodes
 from moe_core.dialects.integers import SignedBytes, SignedColumnPairs, SignedRowPairs
-from moe_core.dialects.stored import StoredTensor, in_memory
+from moe_core.dialects.stored import StoredTensor, in_memory, listed
 
 # A global expert id -> its tensors under keys such as "w1.weight"
 ExpertReader = Callable[[int], Mapping[str, Tensor]]
@@ -24,10 +23,8 @@ def expert_reader(problem: MoEProblem, weights: Mapping[str, Tensor]) -> ExpertR
     """Raises for any key that nothing would consume. The caller checks what an expert holds."""
     known = problem.canonical_specs(problem.intermediate_size)
     is_fused = "gate_up_proj" in weights or "down_proj" in weights
-    if problem.weight_format != UnquantizedFormat() and (is_fused or _is_dialect(known, weights)):
+    if is_fused or (problem.weight_format != UnquantizedFormat() and _is_dialect(known, weights)):
         return _dialect_reader(problem, weights)
-    if is_fused:
-        return _fused_reader(problem, weights)
     experts: dict[int, dict[str, Tensor]] = {}
     for key, tensor in weights.items():
         match = _PER_EXPERT_KEY.fullmatch(str(key))
@@ -53,17 +50,21 @@ def _is_dialect(known: Collection[str], weights: Mapping[str, Tensor]) -> bool:
 
 
 def _dialect_reader(problem: MoEProblem, weights: Mapping[str, Tensor]) -> ExpertReader:
-    """TensorRT-LLM's quantized keys, per expert or fused."""
+    """TensorRT-LLM's fused form, and its quantized keys for each expert."""
     stored = {}
     for key, value in weights.items():
-        tensor = _stacked(key, value)
-        if tensor.is_meta:
-            raise ValueError(f"{key} is a meta tensor, which holds no values")
-        if tensor.numel() or ".w3." not in str(key):
-            stored[str(key)] = in_memory(str(key), tensor)
+        tensor, name = _stored(str(key), value), str(key)
+        if not problem.activation.is_gated:  # it keeps the name where there is no gate
+            name = name.replace("gate_up_proj", "w1")
+        if name in stored:
+            raise ValueError(f"unexpected tensor {key}: {stored[name].origin} gives the same")
+        if 0 not in tensor.shape or ".w3." not in name:
+            stored[name] = tensor
     weight_format, layout = problem.weight_format, FusedLayout(transposed=True)
 
     def encoding_of(module: str, tensors: Mapping[str, StoredTensor], is_stack: bool) -> Encoding:
+        if weight_format == UnquantizedFormat():
+            return PLAIN
         if not isinstance(weight_format, IntFormat):
             return FloatCodes(weight_format=weight_format)
         if weight_format.bits == 8:
@@ -83,44 +84,13 @@ def _dialect_reader(problem: MoEProblem, weights: Mapping[str, Tensor]) -> Exper
     return lambda expert: experts.read(expert, weight_format)
 
 
-def _stacked(key: str, value: object) -> Tensor:
+def _stored(key: str, value: object) -> StoredTensor:
     """A fused value may be a list with one tensor for each expert."""
-    if isinstance(value, Tensor):
-        return value
-    if not isinstance(value, list | tuple) or not all(isinstance(one, Tensor) for one in value):
+    parts = value if isinstance(value, list | tuple) else [value]
+    if not all(isinstance(part, Tensor) for part in parts):
         raise TypeError(f"{key} must be a tensor, got {type(value).__name__}")
-    if len({(one.shape, one.dtype) for one in value}) != 1:
+    if any(part.is_meta for part in parts):
+        raise ValueError(f"{key} is a meta tensor, which holds no values")
+    if len({(part.shape, part.dtype) for part in parts}) != 1:
         raise ValueError(f"the tensors in {key} must have one shape and one dtype")
-    return torch.stack(value)
-
-
-def _fused_reader(problem: MoEProblem, weights: Mapping[str, Tensor]) -> ExpertReader:
-    """Input-major stacks (or lists) over experts, with the gate half first."""
-    hidden, width = problem.hidden_size, problem.intermediate_size
-    first = [name for name in problem.projections(width) if name != "w2"]
-    shapes: dict[str, tuple[int, ...]] = {
-        "gate_up_proj": (hidden, len(first) * width),
-        "down_proj": (width, hidden),
-    }
-    if problem.bias:
-        shapes |= {"gate_up_proj.bias": (len(first) * width,), "down_proj.bias": (hidden,)}
-    if surplus := [key for key in weights if key not in shapes]:
-        raise ValueError(f"unexpected tensor {surplus[0]}: this layer takes {', '.join(shapes)}")
-    for key, shape in shapes.items():
-        if key not in weights:
-            raise ValueError(f"missing tensor {key}")
-        stack = weights[key]
-        if len(stack) != problem.num_experts or any(one.shape != shape for one in stack):
-            found = [len(stack), *(stack[0].shape if len(stack) else ())]
-            raise ValueError(f"{key} is {found}, expected {[problem.num_experts, *shape]}")
-
-    def read(expert: int) -> dict[str, Tensor]:
-        tensors = {}
-        for key in shapes:
-            stem, _, suffix = key.partition(".")
-            names = ["w2"] if stem == "down_proj" else first
-            for name, part in zip(names, weights[key][expert].t().chunk(len(names)), strict=True):
-                tensors[f"{name}.{suffix or 'weight'}"] = part
-        return tensors
-
-    return read
+    return in_memory(key, value) if isinstance(value, Tensor) else listed(key, parts)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from moe_contracts import MoEImplBase, MoEProblem
 from moe_contracts.weight_owner import stage_weights, unpack_slot
+from moe_core.dialects.encoding import FLOATS
 
 from .sharding import shard_expert
 from .weight_keys import ExpertReader
@@ -15,7 +16,6 @@ from .weight_keys import ExpertReader
 FORMAT_VERSION = 1
 _VERSION_KEY = "format_version"
 _SPAN_KEY = "width_span"  # [start, stop] of the expert width; only in a tensor-parallel shard
-_FLOATS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 
 
 def one_dict(weights: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> dict[str, Any]:
@@ -114,7 +114,7 @@ def _cast(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
         return tensor
     if (tensor.dtype, dtype) == (torch.float8_e8m0fnu, torch.uint8):
         return tensor.view(dtype)
-    if tensor.dtype not in _FLOATS or dtype not in _FLOATS:
+    if tensor.dtype not in FLOATS or dtype not in FLOATS:
         raise ValueError(f"{name} is {tensor.dtype}, expected {dtype}")
     cast = tensor.to(dtype)
     if dtype == torch.float16 and bool((cast.isinf() & tensor.isfinite()).any()):

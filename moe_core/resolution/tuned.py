@@ -7,6 +7,8 @@ from pathlib import Path
 import torch
 
 from moe_core.config.files import FilePath
+from moe_core.config.hardware import describe_hardware
+from moe_core.config.tuning import TuningFile
 
 from .discovery import all_units
 from .report import MoEResolutionReport
@@ -19,8 +21,6 @@ def follow_tuning(
     device: torch.device,
     failed_probes: Mapping[Unit, str],
 ) -> MoEResolutionReport:
-    from moe_core.config.tuning import TuningFile, describe_hardware
-
     problem, deployment = report.problem, report.deployment
     entry, sentence = TuningFile.load(Path(path)).lookup(
         problem, deployment, describe_hardware(device)

@@ -14,9 +14,9 @@ from typing import get_args
 import torch
 
 from moe_contracts import MoEEnvironment, MoEImplBase
+from moe_core.config.dtypes import checked_dtype
+from moe_core.config.hardware import describe_hardware
 from moe_core.config.limits import check_size
-from moe_core.config.tuning import describe_hardware
-from moe_core.layer.blueprint import checked_dtype
 from moe_core.resolution import all_units, detect_environment
 from moe_core.resolution.discovery import broken_plugins
 from moe_core.resolution.resolve import find_units

@@ -1,19 +1,13 @@
 import pytest
 import torch
 
-from moe_core.bench.projection import busiest_link_rows, count_slots, spread_over_replicas
+from moe_core.bench.projection import busiest_link_rows, count_slots
 from tests.bench.small import H, I
 
 
 def test_slots_of_deepseek_v3():
     assert [count_slots(256, n, eplb=True) for n in (8, 32, 144, 320)] == [288, 288, 288, 320]
     assert [count_slots(256, n, eplb=False) for n in (8, 144, 320)] == [256, 288, 320]
-
-
-def test_replicas_take_turns_and_empty_slots_get_nothing():
-    ids = torch.tensor([[0, 1], [1, 0], [0, 2]])
-    slots = spread_over_replicas(ids, torch.tensor([0, -1, 1, 2, 0, -1]))
-    assert slots.tolist() == [[0, 2], [2, 4], [0, 3]]
 
 
 def test_a_token_crosses_once_to_each_other_rank():

@@ -8,7 +8,8 @@ import torch
 from moe_core import ModelConfig, create_moe
 from moe_core.bench import BenchSettings, timing, tune
 from moe_core.bench.tuning import Trial, decide
-from moe_core.config.tuning import TuningFile, describe_hardware
+from moe_core.config.hardware import describe_hardware
+from moe_core.config.tuning import TuningFile
 from moe_core.resolution.discovery import reference_unit
 from moe_core.routing import RenormalizeMoeRoutingMethod
 from tests.bench.small import SHAPE, E, H, I, K

@@ -17,6 +17,7 @@ from moe_contracts import (
     MoEImplBase,
     MoERejectReason,
     PlainQuantMethod,
+    UnquantizedFormat,
 )
 from moe_core.cli import main
 from moe_core.testing import check_unit
@@ -164,12 +165,20 @@ def test_a_unit_that_refuses_varied_scales_on_loading_gets_plain_ones():
 
 
 def test_a_declared_format_without_cases_is_reported_as_skipped():
+    class TernaryFormat(UnquantizedFormat):
+        name = "ternary"
+
     class Ternary(Steps, MoEImplBase):
         capabilities = replace(Steps.capabilities, weight_formats={"unquantized", "ternary"})
 
     (result,) = check_unit(Ternary, checks=["declarations"]).results
     assert result.status == "skipped"
-    assert "ternary" in result.detail
+    assert TernaryFormat.name in result.detail
+
+
+def test_the_lack_of_a_family_is_pointed_out():
+    assert "no family" in check_unit(Sound, checks=["declarations"]).describe()
+    assert "no family" not in check_unit("VanillaMoE", checks=["declarations"]).describe()
 
 
 @pytest.mark.parametrize(

@@ -41,6 +41,7 @@ def empty(unit="AUTO", **options):
 
 def fused(weights):
     def stack(names, suffix):
+        names = [name for name in names if f"0.{name}.{suffix}" in weights]
         return torch.stack(
             [torch.cat([weights[f"{e}.{n}.{suffix}"] for n in names]) for e in range(E)]
         )
@@ -61,9 +62,11 @@ def test_each_key_form_loads_over_earlier_weights(unit, form):
     assert_close(moe(X, LOGITS), EXPECTED)
 
 
-def test_ungated_experts_take_an_empty_w3():
-    weights = random_weights(gated=False)
-    moe = build(weights | {"0.w3.weight": torch.empty(0)}, activation=SimpleActivation("relu"))
+@pytest.mark.parametrize("form", [lambda w: w | {"0.w3.weight": torch.empty(0)}, fused])
+def test_ungated_experts_take_an_empty_w3_or_the_fused_form(form):
+    weights = random_weights(gated=False, bias=True)
+    moe = build(random_weights(gated=False, bias=True, seed=1), activation=SimpleActivation("relu"))
+    moe.load_weights(form(weights))
     assert_close(moe(X, LOGITS), routed_loop(weights, X, LOGITS, activation=lambda g, _: g.relu()))
 
 

@@ -1,12 +1,14 @@
 """What a unit is, apart from what it computes."""
 
 import contextlib
+import difflib
 import inspect
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from dataclasses import FrozenInstanceError, replace
 from types import FrameType
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,8 +16,13 @@ from torch import Tensor
 from moe_contracts import (
     ANY_WEIGHT_FORMAT,
     MoEEnvironment,
+    MoEImplBase,
+    MoEInputRequirement,
     MoEProblem,
     MoERejectReason,
+    MoESchedulerKind,
+    MoEStaticCapability,
+    WeightFormat,
     is_moe_weight_owner,
 )
 from moe_contracts.unit import check_declarations, registered_units
@@ -32,6 +39,11 @@ _ELSEWHERE = (
     MoEEnvironment(),
     *(MoEEnvironment(device_type="cuda", sm=sm) for sm in (None, 75, 80, 90, 100, 120)),
 )
+_OPTIONAL = (
+    *("family", "auto_priority", "capabilities", "input_requirement", "providers"),
+    *("scheduler_kind", "route", "run_borrowed", "tuning_choices"),
+)
+_RECORDS = (MoEStaticCapability, MoEInputRequirement, MoESchedulerKind)
 
 
 def _declarations(trial: Trial) -> None:
@@ -41,12 +53,35 @@ def _declarations(trial: Trial) -> None:
     for other in registered_units():
         require(other not in unit.__mro__[1:], f"it inherits from the unit {other.__name__}")
     check_declarations(unit)  # again: they may have been assigned since the class was defined
+    _check_spelling(unit)
+    _check_format_names(unit.capabilities.weight_formats - {ANY_WEIGHT_FORMAT})
+
+
+def _check_spelling(unit: type[MoEImplBase]) -> None:
+    """A declaration under another name is never read, and its default holds in silence."""
+    defaults = {name: inspect.getattr_static(MoEImplBase, name) for name in _OPTIONAL}
+    unset = [name for name in _OPTIONAL if inspect.getattr_static(unit, name) is defaults[name]]
+    for name in sorted(set(dir(unit)) - set(dir(MoEImplBase))):
+        kind = type(inspect.getattr_static(unit, name))
+        meant = [n for n in unset if kind is type(defaults[n]) and kind in _RECORDS]
+        meant += difflib.get_close_matches(name.lower(), unset, cutoff=0.8)
+        if meant and not name.startswith("_"):
+            raise Broken(
+                f"nothing reads its {name}: is that {meant[0]}? If not, start its name with _"
+            )
+
+
+def _check_format_names(declared: Set[str]) -> None:
     known = set().union(*(weight_format.features for weight_format in FORMATS.values()))
-    if unknown := unit.capabilities.weight_formats - known - {ANY_WEIGHT_FORMAT}:
-        raise Skipped(
-            f"the kit has no cases for the weight formats {', '.join(sorted(unknown))}; "
-            f"it knows {', '.join(sorted(known))}"
-        )
+    if unknown := declared - known:
+        names = f"{', '.join(sorted(unknown))}; the kit knows {', '.join(sorted(known))}"
+        # The other names may be features of a format of the author's own.
+        require(unknown & _format_names(WeightFormat), f"no WeightFormat is named {names}")
+        raise Skipped(f"there are no cases for the weight formats {names}")
+
+
+def _format_names(base: type[Any]) -> set[str]:
+    return {vars(base).get("name", "")}.union(*map(_format_names, base.__subclasses__()))
 
 
 @contextlib.contextmanager

@@ -8,6 +8,8 @@ from moe_backends.vanilla import VanillaMoE
 from moe_contracts import (
     MoEEligibility,
     MoEImplBase,
+    MoEInputRequirement,
+    MoEStaticCapability,
 )
 from moe_core import create_moe
 from moe_core.routing import RenormalizeMoeRoutingMethod
@@ -34,6 +36,30 @@ class SchedulerKindSetLaterAsAWord(Steps, MoEImplBase):
 
 
 SchedulerKindSetLaterAsAWord.scheduler_kind = "fused_comm"
+
+
+@caught_by("declarations", "its capabilites: is that capabilities?")
+class MisspeltCapabilities(MoEImplBase):
+    capabilites = Steps.capabilities
+    can_implement = Steps.can_implement
+    _get_quant_method = Steps._get_quant_method
+    quantize_input = Steps.quantize_input
+    run_moe = Steps.run_moe
+
+
+@caught_by("declarations", "its familly: is that family?")
+class MisspeltFamily(Steps, MoEImplBase):
+    familly = "MINE"
+
+
+@caught_by("declarations", "its needs: is that input_requirement?")
+class RequirementUnderAnotherName(Steps, MoEImplBase):
+    needs = MoEInputRequirement(fixed_top_k=True)
+
+
+@caught_by("declarations", "no WeightFormat is named fp8;")
+class UnknownFormatName(Steps, MoEImplBase):
+    capabilities = MoEStaticCapability(weight_formats={"unquantized", "fp8"})
 
 
 @caught_by("eligibility", "torch.cuda.is_available")
