@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal, get_args
 
-from ..config.dtypes import checked_dtype
+from ..config.dtypes import checked_dtype, dtype_name
 from ..config.files import PLOT_SUFFIXES, check_output, named_in, read_yaml
 from ..config.limits import MAX_LAYERS
 from ..config.schema import unknown_key
@@ -27,8 +27,7 @@ def _setting(read: Reader, default: object = None) -> Any:
 
 
 def _dtype_name(value: object) -> str:
-    dtype = checked_dtype(str(value).lower().removeprefix("torch."))
-    return str(dtype).removeprefix("torch.")
+    return dtype_name(checked_dtype(str(value)))
 
 
 def _outputs(value: object) -> tuple[Path, ...]:

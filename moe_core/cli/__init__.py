@@ -16,6 +16,7 @@ def build_app() -> typer.Typer:
         no_args_is_help=True,
         add_completion=False,
         pretty_exceptions_enable=False,
+        rich_markup_mode=None,  # rich's tables cut long flags short on 80 columns
     )
     for command in (generate, backends, explain, check, bench, tune, eplb):
         app.add_typer(command.app)

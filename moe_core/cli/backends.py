@@ -15,7 +15,7 @@ def backends(
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print a JSON list.")] = False,
 ) -> None:
-    """List the execution units, whether each can run here, and the evidence for it."""
+    """List the execution units. For each: whether it can run here, and the evidence for it."""
     from rich import box
     from rich.console import Console
     from rich.table import Table

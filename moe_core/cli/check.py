@@ -50,7 +50,7 @@ def check(
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print every result as JSON.")] = False,
 ) -> None:
-    """Check execution units against a float64 oracle and the rules of the layer.
+    """Check units against a float64 oracle and the layer's rules.
 
     Exits with 1 if a case failed, and with 3 if a unit that was named could not run here.
     """

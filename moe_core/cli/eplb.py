@@ -38,7 +38,7 @@ def record(
     device: Annotated[str | None, typer.Option(help="Default: cuda if there is one.")] = None,
     as_json: _Json = False,
 ) -> None:
-    """Run a model over text, and save how many tokens chose each expert."""
+    """Run a model over text, and save each expert's load."""
     import torch
 
     from moe_core.checkpoint.files import ModelFiles
@@ -95,7 +95,7 @@ def plan(
     ] = None,
     as_json: _Json = False,
 ) -> None:
-    """Write a placement for these loads, in the YAML that TensorRT-LLM reads too."""
+    """Write a placement for these loads. TensorRT-LLM reads the YAML too."""
     from moe_core.eplb import MoeLoadBalancerConfig, plan_placement
     from moe_core.eplb.loads_file import read_loads
     from moe_core.eplb.metrics import balance, moved_share, rank_loads
@@ -145,7 +145,7 @@ def report(
     ] = None,
     as_json: _Json = False,
 ) -> None:
-    """Print each layer's balance with no balancer (before) and with the placement (after)."""
+    """Print each layer's balance. Before is with no balancer, and after with the placement."""
     from rich import box
     from rich.console import Console
     from rich.table import Table

@@ -18,17 +18,14 @@ from moe_core.layer.sharding import width_span
 from moe_core.resolution import detect_environment
 
 from ._launch import present_device
+from .bench import MODEL_HELP
 
 app = typer.Typer()
-_MODEL = (
-    "A hub name, a folder, a config.json, sizes such as E=32,K=8,H=1024,I=512, "
-    "or a shape that `bench` knows, such as deepseek-v3."
-)
 
 
 @app.command()
 def explain(
-    model: Annotated[str, typer.Argument(help=_MODEL)],
+    model: Annotated[str, typer.Argument(help=MODEL_HELP)],
     activation: Annotated[
         str | None, typer.Option(help="In place of the model's: Swiglu, Geglu, Relu2, ...")
     ] = None,
@@ -38,7 +35,7 @@ def explain(
         str | None, typer.Option("--format", help="As for bench, such as int4 or W4A16_NVFP4.")
     ] = None,
     backend: Annotated[str, typer.Option(help="AUTO, a family or a unit.")] = "AUTO",
-    device: Annotated[str | None, typer.Option(help="Default: a GPU if there is one.")] = None,
+    device: Annotated[str | None, typer.Option(help="Default: cuda if there is one.")] = None,
     sm: Annotated[
         int | None,
         typer.Option(min=10, help="Answer for this GPU (80, 90, 100, 120), all providers assumed."),
@@ -51,7 +48,7 @@ def explain(
     tuning_file: Annotated[Path | None, typer.Option(help="From `moe-core tune`.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
 ) -> None:
-    """Say which unit a model or a shape gets, and why each other was refused.
+    """Say which unit a model or a shape gets, and why.
 
     Exits with 1 if no unit can run it.
     """

@@ -22,7 +22,7 @@ def generate(
     max_new_tokens: Annotated[int, typer.Option(min=1, help="Stop after this many.")] = 128,
     raw: Annotated[bool, typer.Option("--raw", help="Skip the model's chat template.")] = False,
     dtype: Annotated[
-        str | None, typer.Option(help="fp32, bf16 or fp16. Default: the checkpoint's.")
+        str | None, typer.Option(help="float32, bfloat16 or float16. Default: the checkpoint's.")
     ] = None,
     device: Annotated[str | None, typer.Option(help="Default: cuda if there is one.")] = None,
     backend: Annotated[str | None, typer.Option(help="AUTO, a family or a unit.")] = None,

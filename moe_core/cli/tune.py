@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from .bench import MODEL_HELP, progress
+from .bench import OPTIONAL_MODEL_HELP, progress
 
 app = typer.Typer()
 _Text = str | None
@@ -15,7 +15,7 @@ _Text = str | None
 @app.command()
 def tune(
     context: typer.Context,
-    model: Annotated[_Text, typer.Argument(help=MODEL_HELP)] = None,
+    model: Annotated[_Text, typer.Argument(help=OPTIONAL_MODEL_HELP)] = None,
     output: Annotated[
         Path, typer.Option("--output", "-o", help="Other entries in it are kept.")
     ] = Path("moe-tuning.json"),

@@ -6,6 +6,7 @@ from itertools import pairwise
 
 from moe_contracts import MoEDeployment, MoEProblem
 
+from .dtypes import dtype_name
 from .files import FilePath, read_record, write_whole
 
 _FORMAT = "moe-core tuning"
@@ -60,7 +61,7 @@ class TuningFile:
 
 def describe_layer(problem: MoEProblem, deployment: MoEDeployment) -> str:
     """What decides a layer's speed. It is the same on every rank, even with uneven shards."""
-    dtype = str(problem.dtype).removeprefix("torch.")
+    dtype = dtype_name(problem.dtype)
     return (
         f"E={problem.num_experts} K={problem.top_k} H={problem.hidden_size} "
         f"I={problem.intermediate_size} {dtype} "

@@ -18,6 +18,7 @@ from moe_contracts import UnquantizedFormat
 from moe_core.checkpoint.description import describe_files
 from moe_core.checkpoint.files import ModelFiles
 from moe_core.config import ModelConfig, QuantConfig
+from moe_core.config.dtypes import dtype_name
 from moe_core.eplb import MoeLoadBalancer
 from moe_core.eplb.layers import layers_of
 from moe_core.layer import ConfigurableMoE
@@ -155,7 +156,7 @@ def _encode(tokenizer: Any, prompt: str, use_chat_template: bool) -> Any:
 
 def _describe_unit(layer: ConfigurableMoE) -> str:
     setup = layer.backend.setup
-    dtype = str(layer.dtype).removeprefix("torch.")
+    dtype = dtype_name(layer.dtype)
     weights = setup.problem.weight_format.name.replace("unquantized", dtype)
     activations = setup.activation_format or dtype
     return f"{type(layer.backend).__name__} ({weights} weights, {activations} activations)"

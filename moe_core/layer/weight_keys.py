@@ -1,7 +1,8 @@
 """The key forms that `load_weights` takes, read as canonical tensors of one expert at a time."""
 
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
 
 from torch import Tensor
 
@@ -51,7 +52,7 @@ def _is_dialect(known: Collection[str], weights: Mapping[str, Tensor]) -> bool:
 
 def _dialect_reader(problem: MoEProblem, weights: Mapping[str, Tensor]) -> ExpertReader:
     """TensorRT-LLM's fused form, and its quantized keys for each expert."""
-    stored = {}
+    stored: dict[str, StoredTensor] = {}
     for key, value in weights.items():
         tensor, name = _stored(str(key), value), str(key)
         if not problem.activation.is_gated:  # it keeps the name where there is no gate
@@ -86,7 +87,7 @@ def _dialect_reader(problem: MoEProblem, weights: Mapping[str, Tensor]) -> Exper
 
 def _stored(key: str, value: object) -> StoredTensor:
     """A fused value may be a list with one tensor for each expert."""
-    parts = value if isinstance(value, list | tuple) else [value]
+    parts: Sequence[Any] = value if isinstance(value, list | tuple) else [value]
     if not all(isinstance(part, Tensor) for part in parts):
         raise TypeError(f"{key} must be a tensor, got {type(value).__name__}")
     if any(part.is_meta for part in parts):

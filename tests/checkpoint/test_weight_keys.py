@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from moe_core import QuantConfig, create_moe
+from moe_core import QuantConfig, SimpleActivation, create_moe
 from moe_core.routing import RenormalizeMoeRoutingMethod
 from tests.checkpoint import tiny, writers
 from tests.checkpoint.writers import DIALECTS
@@ -113,3 +113,32 @@ def test_scales_for_each_row_may_be_flat():
     moe = layer(QuantConfig("FP8_PER_CHANNEL_PER_TOKEN"))
     moe.load_weights(weights)
     assert_computes(moe, decoded)
+
+
+def test_fused_quantized_experts_without_a_gate():
+    options = {"activation": SimpleActivation("relu"), "override_quant_config": QuantConfig("FP8")}
+    moe = create_moe(RenormalizeMoeRoutingMethod(1), E, H, H, torch.float32, **options)
+    identity = torch.eye(H).expand(E, H, H).to(torch.float8_e4m3fn)
+    weights = {"gate_up_proj": identity, "gate_up_proj_weight_scale": torch.tensor([2.0, 3.0])}
+    moe.load_weights(weights | {"down_proj": identity, "down_proj_weight_scale": torch.tensor(5.0)})
+    x = tiny.tokens(3, H)
+    y = moe.forward_routed(x, torch.ones(3, 1, dtype=torch.int32), torch.ones(3, 1))
+    torch.testing.assert_close(y, 15 * x.relu())
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"down_proj": None}, r"missing 0\.w2\.weight \(down_proj\)"),
+        ({"down_proj": torch.ones(E, H, WIDTH)}, "down_proj is torch.float32"),
+        ({"down_proj": torch.ones(E + 1, WIDTH, H)}, "down_proj has shape.*2 experts"),
+        ({"down_proj": []}, "down_proj must have one shape"),
+        ({"down_proj.bias": torch.zeros(E, H)}, r"down_proj\.bias is unexpected"),
+        ({"0.w2.weight": torch.ones(H, WIDTH)}, "w2 of expert 0 once more"),
+        ({"gate.weight": torch.ones(E, H)}, r"gate\.weight is unexpected"),
+    ],
+)
+def test_a_bad_unquantized_fused_tensor_is_named(change, message):
+    weights = {"gate_up_proj": torch.ones(E, H, 2 * WIDTH), "down_proj": torch.ones(E, WIDTH, H)}
+    with pytest.raises(ValueError, match=message):
+        layer(None).load_weights({k: t for k, t in (weights | change).items() if t is not None})

@@ -57,6 +57,7 @@ def test_a_model_and_a_layout(explain, tmp_path):
 def test_a_named_shape_with_another_activation_and_biases(explain):
     _, out = explain("mixtral-8x7b", "--activation", "relu2", "--bias", "--sm", 90, "--json")
     problem = json.loads(out)["problem"]
+    assert "float16" in explain(*SHAPE, "--dtype", "FP16")[1].split()
     assert (problem["intermediate_size"], problem["bias"]) == (14336, True)
     assert "relu2" in problem["activation"]
 

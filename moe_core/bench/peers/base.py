@@ -9,6 +9,7 @@ from torch import Tensor
 
 from moe_contracts import MoEProblem, SwigluActivation, SwigluBiasActivation
 
+from ...config.dtypes import dtype_name
 from ..candidate import Batch, Call, Candidate, CannotRunError
 from ..weights import ExpertWeights, stack_experts
 
@@ -61,7 +62,7 @@ class PeerInput:
         is_peer: bool = True,
         capturable: bool = True,
     ) -> Candidate:
-        label = str(self.problem.dtype).removeprefix("torch.")
+        label = dtype_name(self.problem.dtype)
         return _Peer(
             name=name,
             weights=self.weights,
