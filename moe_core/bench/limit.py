@@ -1,7 +1,10 @@
 """The fastest that a layer could run here, from rates measured in the same run."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
+from statistics import median
 
 import torch
 
@@ -22,26 +25,39 @@ class Limit:
         return max(bytes_read / self.bytes_per_s, flops / rate)
 
 
-def measure_limit(device: torch.device, dtype: torch.dtype, ranks: World) -> Limit:
-    """The mean rank's limit. All measure at once, since they may share a memory bus."""
-    ranks.barrier()
-    own = _by_torch(device, dtype) if device.type == "cuda" else _on_cpu(dtype)
-    limits = ranks.gather(own)
+def median_limit(limits: Sequence[Limit]) -> Limit:
     return Limit(
-        bytes_per_s=sum(limit.bytes_per_s for limit in limits) / ranks.size,
-        flops=sum(limit.flops for limit in limits) / ranks.size,
-        int8_flops=sum(limit.int8_flops for limit in limits) / ranks.size,
-        method=own.method,
+        bytes_per_s=median(limit.bytes_per_s for limit in limits),
+        flops=median(limit.flops for limit in limits),
+        int8_flops=median(limit.int8_flops for limit in limits),
+        method=limits[0].method,
     )
 
 
-def _on_cpu(dtype: torch.dtype) -> Limit:
-    try:
-        loops = cpu_limits()
-    except ImportError:
-        return _by_torch(torch.device("cpu"), torch.float32)
-    return Limit(
-        bytes_per_s=loops.read_bandwidth(),
+def limit_meter(device: torch.device, dtype: torch.dtype, ranks: World) -> Callable[[], Limit]:
+    """Reads the median rank's limit. All measure at once, since they may share a memory bus.
+
+    A CPU's limit wanders with whatever shares the machine, so each reading is a new one. A GPU is
+    measured once: a large product between two passes would change its clock.
+    """
+
+    def on_all_ranks(measure: Callable[[], Limit]) -> Limit:
+        ranks.barrier()
+        return median_limit(ranks.gather(measure()))
+
+    if device.type == "cpu":
+        with suppress(ImportError):
+            return partial(on_all_ranks, _cpu_loops(dtype))
+        dtype = torch.float32
+    limit = on_all_ranks(partial(_by_torch, device, dtype))
+    return lambda: limit
+
+
+def _cpu_loops(dtype: torch.dtype) -> Callable[[], Limit]:
+    loops = cpu_limits()
+    memory = loops.BandwidthMeter(flush_bytes(torch.device("cpu")) + 200_000_000)
+    return lambda: Limit(
+        bytes_per_s=memory.read(),
         flops=loops.multiply_rate("bf16" if dtype == torch.bfloat16 else "fp32"),
         int8_flops=loops.multiply_rate("int8"),
         method="read and multiply-add loops",

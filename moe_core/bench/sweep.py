@@ -17,7 +17,7 @@ from ..config.files import PLOT_SUFFIXES, write_whole
 from ..config.hardware import describe_hardware
 from . import output, recording
 from .candidate import Batch, Candidate, CannotRunError
-from .limit import measure_limit
+from .limit import Limit, limit_meter, median_limit
 from .peers import PeerInput, build_peer
 from .plan import Group, Plan, make_plan
 from .profiling import trace_events
@@ -27,7 +27,7 @@ from .report import BenchReport
 from .routing import RoutingSource
 from .rows import make_rows
 from .settings import BenchSettings, eplb_modes
-from .timing import Timer, WrongOutputError
+from .timing import Measurement, Timer, WrongOutputError
 from .trace import RoutingTrace
 from .weights import ExpertWeights
 from .workload import Case, choose_layers, make_batches
@@ -74,10 +74,12 @@ class _Sweep:
         self._profile_events: list[Any] = []
         self._cases_done = 0
         self._layer_lists: dict[str, None] = {}
+        self._read_limit = limit_meter(plan.device, plan.model.weights.problem.dtype, plan.ranks)
+        self._limits: list[Limit] = []
         self.report = BenchReport(
             settings=json.loads(json.dumps(asdict(settings), default=str)),
             conditions=_conditions(plan),
-            limit=measure_limit(plan.device, plan.model.weights.problem.dtype, plan.ranks),
+            limit=self._read_limit(),
             skipped=dict(plan.skipped),
         )
 
@@ -176,13 +178,20 @@ class _Sweep:
                     name = f"{candidate.name}, {candidate.format_label}, {case}"
                     with self._noting(name, is_peer=candidate.is_peer):
                         measurements.append(self._timer.check(candidate, batches, expected))
-                self._timer.time(measurements, len(batches))
-                plan, limit = self._plan, self.report.limit
-                self.report.rows += make_rows(plan, limit, case, batches, measurements)
+                limit = self._time(measurements, len(batches))
+                self.report.rows += make_rows(self._plan, limit, case, batches, measurements)
                 if self._settings.profile:
                     self._profile_events += trace_events(measurements, str(case))
                 self._cases_done += 1
                 self.save(with_plots=False)
+
+    def _time(self, measurements: Sequence[Measurement], calls: int) -> Limit:
+        """Time one case, and return the limit that held meanwhile."""
+        limits = [self._read_limit()]
+        self._timer.time(measurements, calls, lambda: limits.append(self._read_limit()))
+        self._limits += limits
+        self.report.limit = median_limit(self._limits)
+        return median_limit(limits)
 
     def _note_method(self, batches: Sequence[Batch]) -> None:
         methods = (self._plan.model.routing_method(batch.layer) for batch in batches)

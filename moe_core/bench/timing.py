@@ -72,16 +72,27 @@ class Timer:
             peak_bytes=peak_bytes,
         )
 
-    def time(self, measurements: Sequence[Measurement], calls: int) -> None:
+    def time(
+        self,
+        measurements: Sequence[Measurement],
+        calls: int,
+        after_round: Callable[[], None] = lambda: None,
+    ) -> None:
         """Let the candidates take turns, so that a slow spell of the machine meets them all."""
         if self.device.type == "cuda":
             for measurement in measurements:
                 measurement.repeats = math.ceil(_LEAST_GPU_SECONDS / self._seconds(measurement))
         for _ in range(self.run_times):
-            for measurement in measurements:
-                spent = calls * sum(measurement.seconds)
-                if len(measurement.seconds) < _LEAST_PASSES or spent < self.max_seconds:
-                    measurement.seconds.append(self._seconds(measurement) / calls)
+            due = [
+                m
+                for m in measurements
+                if len(m.seconds) < _LEAST_PASSES or calls * sum(m.seconds) < self.max_seconds
+            ]
+            if not due:
+                return
+            for measurement in due:
+                measurement.seconds.append(self._seconds(measurement) / calls)
+            after_round()
 
     def _seconds(self, measurement: Measurement) -> float:
         """Of one pass, on the slowest rank."""

@@ -12,7 +12,7 @@ from tests.support.layers import unit_class
 
 
 def bench_on_rank(settings):
-    with mock.patch.object(sweep, "measure_limit", lambda *_: LIMIT):
+    with mock.patch.object(sweep, "limit_meter", lambda *_: lambda: LIMIT):
         return run_benchmark(BenchSettings(**SMALL | settings))
 
 

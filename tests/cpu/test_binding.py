@@ -83,5 +83,5 @@ def test_packed_weights_are_barely_larger_than_canonical_ones(layer, weight_form
 
 
 def test_the_limits_can_be_measured():
-    assert 1e7 < limits.read_bandwidth(1 << 24) < 1e14
+    assert 1e7 < limits.BandwidthMeter(1 << 24).read() < 1e14
     assert 1e7 < limits.multiply_rate("bf16") < 1e15

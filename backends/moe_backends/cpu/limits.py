@@ -8,15 +8,24 @@ from . import _kernels
 from ._kernels import Operand
 from .binding import BEST_PATH
 
-__all__ = ["BEST_PATH", "multiply_rate", "read_bandwidth"]
+__all__ = ["BandwidthMeter", "multiply_rate"]
 
 
-def read_bandwidth(num_bytes: int = 10**9) -> float:
-    """Bytes a second, from a buffer that should be far larger than the caches.
+class BandwidthMeter:
+    """Holds a buffer to read, which should be far larger than the caches.
 
     Avoid a power of two: the streams would then compete for the same banks, and read less.
     """
-    return _kernels.read_bandwidth(BEST_PATH, num_bytes, torch.get_num_threads())
+
+    def __init__(self, num_bytes: int) -> None:
+        self._buffer = torch.empty(num_bytes, dtype=torch.uint8, device="cpu")
+        _kernels.prefer_huge_pages(self._buffer.data_ptr(), num_bytes)
+        self._buffer.fill_(1)
+
+    def read(self) -> float:
+        """Bytes a second."""
+        address, size = self._buffer.data_ptr(), self._buffer.nbytes
+        return _kernels.read_bandwidth(BEST_PATH, address, size, torch.get_num_threads())
 
 
 def multiply_rate(arithmetic: Literal["fp32", "bf16", "int8"] = "fp32") -> float:

@@ -39,11 +39,11 @@ const Kernels& kernels_of(const std::string& name) {
   throw std::invalid_argument("this CPU or this build has no path named " + name);
 }
 
-// The best of several rounds of `work`, which returns how much one thread did.
+// The better of two rounds of `work`, which returns how much one thread did.
 template <class Work>
-double best_rate(int threads, int rounds, Work work) {
+double best_rate(int threads, Work work) {
   double best = 0;
-  for (int round = 0; round < rounds; ++round) {
+  for (int round = 0; round < 2; ++round) {
     std::vector<double> done(threads);
     const auto start = std::chrono::steady_clock::now();
     in_parallel(threads, [&](Worker worker) { done[worker.index] = work(worker); });
@@ -177,19 +177,15 @@ void bind_inspection(nb::module_& m) {
       [](const std::string& path, Operand operand, int threads) {
         const auto spin = kernels_of(path).spin[int(operand)];
         if (!spin) throw std::invalid_argument("the path " + path + " has no such product");
-        return best_rate(threads, 10, [&](Worker) { return spin(8'000'000); });
+        return best_rate(threads, [&](Worker) { return spin(1'000'000); });
       },
       WithoutGil());
   m.def(
       "read_bandwidth",
-      [](const std::string& path, Index bytes, int threads) {
+      [](const std::string& path, Address address, Index bytes, int threads) {
         const auto read = kernels_of(path).read;
-        Buffer buffer;
-        char* data = buffer.reserve(bytes);
-        in_parallel(threads, [&](Worker w) {
-          std::memset(data + w.first(bytes), 1, w.last(bytes) - w.first(bytes));
-        });
-        return best_rate(threads, 8, [&](Worker w) {
+        const char* data = at<const char>(address);
+        return best_rate(threads, [&](Worker w) {
           const Index lines = bytes / kLine;
           return read(data + w.first(lines) * kLine, (w.last(lines) - w.first(lines)) * kLine);
         });
