@@ -49,6 +49,8 @@ class Assembly:
     capturable: bool  # by a compiler's CUDA graphs, whatever the arguments of the call
     differentiable: bool
     has_collectives: bool
+    # Up to this many rows of `top_k` columns need no scheduler: nothing travels and nothing is cut.
+    direct_rows: int
 
 
 def assemble(
@@ -189,6 +191,7 @@ def _connect(
             scheduler = ShareOutTokens(scheduler, ranks)
         if blueprint.reduce_results:
             scheduler = AddUpRanks(scheduler, ranks)
+    is_direct = ranks.size == 1 and comm and not report.problem.apply_router_weight_on_input
     return Assembly(
         unit=unit,
         comm=comm,
@@ -197,4 +200,5 @@ def _connect(
         capturable=senders == 1 and not (unit.capabilities.syncs_host or slots.syncs_host),
         differentiable=ranks.size == 1 and unit.capabilities.supports_backward,
         has_collectives=ranks.size > 1 and (senders > 1 or blueprint.reduce_results),
+        direct_rows=deployment.max_num_tokens if is_direct else 0,
     )

@@ -87,7 +87,7 @@ class TokenCounts:
 
     def mask_padding(self, call: Call, ids: Tensor) -> Tensor:
         """`ids`, with no expert for the rows that only pad."""
-        if call.counts is not None:
+        if call.padded and call.counts is not None:
             ids = ids.clone()
             ids[call.counts[self.own] :] = -1
         return ids

@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from typing import ClassVar, cast
+from typing import Any, ClassVar, cast
 
 import torch
 from torch import Tensor
@@ -31,6 +31,7 @@ from .opaque import host_waiting_layer_op, layer_op
 from .routes import route
 from .sharding import width_span
 from .state import LayerState
+from .unit_calls import quantized, run_unit
 from .work import PhaseHook, Work
 
 RoutingHook = Callable[["ConfigurableMoE", Tensor, Tensor], tuple[Tensor, Tensor] | None]
@@ -214,7 +215,8 @@ class ConfigurableMoE(LayerState):
 
     def _execute(self, call: Call) -> tuple[Tensor, Tensor | None]:
         """route -> count load, experts to slots -> the scheduler's chunks."""
-        unit, columns = self._assembly.unit, self._assembly.columns
+        assembly = self._assembly
+        unit, problem = assembly.unit, assembly.report.problem
         if torch.is_autocast_enabled(self._autocast_type):  # it would lower a unit's precision
             with torch.autocast(self._autocast_type, enabled=False):
                 return self._execute(call)
@@ -224,26 +226,35 @@ class ConfigurableMoE(LayerState):
         try:
             if not unit.weights_loaded:
                 raise RuntimeError("the layer has no weights yet: call load_weights first")
-            x = checked_rows(call.x, unit.setup.problem, unit.setup.device, call.output_dtype)
+            x = checked_rows(call.x, problem, unit.setup.device, call.output_dtype)
             if call.counts is not None:
                 self._counts.check(call.counts, call.padded, x.shape[0])
-            ids, weights = route(call, self.routing_method, unit, self._raises_on_bad_ids)
+            method: Any = self._modules["routing_method"]  # far quicker than nn.Module's lookup
+            ids, weights = route(call, method, unit, self._raises_on_bad_ids)
             if self._routing_hooks:
                 ids, weights = self._run_routing_hooks(call, ids, weights)
         except Exception as error:
             self._counts.fail(call, error)
-        counts = self._counts.settle(call, x, ids.shape[1])
-        slot_ids = self._slot_table.to_slots(
-            self._counts.mask_padding(call, ids) if call.padded else ids
-        )
+        rows, columns = ids.shape
+        is_plain = columns == problem.top_k and not (call.unfinalized_columns or self._phase_hooks)
+        if is_plain and 0 < rows <= assembly.direct_rows:  # decoding, where each frame shows
+            slot_ids = self._slot_table.to_slots(ids)
+            y = run_unit(unit, *quantized(unit, x), slot_ids, weights, call.output_dtype)
+            return y if x is call.x else y.view(call.x.shape), None
+        return self._schedule(call, x, ids, weights)
+
+    def _schedule(
+        self, call: Call, x: Tensor, ids: Tensor, weights: Tensor
+    ) -> tuple[Tensor, Tensor | None]:
+        counts, columns = self._counts.settle(call, x, ids.shape[1]), self._assembly.columns
+        slot_ids = self._slot_table.to_slots(self._counts.mask_padding(call, ids))
         work = Work(x, slot_ids, weights, counts, call.padded, call.output_dtype, self._phase_hooks)
         work.finished("route")
         if call.unfinalized_columns:
             rows, weights = columns.separate_rows(work)
             shape = (*call.x.shape[:-1], call.unfinalized_columns)
             return rows.view(*shape, x.shape[1]), weights.view(shape)
-        y = columns.weighted_sum(work)
-        return y if call.x.ndim == 2 else y.view(call.x.shape), None
+        return columns.weighted_sum(work).view(call.x.shape), None
 
     def _run_routing_hooks(self, call: Call, ids: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
         experts, may_raise = self.problem.num_experts, self._raises_on_bad_ids

@@ -11,10 +11,11 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from moe_contracts import MoEImplBase, MoERunContext
+from moe_contracts import MoEImplBase
 from moe_core.comm import Communication, TokenBatch, Transfer
 from moe_core.comm.ranks import Ranks
 
+from .unit_calls import quantized, run_unit
 from .work import Work, joined
 
 
@@ -32,10 +33,6 @@ class ExternalCommScheduler:
         self._chunk_size = max(self._max_rows // senders, 1)
 
     def run(self, work: Work) -> Tensor:
-        if self._senders == 1 and 0 < work.counts[0] <= self._chunk_size and not work.hooks:
-            # Decoding: nothing travels and nothing is cut, and each microsecond shows.
-            x, x_sf = _quantized(self._unit, work.x)
-            return self._compute(x, x_sf, work.slot_ids, work.weights, work.output_dtype)
         chunks = work.chunks(self._chunk_size)
         if not chunks:
             return self._unit.traced_output(work.x, work.output_dtype)
@@ -59,7 +56,7 @@ class ExternalCommScheduler:
                 yield _finish_combine(work, returning)
 
     def _dispatch(self, chunk: Work) -> Transfer[TokenBatch]:
-        x, x_sf = _quantized(self._unit, chunk.x)
+        x, x_sf = quantized(self._unit, chunk.x)
         batch = TokenBatch(x=x, x_sf=x_sf, slot_ids=chunk.slot_ids, weights=chunk.weights)
         return self._comm.dispatch(batch, chunk.counts, chunk.fixed_shape)
 
@@ -74,13 +71,11 @@ class ExternalCommScheduler:
             start, end = setup.binding.slot_start, setup.binding.slot_end
             ids = torch.where((ids >= start) & (ids < end), ids - start, -1)
         if num_rows <= self._max_rows:
-            return _run_unit(self._unit, x, x_sf, ids, weights, dtype)
+            return run_unit(self._unit, x, x_sf, ids, weights, dtype)
         # More ranks than rows allowed: even one row from each is too many.
         parts = [slice(i, i + self._max_rows) for i in range(0, num_rows, self._max_rows)]
         results = (
-            _run_unit(
-                self._unit, x[p], None if x_sf is None else x_sf[p], ids[p], weights[p], dtype
-            )
+            run_unit(self._unit, x[p], None if x_sf is None else x_sf[p], ids[p], weights[p], dtype)
             for p in parts
         )
         return joined(results, num_rows)
@@ -100,8 +95,8 @@ class FusedCommScheduler:
         return joined(map(self._launch, chunks), work.x.shape[0])
 
     def _launch(self, chunk: Work) -> Tensor:
-        x, x_sf = _quantized(self._unit, chunk.x)
-        y = _run_unit(self._unit, x, x_sf, chunk.slot_ids, chunk.weights, chunk.output_dtype)
+        x, x_sf = quantized(self._unit, chunk.x)
+        y = run_unit(self._unit, x, x_sf, chunk.slot_ids, chunk.weights, chunk.output_dtype)
         chunk.finished("compute")
         return y
 
@@ -136,30 +131,6 @@ class AddUpRanks:
             dist.all_reduce(y, group=self._ranks.group)
         work.finished("combine", 2 * y.nbytes * (size - 1) // size)
         return y
-
-
-def _quantized(unit: MoEImplBase, x: Tensor) -> tuple[Tensor, Tensor | None]:
-    rows, scales = unit.quantize_input(x)
-    return rows.contiguous(), None if scales is None else scales.contiguous()
-
-
-def _run_unit(
-    unit: MoEImplBase,
-    x: Tensor,
-    x_sf: Tensor | None,
-    slot_ids: Tensor,
-    weights: Tensor,
-    dtype: torch.dtype,
-) -> Tensor:
-    ctx = MoERunContext(x=x, x_sf=x_sf, slot_ids=slot_ids, weights=weights, output_dtype=dtype)
-    y = unit.run_moe(ctx)
-    shape = (x.shape[0], unit.setup.problem.hidden_size)
-    if y.shape != shape or y.dtype != dtype:
-        raise RuntimeError(
-            f"{type(unit).__name__}.run_moe returned {y.dtype} {list(y.shape)}, "
-            f"expected {dtype} {list(shape)}"
-        )
-    return y.contiguous()
 
 
 def _finish_combine(work: Work, returning: Transfer[Tensor]) -> Tensor:

@@ -119,7 +119,7 @@ def _run(experts: _kernels.Experts, hidden_size: int, ctx: MoERunContext) -> Ten
             f"expected contiguous CPU tensors: rows [T, {hidden_size}], int32 ids [T, K] and fp32 "
             f"weights [T, K]; got {_show(x)}, {_show(ids)} and {_show(weights)}"
         )
-    y = torch.empty_like(x, dtype=ctx.output_dtype)
+    y = x.new_empty(tokens, hidden_size, dtype=ctx.output_dtype)
     experts.run(
         x.data_ptr(), _FLOATS[x.dtype], ids.data_ptr(), weights.data_ptr(),
         y.data_ptr(), _FLOATS[ctx.output_dtype],
