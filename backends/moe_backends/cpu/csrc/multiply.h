@@ -188,7 +188,9 @@ MOE_INLINE void run_span(Tile tile, int rows, int span, std::uintptr_t next, cha
   const int streams = prefetched_streams(width);
   const auto start = reinterpret_cast<std::uintptr_t>(tile.weights);
   int ahead_bytes = tile.ahead_stride ? kLine * width / streams : 0;
-  if (width == kTaskPanels && rows <= 2) next = start + kNearAhead;
+  // One or two rows only wait for memory, which then does best with a hint and no more.
+  if (rows <= 2 && width == kTaskPanels) next = start + kNearAhead;
+  if (rows <= 2 && width == 2) ahead_bytes = ahead_bytes * 3 / 4;
   for (int p = 0; p < span; p += width) {
     const int following = p - p % streams + streams;
     tile.ahead = (following < span ? start + following * tile.ahead_stride : next) +
