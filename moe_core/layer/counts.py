@@ -1,11 +1,10 @@
 """How many tokens each rank has. A rank that guessed would strand or corrupt the others."""
 
-import math
 import zlib
 from typing import NoReturn
 
-import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from moe_core.comm.ranks import MoERankError, Ranks
@@ -13,7 +12,8 @@ from moe_core.comm.ranks import MoERankError, Ranks
 from .call import Call
 
 _FAILED = -1
-_SAMPLES = 16
+_SAMPLED_TOKENS, _SAMPLED_VALUES = 5, 8
+_SAMPLES = _SAMPLED_TOKENS * _SAMPLED_VALUES
 _MANNER = (
     "the layer that they call",
     "experts per token",
@@ -49,9 +49,9 @@ class TokenCounts:
                 f"with use_dp_padding={padded} means {expected}"
             )
 
-    def settle(self, call: Call, x: Tensor, columns: int) -> list[int]:
+    def settle(self, call: Call, x: Tensor, ids: Tensor) -> list[int]:
         """The rows of each rank that has its own, padding included."""
-        rows = x.shape[0]
+        rows, columns = ids.shape
         if not (self._exchanges and self._confers(call)):
             if not self._use_dp:
                 return [rows]
@@ -65,7 +65,7 @@ class TokenCounts:
             0 if self._use_dp else _digest(call.output_dtype),
             rows if call.padded or not self._use_dp else 0,
         )
-        headers = self._ranks.gather_ints([rows, given, *manner, *self._sample(x)])
+        headers = self._ranks.gather_ints([rows, given, *manner, *self._sample(x, ids)])
         all_rows = [header[0] for header in headers]
         if _FAILED in all_rows:
             rank = all_rows.index(_FAILED)
@@ -82,7 +82,7 @@ class TokenCounts:
             )
         if self._use_dp:
             return all_rows
-        _check_same_token([header[-_SAMPLES:] for header in headers])
+        _check_same_tokens([header[-_SAMPLES:] for header in headers])
         return [rows]
 
     def mask_padding(self, call: Call, ids: Tensor) -> Tensor:
@@ -104,25 +104,31 @@ class TokenCounts:
         is_known = not self._use_dp or call.padded or call.counts is not None
         return self._on_host or not is_known
 
-    def _sample(self, x: Tensor) -> list[int]:
-        """The bits of a few values of the first token, where every rank should have the same."""
-        values = (
-            [] if self._use_dp else x[:1, :_SAMPLES].float().view(torch.int32).flatten().tolist()
-        )
-        return values + [0] * (_SAMPLES - len(values))
+    def _sample(self, x: Tensor, ids: Tensor) -> list[int]:
+        """The bits of a few values of a few tokens, where every rank should have the same."""
+        if self._use_dp:
+            return [0] * _SAMPLES
+        rows = slice(None, None, len(x) // _SAMPLED_TOKENS + 1)
+        has_expert = ids[rows].amax(dim=1, keepdim=True) >= 0
+        values = x[rows, :_SAMPLED_VALUES].float().where(has_expert, 0)
+        padding = (0, _SAMPLED_VALUES - values.shape[1], 0, _SAMPLED_TOKENS - len(values))
+        return F.pad(values, padding).view(torch.int32).flatten().tolist()
 
 
-def _check_same_token(samples: list[list[int]]) -> None:
-    """Ranks may differ by rounding, so only what is plainly another token is refused."""
+def _check_same_tokens(samples: list[list[int]]) -> None:
+    """Ranks may differ by rounding, or in a row of rubbish. Most rows must plainly differ."""
     if all(sample == samples[0] for sample in samples):
         return
-    first, *others = np.array(samples, dtype=np.int32).view(np.float32).tolist()
-    for rank, values in enumerate(others, start=1):
-        if math.dist(first, values) > (math.hypot(*first) + math.hypot(*values)) / 4:
-            raise MoERankError(
-                f"ranks 0 and {rank} were given different tokens. If each rank has its own, "
-                "set enable_attention_dp=True in the Mapping"
-            )
+    bits = torch.tensor(samples, dtype=torch.int32, device="cpu")
+    values = bits.view(torch.float32).view(len(samples), _SAMPLED_TOKENS, -1).double()
+    sizes, distances = values.norm(dim=2), (values - values[0]).norm(dim=2)
+    differs = distances > (sizes + sizes[0]) / 4
+    is_other = 2 * differs.sum(dim=1) > (sizes[0] > 0).sum()
+    if is_other.any():
+        raise MoERankError(
+            f"ranks 0 and {int(is_other.int().argmax())} were given different tokens. If each rank "
+            "has its own, set enable_attention_dp=True in the Mapping"
+        )
 
 
 def _digest(value: object) -> int:

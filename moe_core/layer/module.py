@@ -246,7 +246,7 @@ class ConfigurableMoE(LayerState):
     def _schedule(
         self, call: Call, x: Tensor, ids: Tensor, weights: Tensor
     ) -> tuple[Tensor, Tensor | None]:
-        counts, columns = self._counts.settle(call, x, ids.shape[1]), self._assembly.columns
+        counts, columns = self._counts.settle(call, x, ids), self._assembly.columns
         slot_ids = self._slot_table.to_slots(self._counts.mask_padding(call, ids))
         work = Work(x, slot_ids, weights, counts, call.padded, call.output_dtype, self._phase_hooks)
         work.finished("route")

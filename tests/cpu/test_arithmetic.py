@@ -11,6 +11,8 @@ from moe_contracts import (
     Int4Format,
     Int8Format,
     Mxfp4Format,
+    Mxfp8Format,
+    Nvfp4Format,
     SimpleActivation,
     SiTuActivation,
     SwigluActivation,
@@ -139,6 +141,21 @@ def test_a_nan_fp8_weight_spoils_its_own_tokens_only():
     layer.load()
     ctx = every_tile_height(layer.problem)
     assert torch.equal(layer.run(ctx).isnan().any(dim=1), (ctx.slot_ids == 4).any(dim=1))
+
+
+@pytest.mark.parametrize("activation_format", [None, "int8"])
+@pytest.mark.parametrize(
+    ("weight_format", "code"),
+    [(Nvfp4Format(), 0x7F), (Nvfp4Format(), 0xFF), (Mxfp4Format(), 0xFF), (Mxfp8Format(), 0xFF)],
+)
+def test_a_nan_scale_is_not_clamped_away(weight_format, code, activation_format):
+    options = {"activation": SwigluActivation(7), "activation_format": activation_format}
+    layer = random_layer(32, 32, weight_format=weight_format, **options)
+    layer.experts[4]["w3.weight_scale"].view(torch.uint8)[5, 0] = code
+    layer.load()
+    ctx = every_tile_height(layer.problem)
+    for path in PATHS:
+        assert torch.equal(layer.run(ctx, path).isnan().any(dim=1), (ctx.slot_ids == 4).any(dim=1))
 
 
 @pytest.mark.parametrize("path", PATHS)

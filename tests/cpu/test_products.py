@@ -62,10 +62,7 @@ def assert_bits_do_not_depend_on_the_batch(run, ctx, path):
 
 
 def assert_right_in_any_batch(run, ctx, path, expected):
-    # The bf16 dot product rounds the hidden rows to bf16, whose half unit is 2^-8 at most.
-    rounds_hidden = ctx.x.dtype == torch.bfloat16 and _kernels.has_bf16_dot(path)
-    bound = (2**-8 if rounds_hidden else FP32_ERROR) * expected.abs().max()
-    assert (run(ctx, path) - expected).abs().max() <= bound
+    assert (run(ctx, path) - expected).abs().max() <= FP32_ERROR * expected.abs().max()
     assert_bits_do_not_depend_on_the_batch(run, ctx, path)
 
 

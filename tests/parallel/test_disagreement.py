@@ -111,11 +111,14 @@ def test_counts_are_held_to_what_the_ranks_really_have(ranks):
 
 def forget_attention_dp():
     moe = build(config={"mapping": mapping(dp=False)}, reduce_results=True)
-    with pytest.raises(ValueError, match=r"different tokens.*enable_attention_dp"):
-        moe(*own_tokens([3, 3]))
-    x, logits = randn(3, H), randn(3, E)
-    rounded = x * (1 + 2**-23 * dist.get_rank())
-    assert_close(moe(rounded, logits), routed_loop(random_weights(), x, logits))
+    x, logits, own = randn(9, H), randn(9, E), randn(9, H, seed=1 + dist.get_rank())
+    for prompt in (own[:1], own, torch.cat((x[:1], own[1:]))):
+        with pytest.raises(ValueError, match=r"different tokens.*enable_attention_dp"):
+            moe(prompt, logits[: len(prompt)])
+    expected = routed_loop(random_weights(), x, logits)
+    assert_close(moe(x * (1 + 2**-23 * dist.get_rank()), logits), expected)
+    assert_close(moe(torch.cat((own[:1], x[1:])), logits)[1:], expected[1:])
+    assert not moe.forward_routed(own, torch.full((9, K), -1), torch.ones(9, K)).any()
 
 
 def test_ranks_that_should_share_tokens_notice_other_ones(ranks):

@@ -74,7 +74,7 @@ class Case {
         ", layout " + std::to_string(int(format_.layout)) + ", H " + std::to_string(hidden_);
     const std::vector<char> y = run(path, 0, tokens_, 3, Scalar::f32);
     const bool is_int8 = inputs_per_block(format_.operand) > 1;
-    const double tolerance = is_int8 ? 2e-2 : format_.operand == Operand::bf16 ? 0x1p-8 : 3e-6;
+    const double tolerance = is_int8 ? 2e-2 : 3e-6;
     const double found = error(y, Scalar::f32);
     expect(found < tolerance, label + ": error " + std::to_string(found));
     const Scalar narrow = hidden_ % 2 ? Scalar::bf16 : Scalar::f16;

@@ -8,6 +8,9 @@ target_include_directories(moe_kernels PUBLIC . PRIVATE ${CMAKE_CURRENT_BINARY_D
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
   # With other compilers, the runtime's few symbols are found in torch when the module loads.
   target_link_libraries(moe_kernels PUBLIC gomp)
+  # A task's frames are larger than a stack's guard page.
+  add_compile_options(-fstack-clash-protection)
+  target_compile_options(moe_kernels PRIVATE -fstack-clash-protection)
 endif()
 
 # Compiles kernels.cpp for one instruction set, if the compiler knows it.

@@ -27,23 +27,35 @@ struct Rows {
 // An odd number of lines, so that the rows of a tile fall into different cache sets.
 Index row_stride(Index bytes) { return (ceil_div(bytes, kLine) | 1) * kLine; }
 
+struct Arithmetic {
+  Arithmetic(const Experts& experts, Operand form)
+      : operand(form),
+        multiply(experts.kernels->multiply[int(form)][int(experts.codec)]),
+        prepare(experts.kernels->prepare[int(form)]) {}
+
+  Index input_stride(const Matrix& m) const { return row_stride(operand_bytes(operand, m.depth)); }
+
+  Operand operand;
+  void (*multiply)(const Product&);
+  void (*prepare)(const Matrix&, Index, const char*, Scalar, char*);
+};
+
 // A run of tokens small enough for the scratch memory.
 class Chunk {
  public:
   Chunk(const Experts& experts, Index top_k)
       : e_(experts),
         top_k_(top_k),
-        multiply_(e_.kernels->multiply[int(e_.operand)][int(e_.codec)]),
-        prepare_(e_.kernels->prepare[int(e_.operand)]),
+        first_(e_, e_.operand),
+        // The input is bf16 already. The hidden rows are not, and rounding them would cost
+        // accuracy.
+        second_(e_, e_.operand == Operand::bf16 ? Operand::f32 : e_.operand),
         inputs_per_row_(e_.gate.transforms_input()) {
-    const auto operand = [&](const Matrix& m) {
-      return row_stride(operand_bytes(e_.operand, m.depth));
-    };
-    gate_input_.stride = operand(e_.gate);
-    if (inputs_per_row_ && e_.activation.is_gated()) up_input_.stride = operand(e_.up);
+    gate_input_.stride = first_.input_stride(e_.gate);
+    if (inputs_per_row_ && e_.activation.is_gated()) up_input_.stride = first_.input_stride(e_.up);
     hidden_.stride = row_stride(e_.gate.panels() * kLine);
-    if (e_.operand != Operand::f32 || e_.down.transforms_input())
-      down_input_.stride = operand(e_.down);
+    if (second_.operand != Operand::f32 || e_.down.transforms_input())
+      down_input_.stride = second_.input_stride(e_.down);
     output_.stride = row_stride(e_.down.panels() * kLine);
   }
 
@@ -90,15 +102,15 @@ class Chunk {
       const Index token = inputs_per_row_ ? pairs.token_of_row[i] : i;
       const Index slot = inputs_per_row_ ? pairs.slot_of_row[i] : 0;
       const char* x = call.x + token * e_.gate.k * size_of(call.x_type);
-      prepare_(e_.gate, slot, x, call.x_type, gate_input_[i]);
-      if (up_input_.stride) prepare_(e_.up, slot, x, call.x_type, up_input_[i]);
+      first_.prepare(e_.gate, slot, x, call.x_type, gate_input_[i]);
+      if (up_input_.stride) first_.prepare(e_.up, slot, x, call.x_type, up_input_[i]);
     }
   }
 
   void prepare_hidden(const SortedPairs& pairs, Worker worker) const {
     const Index count = pairs.slot_of_row.size();
     for (Index row = worker.first(count); row < worker.last(count); ++row) {
-      prepare_(e_.down, pairs.slot_of_row[row], hidden_[row], Scalar::f32, down_input_[row]);
+      second_.prepare(e_.down, pairs.slot_of_row[row], hidden_[row], Scalar::f32, down_input_[row]);
     }
   }
 
@@ -115,8 +127,8 @@ class Chunk {
     const char* rows[kTaskRows];
     alignas(kLine) float gate[kTaskRows * kTaskColumns], up[kTaskRows * kTaskColumns];
     const auto project = [&](const Matrix& m, float* out, std::uintptr_t next) {
-      multiply_({&m, block.slot, task.first_panel, task.panels, rows, block.rows, out, kTaskColumns,
-                 next});
+      first_.multiply({&m, block.slot, task.first_panel, task.panels, rows, block.rows, out,
+                       kTaskColumns, next});
     };
     for (int i = 0; i < block.rows; ++i) {
       rows[i] =
@@ -136,9 +148,9 @@ class Chunk {
     const Rows& input = down_input_.stride ? down_input_ : hidden_;
     const char* rows[kTaskRows];
     for (int i = 0; i < block.rows; ++i) rows[i] = input[block.first + i];
-    multiply_({&e_.down, block.slot, task.first_panel, task.panels, rows, block.rows,
-               output_.floats(block.first) + task.first_panel * kPanel, output_.stride / 4,
-               following(e_.down, pairs, task)});
+    second_.multiply({&e_.down, block.slot, task.first_panel, task.panels, rows, block.rows,
+                      output_.floats(block.first) + task.first_panel * kPanel, output_.stride / 4,
+                      following(e_.down, pairs, task)});
   }
 
   // In the order of a token's choices, so that it does not matter which slot holds which expert.
@@ -163,8 +175,7 @@ class Chunk {
 
   const Experts& e_;
   const Index top_k_;
-  void (*const multiply_)(const Product&);
-  void (*const prepare_)(const Matrix&, Index, const char*, Scalar, char*);
+  const Arithmetic first_, second_;  // of gate and up, and of down
   // Whether each expert reorders or scales the input, so that a token's pairs cannot share it.
   const bool inputs_per_row_;
   // A stride of 0 marks a stage that this layer does not need.

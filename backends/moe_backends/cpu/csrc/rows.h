@@ -19,11 +19,13 @@ template <Scalar kType>
 MOE_INLINE Floats load_scales(const char* from, int v) {
   if (kType == Scalar::e4m3) {
     const auto pairs = __builtin_convertvector(load<PanelBytes>(from), PanelHalves);
-    return from_e4m3_pairs(reinterpret_cast<const char*>(&pairs), 0, v) * 256;
+    const Floats scales = from_e4m3_pairs(reinterpret_cast<const char*>(&pairs), 0, v) * 256;
+    return (Floats)((Ints)scales | (scales * scales > 448.f * 448));  // the NaN codes read as 480
   }
   if (kType != Scalar::e8m0) return load_floats(from + v * kLanes * size_of(kType), kType);
   // Code 0 (2^-127, below fp32's normal range) counts as zero.
-  return (Floats)(load_bytes(from + v * kLanes) << 23);
+  const Floats scales = (Floats)(load_bytes(from + v * kLanes) << 23);
+  return fma(scales, Floats{}, scales);  // code 255 reads as infinity, and stands for NaN
 }
 
 // To nearest, ties to even.
