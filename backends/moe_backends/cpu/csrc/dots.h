@@ -20,6 +20,7 @@ struct DotTile {
   int panels;
   const char* const* rows;
   Index first_input, inputs;
+  float gain;
   float* out;
   Index out_stride;
   // Weights to prefetch: each round moves `ahead_step` bytes along each panel.
@@ -33,7 +34,7 @@ MOE_INLINE Floats fold(Floats a, Floats b) {
 }
 
 // Adds the lanes of each panel's sum to its output.
-MOE_INLINE void add_lanes(const Floats* sums, int panels, float* out) {
+MOE_INLINE void add_lanes(const Floats* sums, int panels, float gain, float* out) {
   typedef float Quad __attribute__((vector_size(16)));
   const Floats quads = fold(fold(sums[0], sums[2]), fold(sums[1], sums[3]));
   Quad totals = load<Quad>(&quads);
@@ -41,7 +42,7 @@ MOE_INLINE void add_lanes(const Floats* sums, int panels, float* out) {
     totals += load<Quad>(reinterpret_cast<const char*>(&quads) + at);
   MOE_UNROLL
   for (int p = 0; p < kTaskPanels; ++p) {
-    if (p < panels) out[p * kPanel] += totals[p];
+    if (p < panels) out[p * kPanel] += totals[p] * gain;
   }
 }
 
@@ -118,7 +119,8 @@ struct Dots {
       MOE_UNROLL
       for (int p = 0; p < kTaskPanels; ++p) stored[m][p] = sums[m][p];
     }
-    for (int m = 0; m < M; ++m) add_lanes(opaque(stored[m]), t.panels, t.out + m * t.out_stride);
+    for (int m = 0; m < M; ++m)
+      add_lanes(opaque(stored[m]), t.panels, t.gain, t.out + m * t.out_stride);
   }
 
   // No load may reach past the end of a row, so what is left of a round is copied.
@@ -154,7 +156,7 @@ MOE_INLINE void run_dot_tiles(DotTile& tile, int rows, int tiles) {
 
 // Adds one task's product to its output.
 template <class C>
-void add_dots(const Product& product) {
+void add_dots(const Product& product, float gain) {
   constexpr int kSize = Dots<C>::kSize;
   const Matrix& m = *product.matrix;
   const Index outputs = least(product.panels * kPanel, m.n - product.first_panel * kPanel);
@@ -163,7 +165,7 @@ void add_dots(const Product& product) {
   const Index stretch = tiles == 1 ? m.k : kLongestDot;
   alignas(kLine) float widened[kTaskPanels][kLongestDot + kPanel];
   DotTile tile;
-  tile.out_stride = product.out_stride;
+  tile.gain = gain, tile.out_stride = product.out_stride;
   tile.ahead_stride = m.panel_stride, tile.ahead_step = ceil_div(kDotRound * kSize, tiles);
   for (Index k = 0; k < m.k; k += stretch) {
     tile.first_input = k, tile.inputs = least(stretch, m.k - k);

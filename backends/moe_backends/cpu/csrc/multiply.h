@@ -228,16 +228,16 @@ void multiply(const Product& product) {
   constexpr int kDepth = inputs_per_line(T::kCodec);
   const Matrix& m = *product.matrix;
   const int rows = product.num_rows;
+  const float gain = T::kGain * (m.factor ? load<float>(m.factor[product.slot]) : 1);
   start_from_bias(product);
   if constexpr (kDepth <= 2) {
-    if (m.borrowed && m.k_step * kDepth == 4) return add_dots<T>(product);
+    if (m.borrowed && m.k_step * kDepth == 4) return add_dots<T>(product, gain);
   }
   Index stretch = kStretch;
   if (T::kWidenOnce && rows > T::kTileRows) stretch = kLongestSum;
   if (m.borrowed) stretch = kLongestSum * kDepth;
   const Index group = m.group ? m.group : m.depth, groups = m.groups();
   const int most_groups = group <= kLongestSum ? least(stretch / group, kStretchGroups) : 1;
-  const float gain = T::kGain * (m.factor ? load<float>(m.factor[product.slot]) : 1);
   const std::uintptr_t origin = m.address(product.slot, product.first_panel);
   const Index input_bytes = m.borrowed ? m.k_step : kLine / kDepth;
 

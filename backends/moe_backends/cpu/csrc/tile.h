@@ -34,8 +34,9 @@ constexpr int prefetched_streams(int panels) { return panels < 2 ? 2 : panels; }
 
 template <int P>
 MOE_INLINE void prefetch_ahead(const Tile& t, std::uintptr_t& ahead) {
+  constexpr int kStreams = prefetched_streams(P);
   MOE_UNROLL
-  for (int p = 0; p < prefetched_streams(P); ++p) prefetch(ahead + p * t.ahead_stride);
+  for (int p = 0; p < kStreams; ++p) prefetch(ahead + p * t.ahead_stride);
   ahead += t.ahead_step;
 }
 
