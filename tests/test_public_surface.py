@@ -209,7 +209,7 @@ def json_keys(command):
     with (
         tempfile.TemporaryDirectory() as folder,
         contextlib.chdir(folder),
-        mock.patch.object(sweep, "measure_limit", lambda *_: LIMIT),
+        mock.patch.object(sweep, "limit_meter", lambda *_: lambda: LIMIT),
     ):
         Path("loads").symlink_to(STORED / "loads_v1.safetensors")
         for name, options in JSON_RUNS.items():
