@@ -112,14 +112,13 @@ def test_a_model_without_a_tokenizer_gets_a_message(tmp_path):
 @pytest.mark.parametrize(
     ("config", "slots"),
     [
-        ("", 4),
+        (None, 4),
         ("mapping: {enable_attention_dp: true}", 4),
         ("{num_slots: 10, layer_updates_per_iter: 1}", 5),
     ],
 )
 def test_two_ranks_give_one_ranks_tokens_once(saved, config, slots, tmp_path):
     folder, expected = saved
-    (tmp_path / "moe.yaml").write_text(config)
     command = [
         sys.executable,
         "-m",
@@ -129,7 +128,10 @@ def test_two_ranks_give_one_ranks_tokens_once(saved, config, slots, tmp_path):
         "2",
     ]
     command += ["-m", "moe_core", "generate", folder, PROMPT, "--max-new-tokens", "8", "--json"]
-    command += ["--device", "cpu", "--backend", "VANILLA", "--config", tmp_path / "moe.yaml"]
+    command += ["--device", "cpu", "--backend", "VANILLA"]
+    if config:
+        (tmp_path / "moe.yaml").write_text(config)
+        command += ["--config", tmp_path / "moe.yaml"]
     report = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
     assert report["token_ids"] == expected([7, 5, 9, 30, 8])
     assert report["expert_bytes"] == [2 * slots * 3 * 32 * 32 * 4] * 2
