@@ -1,17 +1,19 @@
 import csv
 import json
 import re
+from dataclasses import replace
 from pathlib import Path
 from statistics import median
 
 import pytest
 import torch
 
+from moe_core.bench import sweep
 from moe_core.bench.model import SHAPES
 from moe_core.bench.table import print_report
 from moe_core.bench.trace import LayerTrace, RoutingTrace
 from moe_core.resolution.discovery import reference_unit
-from tests.bench.small import E, H, I, K
+from tests.bench.small import LIMIT, E, H, I, K
 from tests.support.layers import unit_class
 
 STORED = Path(__file__).parents[1] / "stored" / "bench_v1.json"
@@ -181,3 +183,14 @@ def test_compiled_layers_pass_the_check(bench):
     report = bench(compile=True, tokens=(256, 300), layer_indices=(0, 1))
     assert len(report.rows) == 2
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] >= 1
+
+
+def test_each_case_is_held_to_the_median_of_its_own_readings(bench, monkeypatch):
+    # One reading at the start; then, for each case, one before its rounds and one after each.
+    rates = iter([99e9, 1e9, 9e9, 2e9, 4e9, 5e9, 3e9])
+    monkeypatch.setattr(
+        sweep, "limit_meter", lambda *_: lambda: replace(LIMIT, bytes_per_s=next(rates), flops=1e18)
+    )
+    first, second = bench(tokens=(256, 512), balance_method="Balanced").rows
+    assert first.limit_ms == pytest.approx(1e3 * E * 3 * H * I * 2 / 2e9)
+    assert second.limit_ms == pytest.approx(1e3 * E * 3 * H * I * 2 / 4e9)
