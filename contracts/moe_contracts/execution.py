@@ -81,9 +81,8 @@ class MoEProvider:
     """Something that must be installed. Resolution looks for it without importing it."""
 
     module: str
-    distributions: tuple[
-        str, ...
-    ] = ()  # the first one installed gives the version; default: module
+    # The first one installed gives the version. The default is the module's own name.
+    distributions: tuple[str, ...] = ()
     versions: str = ""  # a PEP 440 range, such as ">=3.6"
     install: str  # what to run to get it
 

@@ -50,9 +50,9 @@ def _plot(report: BenchReport, file_format: str) -> bytes:
     """Share of the limit against tokens or, for imitated jobs, time against ranks."""
     from matplotlib.figure import Figure
 
-    lines = defaultdict(list)
+    lines, by_batch = defaultdict(list), is_grid(report)
     for row in report.rows:
-        batch = f", batch {row.batch_size}" if is_grid(report) else ""
+        batch = f", batch {row.batch_size}" if by_batch else ""
         lines[_line_name(row) + batch, row.is_peer].append(_point(row))
     figure = Figure(figsize=(8, 4.2), layout="constrained")
     axes = figure.subplots()

@@ -41,10 +41,8 @@ class Channel:
             return
         # `dist.new_group` would need either every rank of the world, or that all members have
         # made the same number of groups before.
-        name, parent = (
-            ranks.gather_json("opening a channel", uuid.uuid4().hex)[0],
-            ranks.group.get_group_store(),
-        )
+        name = ranks.gather_json("opening a channel", uuid.uuid4().hex)[0]
+        parent = ranks.group.get_group_store()
 
         def connect(backend: Any) -> Any:
             store = dist.PrefixStore(name + backend.__name__, parent)  # type: ignore[attr-defined]

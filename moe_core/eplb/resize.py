@@ -47,9 +47,8 @@ def transfer_experts(
             if not layer.backend.weights_loaded:
                 raise ValueError(f"layer {index} of the old model has no weights")
     channel = Channel(ranks, next(iter((targets or sources).values())).device, timeout)
-    for index in sorted(
-        {i for indices in ranks.gather_json("listing the layers", list(targets)) for i in indices}
-    ):
+    listed = ranks.gather_json("listing the layers", list(targets))
+    for index in sorted({i for indices in listed for i in indices}):
         source, target = sources.get(index), targets.get(index)
         accounts = ranks.gather_json("describing a layer", [_describe(source), _describe(target)])
         held, wanted = map(list, zip(*accounts, strict=True))

@@ -52,7 +52,7 @@ class TokenCounts:
     def settle(self, call: Call, x: Tensor, ids: Tensor) -> list[int]:
         """The rows of each rank that has its own, padding included."""
         rows, columns = ids.shape
-        if not (self._exchanges and self._confers(call)):
+        if not self._confers(call):
             if not self._use_dp:
                 return [rows]
             return [rows] * self._ranks.size if call.padded else [*map(int, call.counts or ())]
@@ -94,7 +94,7 @@ class TokenCounts:
 
     def fail(self, call: Call, error: Exception) -> NoReturn:
         """Raise `error`, and have the other ranks raise too."""
-        if self._exchanges and self._confers(call):
+        if self._confers(call):
             self._ranks.gather_ints([_FAILED] * (2 + len(_MANNER) + _SAMPLES))
             self._ranks.gather_json("failing in forward", f"{type(error).__name__}: {error}")
         raise error
@@ -102,7 +102,7 @@ class TokenCounts:
     def _confers(self, call: Call) -> bool:
         # On a GPU the exchange would make the host wait, so counts that are known are trusted.
         is_known = not self._use_dp or call.padded or call.counts is not None
-        return self._on_host or not is_known
+        return self._exchanges and (self._on_host or not is_known)
 
     def _sample(self, x: Tensor, ids: Tensor) -> list[int]:
         """The bits of a few values of a few tokens, where every rank should have the same."""
