@@ -15,6 +15,7 @@ import torch.distributed as dist
 
 from moe_core import Mapping, ModelConfig, create_moe
 from moe_core.eplb import MoeLoadBalancer, MoeLoadBalancerConfig
+from moe_core.layer import store_of
 from moe_core.routing import RenormalizeMoeRoutingMethod
 from moe_core.testing.ranks import RankPool
 
@@ -42,7 +43,7 @@ def measure(balancing):
         times["a bare all_reduce"] = microseconds(partial(dist.all_reduce, torch.zeros(1)))
         for tokens in (1, 64, 512):
             ids = torch.rand(tokens, EXPERTS).topk(TOP_K).indices.int()
-            times[f"{tokens} tokens"] = microseconds(partial(model[0]._slot_table.to_slots, ids))
+            times[f"{tokens} tokens"] = microseconds(partial(store_of(model[0]).to_slots, ids))
     return times
 
 

@@ -26,7 +26,6 @@ from moe_core.bench.limit import Limit
 from moe_core.bench.report import Phase, Projection
 from moe_core.bench.trace import LayerTrace
 from moe_core.bench.tuning import Trial
-from moe_core.checkpoint.block import MoEBlock
 from moe_core.checkpoint.family import LayerInfo
 from moe_core.cli import build_app
 from moe_core.config.tuning import TuningEntry
@@ -34,6 +33,7 @@ from moe_core.dialects.settings import Settings
 from moe_core.eplb.offline import RecordingSummary
 from moe_core.hf.generation import GenerationReport
 from moe_core.hf.packed import PackedExperts
+from moe_core.layer.block import MoEBlock
 from moe_core.resolution import MoERejection, MoEResolutionReport, all_units
 from moe_core.resolution.report import CommunicationReport
 from moe_core.routing import BaseMoeRoutingMethod

@@ -1,6 +1,5 @@
 """The execution unit, and its registration by subclassing."""
 
-import inspect
 from abc import ABCMeta, abstractmethod
 from typing import Any, ClassVar, NoReturn
 
@@ -16,12 +15,13 @@ from .execution import (
     MoEStaticCapability,
 )
 from .problem import MoEDeployment, MoEProblem
+from .registry import Registry
 from .routing import RoutingSpec
 from .weight_owner import MoEWeightOwnerMixin
 
 # The framework's own. The last two are hooks in TensorRT-LLM, and here nothing would call them.
 _SEALED = ("forward", "weights_loaded", "traced_output", "create_weights", "load_weights")
-_units: dict[tuple[str, str], type["MoEImplBase"]] = {}
+UNITS: "Registry[MoEImplBase]" = Registry()
 
 
 class _BuiltByWrapper(ABCMeta):
@@ -44,7 +44,7 @@ class MoEImplBase(MoEExecutionContractMixin, MoEWeightOwnerMixin, metaclass=_Bui
         super().__init_subclass__(**kwargs)
         cls.auto_priority = cls.__dict__.get("auto_priority")
         check_declarations(cls)
-        _units[cls.__module__, cls.__qualname__] = cls
+        UNITS.add(cls)
 
     @property
     def binding(self) -> MoEEplbBinding:
@@ -104,17 +104,15 @@ def check_declarations(unit: type[MoEImplBase]) -> None:
             raise TypeError(f"{unit.__name__}.providers holds {provider!r}, not a MoEProvider")
 
 
-def build_unit(unit_class: type[MoEImplBase], setup: MoEUnitSetup) -> MoEImplBase:
+def build_unit(
+    unit_class: type[MoEImplBase], setup: MoEUnitSetup, *, shared_memory: bool = False
+) -> MoEImplBase:
     """The wrapper's way past the guard on construction."""
-    unit: MoEImplBase = ABCMeta.__call__(unit_class, setup)
+    unit = unit_class.__new__(unit_class)
+    vars(unit)["_in_shared_memory"] = shared_memory  # before the unit can bind an address
+    unit_class.__init__(unit, setup)
     return unit
 
 
-def registered_units(*, include_abstract: bool = False) -> tuple[type[MoEImplBase], ...]:
-    """Every unit defined so far, in order of definition."""
-    return tuple(u for u in _units.values() if include_abstract or not inspect.isabstract(u))
-
-
-def forget_unit(unit_class: type[MoEImplBase]) -> None:
-    """Undo a registration, so that a test's unit does not outlive the test."""
-    _units.pop((unit_class.__module__, unit_class.__qualname__), None)
+registered_units = UNITS.ranked
+forget_unit = UNITS.remove

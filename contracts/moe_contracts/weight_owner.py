@@ -25,12 +25,14 @@ class MoEWeightOwnerMixin(nn.Module, ABC):
     """Owns `weights`: one [L, ...] tensor for each entry of its quant method's layout.
 
     They are allocated once and only ever written in place, so a kernel may bind their addresses
-    in `__init__`, and a captured graph stays valid.
+    in `__init__`, and a captured graph stays valid. They are not buffers, because torch's tools
+    take buffers to be the same on every rank, and free to be moved or replaced.
     """
 
     setup: MoEUnitSetup
     quant_method: MoEQuantMethod
     weights: Mapping[str, Tensor]
+    _in_shared_memory = False
 
     def __init__(self, setup: MoEUnitSetup) -> None:
         super().__init__()
@@ -39,8 +41,8 @@ class MoEWeightOwnerMixin(nn.Module, ABC):
         self._stored_specs = _checked_layout(self.quant_method)
         self._weights_loaded = False
         weights = _allocate(self)
-        for name, tensor in weights.items():
-            self.register_buffer("stored_" + name.replace(".", "_"), tensor, persistent=False)
+        for tensor in weights.values() if self._in_shared_memory else ():
+            tensor.share_memory_()
         self.weights = MappingProxyType(weights)
 
     @abstractmethod
@@ -53,8 +55,7 @@ class MoEWeightOwnerMixin(nn.Module, ABC):
         return self._weights_loaded
 
     def __setattr__(self, name: str, value: Any) -> None:
-        is_fixed = name in ("setup", "quant_method", "weights") or name.startswith("stored_")
-        if is_fixed and (name in self.__dict__ or name in self._buffers):
+        if name in ("setup", "quant_method", "weights") and name in self.__dict__:
             raise AttributeError(f"{type(self).__name__}.{name} is fixed when the unit is built")
         super().__setattr__(name, value)
 

@@ -13,7 +13,7 @@ from moe_contracts import MoEProblem
 
 from ..config import Mapping, MoeLoadBalancerConfig
 from ..eplb import plan_placement
-from ..placement.table import SlotTable
+from ..store.slots import SlotTable
 from .candidate import Batch
 from .report import Projection
 from .routing import RoutingSource

@@ -10,8 +10,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from ..placement.table import unbalanced_placement
-from ..routing import BaseMoeRoutingMethod
+from ..placement.initial import unbalanced_placement
+from ..routing.base import BaseMoeRoutingMethod, spec_of
 from .trace import LayerTrace, RoutingTrace
 
 BalanceMethod = Literal["NotModified", "Balanced", "ImbalancedRanks", "ImbalancedExperts"]
@@ -71,7 +71,7 @@ class RoutingSource:
         popularity = torch.randn(self.num_experts, generator=torch.Generator().manual_seed(layer))
         gumbel = -torch.empty(tokens, self.num_experts).exponential_(generator=generator).log()
         logits, method = _SKEW * popularity + gumbel, self.routing_method(layer)
-        spec = method._spec(logits.device)
+        spec = spec_of(method, logits.device)
         is_grouped = spec is not None and spec.n_group > 1
         ids = method.apply(logits)[0].long() if is_grouped else logits.topk(self.top_k).indices
         return ids, logits.gather(1, ids).softmax(dim=1)

@@ -7,10 +7,10 @@ from torch import Tensor, nn
 
 from moe_core.comm.ranks import Ranks
 from moe_core.config import ModelConfig
-from moe_core.layer.blueprint import checked_config
+from moe_core.layer.arguments import checked_config
+from moe_core.layer.block import MoEBlock, Router, SharedExpert
+from moe_core.layer.dense import UpcastingLinear
 
-from .block import MoEBlock, Router, SharedExpert
-from .dense import WideningLinear
 from .files import ModelName
 from .stored_layer import StoredLayer, open_layer
 
@@ -25,10 +25,10 @@ def load_moe_block(
     """Read one MoE block of a hub model or a folder, and nothing else of it.
 
     `dtype` defaults to the checkpoint's. Quantized experts stay packed. If `model_config` names a
-    weight format, unquantized experts are rounded to it.
+    weight format, unquantized experts are quantized to it.
     """
     model_config = checked_config(model_config)
-    with Ranks(model_config.mapping).together("reading the checkpoint"):
+    with Ranks(model_config.mapping).all_or_none("reading the checkpoint"):
         layer = open_layer(model, layer_idx, dtype)
         router, shared_expert = _router(layer), _shared_expert(layer)
         before_experts, after_experts = _around_experts(layer)
@@ -107,7 +107,7 @@ def _linear(layer: StoredLayer, names: Sequence[str], n: int, k: int) -> nn.Line
 
 
 def _module(weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> nn.Linear:
-    linear = WideningLinear(weight.shape[1], weight.shape[0], bias=False, device="meta")
+    linear = UpcastingLinear(weight.shape[1], weight.shape[0], bias=False, device="meta")
     linear.weight = nn.Parameter(weight.to(dtype, copy=True))
     if bias is not None:
         linear.bias = nn.Parameter(bias.to(dtype, copy=True))

@@ -10,12 +10,12 @@ import typer
 
 from moe_contracts import MoEEnvironment, SimpleActivation, SwigluActivation
 from moe_core.checkpoint.description import describe_model
-from moe_core.config import Mapping, ModelConfig
+from moe_core.config import Mapping
 from moe_core.config.dtypes import checked_dtype
-from moe_core.layer.assembly import plan
-from moe_core.layer.blueprint import Blueprint, check_problem
-from moe_core.layer.sharding import width_span
+from moe_core.layer.arguments import check_problem
 from moe_core.resolution import detect_environment
+from moe_core.resolution.plan import LayerSpec, SimulatedConfig, plan
+from moe_core.store.sharding import width_span
 
 from ._launch import present_device
 from .bench import MODEL_HELP
@@ -80,14 +80,11 @@ def explain(
     mapping = Mapping(
         ranks, tp_size=ranks, moe_ep_size=moe_ep_size, enable_attention_dp=attention_dp
     )
-    blueprint = Blueprint(
-        problem=problem,
-        config=ModelConfig(moe_backend=backend, mapping=mapping, tuning_file=tuning_file),
-        requested=backend,
-        span=width_span(problem, moe_tp_size, 0),
-        environment=environment,
+    config = SimulatedConfig(
+        moe_backend=backend, mapping=mapping, tuning_file=tuning_file, environment=environment
     )
-    _, report = plan(blueprint, -(-problem.num_experts // moe_ep_size), target, {})
+    spec = LayerSpec(problem=problem, config=config, span=width_span(problem, moe_tp_size, 0))
+    _, report = plan(spec, -(-problem.num_experts // moe_ep_size), target, {})
     print(json.dumps(report.to_dict(), indent=2) if as_json else report.describe())
     if report.winner is None:
         raise typer.Exit(1)

@@ -42,8 +42,8 @@ def reduce_scatter(
 ) -> Transfer[Tensor]:
     """The same traffic as the collective of that name, but summed in fp32 and in a fixed order."""
 
-    def add_up(by_rank: tuple[Tensor, ...]) -> Tensor:
+    def sum_ranks(by_rank: tuple[Tensor, ...]) -> Tensor:
         return sum(by_rank[1:], by_rank[0]).to(output_dtype)
 
     own = counts[setup.mapping.tp_rank]
-    return return_rows(setup, rows, counts, [own] * len(counts), add_up)
+    return return_rows(setup, rows, counts, [own] * len(counts), sum_ranks)

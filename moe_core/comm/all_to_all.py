@@ -67,14 +67,14 @@ class AllToAll(Communication):
         tokens_by_rank = route.tokens.split(route.send_counts)
         own = route.counts[self.setup.mapping.tp_rank]
 
-        def add_up(by_rank: tuple[Tensor, ...]) -> Tensor:
+        def sum_ranks(by_rank: tuple[Tensor, ...]) -> Tensor:
             y = rows.new_zeros(own, rows.shape[1], dtype=torch.float32)
             # A rank at a time: no token repeats within one, so the order of the sum is fixed.
             for tokens, partial in zip(tokens_by_rank, by_rank, strict=True):
                 y.index_add_(0, tokens, partial)
             return y.to(output_dtype)
 
-        return return_rows(self.setup, rows, route.receive_counts, route.send_counts, add_up)
+        return return_rows(self.setup, rows, route.receive_counts, route.send_counts, sum_ranks)
 
     def _route(self, slot_ids: Tensor, counts: list[int]) -> _Route:
         deployment = self.setup.deployment

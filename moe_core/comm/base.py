@@ -3,7 +3,6 @@
 Shapes: T tokens, H hidden size, K experts per token, L slots on a rank.
 """
 
-import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,10 +13,11 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from moe_contracts import MoEDeployment, MoEEligibility, MoEProblem
+from moe_contracts.registry import Registry
 from moe_core.config import Mapping
 
 _Result = TypeVar("_Result")
-_strategies: dict[tuple[str, str], type["Communication"]] = {}
+STRATEGIES: "Registry[Communication]" = Registry()
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -66,7 +66,7 @@ class Communication(ABC):
         super().__init_subclass__(**kwargs)
         cls.name = cls.__dict__.get("name", cls.__name__).upper()
         cls.auto_priority = cls.__dict__.get("auto_priority")
-        _strategies[cls.__module__, cls.__qualname__] = cls
+        STRATEGIES.add(cls)
 
     @classmethod
     def can_implement(cls, problem: MoEProblem, deployment: MoEDeployment) -> MoEEligibility:
@@ -89,5 +89,4 @@ class Communication(ABC):
         """Start returning `rows`, one for each row received; the result is [own T, H]."""
 
 
-def registered_strategies() -> tuple[type[Communication], ...]:
-    return tuple(s for s in _strategies.values() if not inspect.isabstract(s))
+registered_strategies = STRATEGIES.ranked

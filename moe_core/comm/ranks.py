@@ -1,18 +1,22 @@
-"""The ranks that share a layer, and how they reach one verdict."""
+"""The ranks that share a layer, and the small messages that keep them in step."""
 
 import contextlib
 import json
+import signal
+import threading
 import weakref
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from moe_core.config import Mapping
 
+# Every message starts as a frame of one size: gloo aborts the process if the ranks' sizes differ.
+_FRAME_BYTES = 2048
+_LENGTH_BYTES = 8
 _stage_groups: weakref.WeakKeyDictionary[ProcessGroup, dict[tuple[int, ...], ProcessGroup]] = (
     weakref.WeakKeyDictionary()
 )
@@ -36,62 +40,93 @@ class Ranks:
         if device.type == "cuda":
             self._gpu = device
 
-    @contextlib.contextmanager
-    def together(self, action: str) -> Iterator[dict[str, Any]]:
-        """A block that succeeds on all ranks or raises on all.
+    def gather(
+        self, action: str, value: Any = None, same: dict[str, Any] | None = None
+    ) -> list[Any]:
+        """Each rank's `value`, in JSON's types.
 
-        Whatever the block puts into the yielded dict, in JSON's types, must be equal everywhere.
+        All raise MoERankError if one has failed, is at another `action`, or differs in `same`.
         """
-        facts: dict[str, Any] = {}
-        if self.size == 1:
-            yield facts
-            return
-        try:
-            yield facts
-        except Exception as error:
-            self.gather_json(action, {"error": f"{type(error).__name__}: {error}"})
-            raise
-        answers = self.gather_json(action, {"facts": facts})
-        for rank, answer in enumerate(answers):
-            if "error" in answer:
-                raise MoERankError(f"rank {rank} failed at {action}: {answer['error']}")
-        if differences := _differences([answer["facts"] for answer in answers]):
-            raise MoERankError(f"the ranks disagree at {action}. " + " ".join(differences))
-
-    def gather_ints(self, values: list[int]) -> list[list[int]]:
-        """Each rank's list. All must have the same length."""
-        return self._gather(torch.tensor(values, dtype=torch.int64, device="cpu")).tolist()
-
-    def gather_json(self, action: str, value: Any) -> list[Any]:
-        """Each rank's value. It is an error if the ranks are at different actions."""
         if self.size == 1:
             return [value]
-        text = json.dumps([action, value]).encode()
-        longest = max(length for (length,) in self.gather_ints([len(text)]))
-        padded = torch.frombuffer(bytearray(text.ljust(longest)), dtype=torch.uint8)
-        answers = [json.loads(row.numpy().tobytes()) for row in self._gather(padded)]
-        for rank, (other, _) in enumerate(answers):
-            if other != answers[0][0]:
+        messages = self._exchange({"action": action, "value": value, "same": same or {}})
+        for rank, message in enumerate(messages):
+            if "error" in message:
+                raise MoERankError(f"rank {rank} failed at {message['action']}: {message['error']}")
+        for rank, message in enumerate(messages):
+            if message["action"] != messages[0]["action"]:
                 raise MoERankError(
-                    f"the ranks are out of step: rank 0 is {answers[0][0]}, rank {rank} is {other}"
+                    f"the ranks are out of step: rank 0 is {messages[0]['action']}, "
+                    f"rank {rank} is {message['action']}"
                 )
-        return [value for _, value in answers]
+        if differences := " ".join(_differences([message["same"] for message in messages])):
+            raise MoERankError(f"the ranks disagree at {action}. {differences}")
+        return [message["value"] for message in messages]
 
-    def _gather(self, row: Tensor) -> Tensor:
-        row = row.to("cpu" if _has_cpu_backend(self.group) else self._gpu)
-        rows = row.new_empty(self.size, len(row))
-        dist.all_gather(list(rows), row, group=self.group)
-        return rows.cpu()
+    def report_failure(self, action: str, error: Exception) -> None:
+        """Have the other ranks raise in their next `gather`."""
+        if self.size > 1:
+            self._exchange({"action": action, "error": f"{type(error).__name__}: {error}"})
+
+    @contextlib.contextmanager
+    def all_or_none(self, action: str) -> Iterator[dict[str, Any]]:
+        """A block that succeeds on all ranks or raises on all.
+
+        Whatever the block puts into the yielded dict must be equal everywhere.
+        """
+        same: dict[str, Any] = {}
+        try:
+            yield same
+        except Exception as error:
+            self.report_failure(action, error)
+            raise
+        self.gather(action, same=same)
+
+    together = all_or_none
+
+    @contextlib.contextmanager
+    def uninterrupted(self) -> Iterator[None]:
+        """Holds back one Ctrl-C until the block ends, so that no rank leaves it half-way."""
+        handler, heard = signal.getsignal(signal.SIGINT), []
+        is_main_thread = threading.current_thread() is threading.main_thread()
+        if self.size == 1 or not is_main_thread or not callable(handler):
+            yield
+            return
+        signal.signal(signal.SIGINT, lambda *_: heard.append(signal.signal(signal.SIGINT, handler)))
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGINT, handler)
+            if heard:
+                handler(signal.SIGINT, None)
+
+    def _exchange(self, message: dict[str, Any]) -> list[dict[str, Any]]:
+        text = json.dumps(message).encode()
+        framed = len(text).to_bytes(_LENGTH_BYTES) + text
+        frames = self._all_gather(framed, _FRAME_BYTES)
+        longest = _LENGTH_BYTES + max(int.from_bytes(frame[:_LENGTH_BYTES]) for frame in frames)
+        if longest > _FRAME_BYTES:
+            frames = self._all_gather(framed, longest)
+        return [json.loads(frame[_LENGTH_BYTES:]) for frame in frames]
+
+    def _all_gather(self, data: bytes, length: int) -> list[bytes]:
+        # As an all-to-all, which takes one hop where gloo's all-gather goes round a ring.
+        sent = torch.frombuffer(
+            bytearray(data[:length].ljust(length) * self.size), dtype=torch.uint8
+        )
+        sent = sent.to("cpu" if _has_cpu_backend(self.group) else self._gpu)
+        received = torch.empty_like(sent)
+        dist.all_to_all_single(received, sent, group=self.group)
+        return [row.tobytes() for row in received.cpu().numpy().reshape(self.size, length)]
 
 
-def _differences(facts: list[dict[str, Any]]) -> list[str]:
-    found = []
-    for key, first in facts[0].items():
-        others = [(rank, f.get(key)) for rank, f in enumerate(facts) if f.get(key) != first]
-        if others:
-            rank, value = others[0]
-            found.append(f"{key}: rank 0 has {first!s:.300}, rank {rank} has {value!s:.300}.")
-    return found
+def _differences(by_rank: list[dict[str, Any]]) -> Iterator[str]:
+    for key, first in by_rank[0].items():
+        for rank, other in enumerate(same.get(key) for same in by_rank):
+            if other != first:
+                values = f"rank 0 has {first!s:.300}, rank {rank} has {other!s:.300}"
+                yield f"They differ in {key}: {values}."
+                break
 
 
 def _has_cpu_backend(group: ProcessGroup | None) -> bool:

@@ -1,6 +1,7 @@
 """Rows as bytes, so that one collective carries tensors of several dtypes."""
 
 from collections.abc import Callable
+from dataclasses import fields, replace
 
 import torch
 import torch.distributed as dist
@@ -12,12 +13,12 @@ from .base import CommunicationSetup, TokenBatch, Transfer
 
 
 def encode_batch(batch: TokenBatch) -> Tensor:
-    return _join(_parts(batch))
+    return _join(list(_parts(batch).values()))
 
 
 def decode_batch(wire: Tensor, like: TokenBatch) -> TokenBatch:
-    x, slot_ids, weights, *scales = _separate(wire, _parts(like))
-    return TokenBatch(x=x, x_sf=scales[0] if scales else None, slot_ids=slot_ids, weights=weights)
+    parts = _parts(like)
+    return replace(like, **dict(zip(parts, _separate(wire, list(parts.values())), strict=True)))
 
 
 def exchange(
@@ -42,9 +43,9 @@ def return_rows(
     rows: Tensor,
     send_counts: list[int],
     receive_counts: list[int],
-    add_up: Callable[[tuple[Tensor, ...]], Tensor],
+    sum_ranks: Callable[[tuple[Tensor, ...]], Tensor],
 ) -> Transfer[Tensor]:
-    """Send partial sums home. `add_up` gets the fp32 rows from each rank, in rank order."""
+    """Send partial sums home. `sum_ranks` gets the fp32 rows from each rank, in rank order."""
     parts = [rows]
     if setup.low_precision_combine:
         scale = (rows.abs().amax(dim=1, keepdim=True).float() / FP8_MAX).clamp(min=1e-30)
@@ -53,15 +54,15 @@ def return_rows(
 
     def wait() -> Tensor:
         values, *scales = _separate(transfer.wait(), parts)
-        return add_up(
+        return sum_ranks(
             (values.float() * scales[0] if scales else values.float()).split(receive_counts)
         )
 
     return Transfer(wait=wait, bytes_sent=transfer.bytes_sent)
 
 
-def _parts(batch: TokenBatch) -> list[Tensor]:
-    return [batch.x, batch.slot_ids, batch.weights, *(() if batch.x_sf is None else (batch.x_sf,))]
+def _parts(batch: TokenBatch) -> dict[str, Tensor]:
+    return {f.name: t for f in fields(batch) if (t := getattr(batch, f.name)) is not None}
 
 
 def _width(part: Tensor) -> int:

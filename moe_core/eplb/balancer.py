@@ -3,11 +3,12 @@
 import contextlib
 import functools
 import logging
+import secrets
 import time
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Self, TypeVar
 
 import numpy as np
 from torch import Tensor, nn
@@ -15,7 +16,7 @@ from torch import Tensor, nn
 from moe_core.comm.ranks import MoERankError, Ranks
 from moe_core.config.balancer import checked_assignment
 from moe_core.config.limits import check_size
-from moe_core.layer import ConfigurableMoE
+from moe_core.layer import ConfigurableMoE, store_of
 
 from .channel import Channel, check_timeout
 from .layers import layers_of
@@ -28,9 +29,12 @@ from .rounds import Chooser, Round, Status
 from .window import LoadWindow
 
 _log = logging.getLogger(__name__)
+_Result = TypeVar("_Result")
 _MAX_STEPS = 2**62
 _MAX_PAUSE = 4096
-_open_balancers: "weakref.WeakSet[MoeLoadBalancer]" = weakref.WeakSet()
+_MAX_LAYERS_PER_ROUND = 128  # their locks are taken in nested calls
+# Each layer's open balancer, under the layer's id. A balancer keeps its layers alive.
+_balancers: "weakref.WeakValueDictionary[int, MoeLoadBalancer]" = weakref.WeakValueDictionary()
 
 
 @dataclass
@@ -71,7 +75,7 @@ class MoeLoadBalancer:
                 self._model_of.setdefault(layer, number)
         self._layers = list(self._model_of)
         self._ranks = Ranks(self._layers[0].model_config.mapping)
-        with self._ranks.together("building the load balancer") as facts:
+        with self._ranks.all_or_none("building the load balancer") as same:
             if not 0 <= decay <= 1:
                 raise ValueError(f"decay must be from 0 to 1, got {decay}")
             check_timeout(timeout)
@@ -82,20 +86,23 @@ class MoeLoadBalancer:
                     raise ValueError(f"layer {layer.layer_idx} spans other ranks than the first")
                 if layer.device.type == "meta":
                     raise ValueError(f"layer {layer.layer_idx} is on the meta device")
-            facts["layers"] = [[number, x.layer_idx] for x, number in self._model_of.items()]
-            facts |= {"decay": decay, "warmup_steps": warmup_steps, "interval": interval}
+            same["layers"] = [[number, x.layer_idx] for x, number in self._model_of.items()]
+            same |= {"decay": decay, "warmup_steps": warmup_steps, "interval": interval}
 
-        for other in list(_open_balancers):
-            if other._model_of.keys() & self._model_of.keys():
+        name = self._ranks.gather("naming the load balancer", secrets.token_hex(4))[0]
+        self._name = f"load balancer {name}"
+        for layer in self._layers:
+            if (other := _balancers.get(id(layer))) is not None:
                 other.close()
-        _open_balancers.add(self)
+            _balancers[id(layer)] = self
         self._window = LoadWindow(self._layers, decay)
         self._planner = OnlinePlanner(policy)
         self._warmup_steps, self._interval, self._timeout = warmup_steps, interval, timeout
         configs = [layer.model_config.moe_load_balancer for layer in self._layers]
         updates = {i: c.layer_updates_per_iter for i, c in enumerate(configs) if c is not None}
         self._turns = [index for index, count in updates.items() if count]
-        self._layers_per_round = min(filter(None, updates.values()), default=1)
+        fewest = min(filter(None, updates.values()), default=1)
+        self._layers_per_round = min(fewest, _MAX_LAYERS_PER_ROUND)
         self._channel: Channel | None = None
         self._round: Round | None = None
         self._steps, self._next_round = 0, warmup_steps + interval
@@ -114,9 +121,7 @@ class MoeLoadBalancer:
             self._window.advance(keep_counts=not is_dummy and self._steps > self._warmup_steps)
             if not self._turns:
                 return
-            verdict, suspended = self._confer()
-            if not suspended or verdict > Status.RUNNING:
-                self._conclude(verdict, must_succeed=False)
+            suspended = self._advance_round("stepping", must_succeed=False)
             if not suspended and self._round is None and self._steps >= self._next_round:
                 self._start_planned_round()
 
@@ -134,20 +139,17 @@ class MoeLoadBalancer:
         transfer fails, every rank raises, and the layers not yet switched stay as they were.
         """
         with self._call():
-            with self._ranks.together("applying a placement") as facts:
+            with self._ranks.all_or_none(f"applying a placement with {self._name}") as same:
                 if not isinstance(placements, Mapping):
                     raise TypeError("placements must be a dict: {layer_idx: expert of each slot}")
                 targets = [t for item in placements.items() for t in self._targets(*item, model)]
                 targets.sort(key=lambda target: self._layers.index(target[0]))
-                facts |= {
-                    f"layer {x.layer_idx} of model {self._model_of[x]}": p for x, p in targets
-                }
-                facts["number of layers"] = len(targets)
+                same |= {f"layer {x.layer_idx} of model {self._model_of[x]}": p for x, p in targets}
+                same["number of layers"] = len(targets)
             self._finish(must_succeed=False)
             for first in range(0, len(targets), self._layers_per_round):
                 layers, chosen = zip(*targets[first : first + self._layers_per_round], strict=True)
-                self._start(list(map(Snapshot, layers)), functools.partial(_given, chosen))
-                self._finish(must_succeed=True)
+                _exclusively(layers, functools.partial(self._move_now, layers, chosen))
 
     def suspend(self) -> None:
         """Keep counting, but let no `step` change a placement. One rank's word binds all."""
@@ -163,7 +165,7 @@ class MoeLoadBalancer:
         totals = self._totals
         own = (shares, totals.bytes_received, totals.background_seconds, totals.blocking_seconds)
         all_shares, received, background, blocking = zip(
-            *self._ranks.gather_json("reporting the balance", own), strict=True
+            *self._ranks.gather(f"reporting from {self._name}", own), strict=True
         )
         layers = []
         for layer, parts in zip(self._layers, zip(*all_shares, strict=True), strict=True):
@@ -192,14 +194,14 @@ class MoeLoadBalancer:
 
     def close(self) -> None:
         """Drop the round in progress and let go of the layers, which keep their placements."""
-        if self in _open_balancers:
-            _open_balancers.discard(self)
-            if self._round is not None:
-                self._round.wait()
-            self._window.close()
-            self._round = self._channel = None
-            self._layers.clear()
-            self._model_of.clear()
+        if self._round is not None:
+            self._round.wait()
+        self._window.close()
+        for layer in self._layers:
+            _balancers.pop(id(layer), None)
+        self._round = self._channel = None
+        self._layers.clear()
+        self._model_of.clear()
 
     def __enter__(self) -> Self:
         return self
@@ -208,7 +210,7 @@ class MoeLoadBalancer:
         self.close()
 
     def _check_open(self) -> None:
-        if self not in _open_balancers:
+        if not self._layers:
             raise RuntimeError("this load balancer is closed, or a newer one has taken its layers")
 
     @contextlib.contextmanager
@@ -216,7 +218,8 @@ class MoeLoadBalancer:
         self._check_open()
         start = time.monotonic()
         try:
-            yield
+            with self._ranks.uninterrupted():
+                yield
         finally:
             self._totals.blocking_seconds += time.monotonic() - start
 
@@ -238,6 +241,10 @@ class MoeLoadBalancer:
             sizes = len(layer.placement), layer.problem.num_experts
             yield layer, checked_assignment(layer_idx, listed, *sizes)
 
+    def _move_now(self, layers: Sequence[ConfigurableMoE], chosen: Sequence[list[int]]) -> None:
+        self._start(list(map(Snapshot, layers)), lambda _: chosen)
+        self._finish(must_succeed=True)
+
     def _start_planned_round(self) -> None:
         indices = self._turns[: self._layers_per_round]
         self._turns = self._turns[len(indices) :] + indices
@@ -255,14 +262,24 @@ class MoeLoadBalancer:
         while self._round is not None:
             # In short waits, so that a rank whose peer has failed learns it before the timeout.
             self._round.wait(0.1)
-            self._conclude(self._confer()[0], must_succeed=must_succeed)
+            self._advance_round("waiting for", must_succeed=must_succeed)
 
-    def _confer(self) -> tuple[Status, bool]:
-        """The verdict of all ranks on the round in progress, and whether any has suspended."""
-        own = [Status.RUNNING if self._round is None else self._round.status, self._suspended]
-        answers = self._ranks.gather_ints(own) if self._ranks.size > 1 else [own]
-        statuses, suspended = zip(*answers, strict=True)
-        return Status(max(statuses)), any(suspended)
+    def _advance_round(self, action: str, *, must_succeed: bool) -> bool:
+        """Agree on how the round stands, and act on it. True if any rank has suspended steps."""
+        snapshots = [] if self._round is None else self._round.snapshots
+
+        def advance() -> bool:
+            own = Status.RUNNING if self._round is None else self._round.status, self._suspended
+            same = {"the weights being moved": [snapshot.version for snapshot in snapshots]}
+            statuses, flags = zip(
+                *self._ranks.gather(f"{action} {self._name}", own, same), strict=True
+            )
+            verdict = Status(max(statuses))
+            if not (any(flags) and action == "stepping") or verdict > Status.RUNNING:
+                self._conclude(verdict, must_succeed=must_succeed)
+            return any(flags)
+
+        return _exclusively([snapshot.layer for snapshot in snapshots], advance)
 
     def _conclude(self, verdict: Status, *, must_succeed: bool) -> None:
         """Act on a verdict that all ranks share, so that all switch or none does."""
@@ -282,7 +299,7 @@ class MoeLoadBalancer:
             self._next_round = max(self._next_round, self._steps + self._pause)
             self._channel = None  # it may hold half of a message
             late = f"no end after {self._timeout:g} s" if done.status is Status.STALLED else None
-            causes = enumerate(self._ranks.gather_json("failing to rebalance", late or done.error))
+            causes = enumerate(self._ranks.gather("failing to rebalance", late or done.error))
             message = (
                 f"rebalancing layer {names} {verdict.name.lower()}, and the old placement stays. "
                 + "; ".join(f"rank {rank}: {cause}" for rank, cause in causes if cause)
@@ -307,5 +324,8 @@ class MoeLoadBalancer:
             )
 
 
-def _given(placements: Sequence[list[int]], channel: Channel) -> Sequence[list[int]]:
-    return placements
+def _exclusively(layers: Sequence[ConfigurableMoE], run: Callable[[], _Result]) -> _Result:
+    """`run()`, while no other thread can load or move any of the layers."""
+    for layer in layers:
+        run = functools.partial(store_of(layer).guard.exclusively, run)
+    return run()

@@ -41,7 +41,7 @@ class Channel:
             return
         # `dist.new_group` would need either every rank of the world, or that all members have
         # made the same number of groups before.
-        name = ranks.gather_json("opening a channel", uuid.uuid4().hex)[0]
+        name = ranks.gather("opening a channel", uuid.uuid4().hex)[0]
         parent = ranks.group.get_group_store()
 
         def connect(backend: Any) -> Any:
@@ -54,7 +54,7 @@ class Channel:
         else:
             self.device = torch.device("cpu")
 
-    def add_up(self, tensor: Tensor) -> Tensor:
+    def all_reduce(self, tensor: Tensor) -> Tensor:
         """The sum over all ranks, on the host."""
         total = tensor.to("cpu", copy=True)
         if self._control is not None:
@@ -62,7 +62,7 @@ class Channel:
         return total
 
     def barrier(self) -> None:
-        self.add_up(torch.zeros(1, device="cpu"))
+        self.all_reduce(torch.zeros(1, device="cpu"))
 
     def exchange(self, messages: Iterable[Message]) -> None:
         """Send and receive. Two ranks must list the messages between them in the same order."""

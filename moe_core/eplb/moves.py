@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from moe_core.layer import ConfigurableMoE
+from moe_core.layer import ConfigurableMoE, store_of
 
 from .channel import Channel, Message
 
@@ -50,16 +50,17 @@ class Snapshot:
     """A layer as it was when a round began. The background thread reads only this."""
 
     def __init__(self, layer: ConfigurableMoE) -> None:
-        self.layer = layer
-        self.placement = layer.placement
-        self.weights = layer.backend.weights
+        self.layer, self.store = layer, store_of(layer)
+        self.version, self.placement = self.store.guard.read(
+            lambda: (self.store.version, self.store.slots.placement)
+        )
+        self.weights = self.store.unit.weights
         self.mapping = layer.model_config.mapping
         self.num_experts = layer.problem.num_experts
-        self._load_count = layer._load_count
 
     @property
     def is_stale(self) -> bool:
-        return self.layer._load_count != self._load_count
+        return store_of(self.layer) is not self.store or self.store.version != self.version
 
 
 class Move:
@@ -90,18 +91,11 @@ class Move:
     def stage(self, channel: Channel) -> None:
         channel.exchange(self._messages(channel.device))
 
-    @torch.no_grad()
     def commit(self) -> None:
-        first = self._rank * self._width
-        for slot in range(self._width):
-            expert = self.placement[first + slot]
-            if expert != self.snapshot.placement[first + slot]:
-                for name, staged in self._staged[expert].items():
-                    self.snapshot.weights[name][slot].copy_(staged)
-                    if staged.is_cuda:  # it was allocated on the background stream
-                        staged.record_stream(torch.cuda.current_stream(staged.device))
-        self._staged.clear()
-        self.snapshot.layer._slot_table.place(self.placement)
+        self.snapshot.store.place(self.placement, self._staged)
+        for staged in (t for expert in self._staged.values() for t in expert.values() if t.is_cuda):
+            # It was allocated on the background stream.
+            staged.record_stream(torch.cuda.current_stream(staged.device))
 
     def _messages(self, device: torch.device) -> Iterator[Message]:
         mapping = self.snapshot.mapping

@@ -9,8 +9,8 @@ from torch import nn
 
 from moe_core.config import MoeLoadBalancerConfig
 from moe_core.placement.arrays import Floats, Ints
+from moe_core.placement.initial import initial_placement
 from moe_core.placement.split import split_tokens
-from moe_core.placement.table import initial_placement
 
 from .balancer import MoeLoadBalancer
 from .loads_file import RecordedLoads

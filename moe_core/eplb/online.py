@@ -38,13 +38,15 @@ class OnlinePlanner:
         self, snapshots: list[Snapshot], own_loads: list[Tensor], channel: Channel
     ) -> list[list[int]]:
         """A collective. Rank 0 alone plans, so ranks agree even if the policy is not repeatable."""
-        all_loads = channel.add_up(torch.cat(own_loads)).double().split(list(map(len, own_loads)))
+        all_loads = (
+            channel.all_reduce(torch.cat(own_loads)).double().split(list(map(len, own_loads)))
+        )
         sizes = [len(snapshot.placement) for snapshot in snapshots]
         plans = torch.zeros(sum(sizes), dtype=torch.int64, device="cpu")
         if channel.rank == 0:
             pairs = zip(snapshots, all_loads, strict=True)
             plans += plans.new_tensor([e for pair in pairs for e in self._plan(*pair)])
-        return [plan.tolist() for plan in channel.add_up(plans).split(sizes)]
+        return [plan.tolist() for plan in channel.all_reduce(plans).split(sizes)]
 
     def _plan(self, snapshot: Snapshot, loads_E: Tensor) -> list[int]:
         old, num_ranks = snapshot.placement, snapshot.mapping.moe_ep_size

@@ -1,5 +1,6 @@
 """Growing or shrinking the ranks: new layers take their experts from the present holders."""
 
+import functools
 from collections import Counter
 from typing import Any
 
@@ -8,18 +9,17 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from moe_contracts.weight_owner import unpack_slot
 from moe_core.comm.ranks import Ranks
 from moe_core.config import Mapping
-from moe_core.layer import ConfigurableMoE
-from moe_core.layer.sharding import shard_expert, width_span
+from moe_core.layer import ConfigurableMoE, store_of
 from moe_core.resolution.report import plain_fields
+from moe_core.store.sharding import shard_expert
 
 from .channel import Channel, Message, check_timeout
 from .layers import layers_of
 
 # What `_describe` gives on each rank.
-_Accounts = list[dict[str, Any] | None]
+_Descriptions = list[dict[str, Any] | None]
 # What a slot holds follows from these fields of the problem.
 _SAME = ("num_experts", "hidden_size", "intermediate_size", "dtype", "weight_format", "bias")
 
@@ -38,7 +38,7 @@ def transfer_experts(
     """
     size, rank = dist.get_world_size(group), dist.get_rank(group)
     ranks = Ranks(Mapping(size, rank, tp_size=size, group=group))
-    with ranks.together("finding the layers"):
+    with ranks.all_or_none("finding the layers"):
         check_timeout(timeout)
         sources, targets = ({} if model is None else layers_of(model) for model in (old, new))
         if not sources and not targets:
@@ -47,52 +47,58 @@ def transfer_experts(
             if not layer.backend.weights_loaded:
                 raise ValueError(f"layer {index} of the old model has no weights")
     channel = Channel(ranks, next(iter((targets or sources).values())).device, timeout)
-    listed = ranks.gather_json("listing the layers", list(targets))
+    listed = ranks.gather("listing the layers", list(targets))
     for index in sorted({i for indices in listed for i in indices}):
         source, target = sources.get(index), targets.get(index)
-        accounts = ranks.gather_json("describing a layer", [_describe(source), _describe(target)])
-        held, wanted = map(list, zip(*accounts, strict=True))
-        with ranks.together(f"transferring layer {index}"):
-            routes = _routes(index, held, wanted)
-            experts = _fetch(routes, source, target, channel)
-        with ranks.together(f"loading layer {index}"):
+        fetch = functools.partial(_fetch_layer, index, source, target, ranks, channel)
+        experts = fetch() if source is None else store_of(source).guard.exclusively(fetch)
+        with ranks.all_or_none(f"loading layer {index}"):
             if target is not None:
                 target.load_experts(experts.__getitem__)
 
 
-def _span(layer: ConfigurableMoE) -> range:
-    mapping = layer.model_config.mapping
-    return width_span(layer.problem, mapping.moe_tp_size, mapping.moe_tp_rank)
+def _fetch_layer(
+    index: int,
+    source: ConfigurableMoE | None,
+    target: ConfigurableMoE | None,
+    ranks: Ranks,
+    channel: Channel,
+) -> dict[int, dict[str, Tensor]]:
+    pairs = ranks.gather("describing a layer", [_describe(source), _describe(target)])
+    with ranks.all_or_none(f"transferring layer {index}"):
+        return _fetch(_routes(index, *map(list, zip(*pairs, strict=True))), source, target, channel)
 
 
 def _describe(layer: ConfigurableMoE | None) -> dict[str, Any] | None:
     if layer is None:
         return None
-    problem, span = plain_fields(layer.problem), _span(layer)
+    problem, store = plain_fields(layer.problem), store_of(layer)
     return {
         "problem": {key: problem[key] for key in _SAME}
         | {"gating": layer.problem.activation.is_gated},
-        "experts": sorted(set(layer._slot_table.local_experts) - {-1}),
-        "span": [span.start, span.stop],
+        "experts": sorted(set(store.slots.local_experts) - {-1}),
+        "span": [store.span.start, store.span.stop],
     }
 
 
-def _routes(index: int, held: _Accounts, wanted: _Accounts) -> list[tuple[int, range, int, int]]:
+def _routes(
+    index: int, held: _Descriptions, wanted: _Descriptions
+) -> list[tuple[int, range, int, int]]:
     """(expert, part of its width, from rank, to rank). Each rank gets whole experts."""
-    first, *others = [account["problem"] for account in held + wanted if account]
+    first, *others = [layer["problem"] for layer in held + wanted if layer]
     for key, value in ((key, other[key]) for other in others for key in first):
         if value != first[key]:
             raise ValueError(f"layer {index} differs in {key}: {first[key]} and {value}")
     holders: dict[int, dict[range, list[int]]] = {}
-    for rank, account in enumerate(held):
-        if account is not None:
-            span = range(*account["span"])
-            for expert in account["experts"]:
+    for rank, layer in enumerate(held):
+        if layer is not None:
+            span = range(*layer["span"])
+            for expert in layer["experts"]:
                 holders.setdefault(expert, {}).setdefault(span, []).append(rank)
 
     routes, sent = [], Counter[int]()
-    for target, account in enumerate(wanted):
-        for expert in account["experts"] if account else ():
+    for target, layer in enumerate(wanted):
+        for expert in layer["experts"] if layer else ():
             parts = holders.get(expert, {})
             if sum(map(len, parts)) != first["intermediate_size"]:
                 raise ValueError(f"layer {index}: the group does not hold all of expert {expert}")
@@ -119,7 +125,7 @@ def _fetch(
     for expert, span, sender, receiver in routes:
         part: dict[str, Tensor] = {}
         if source is not None and sender == channel.rank:
-            stored = unpack_slot(source.backend, source._slot_table.local_experts.index(expert))
+            stored = store_of(source).read_expert(expert)
             part = {key: stored[key].to(channel.device).contiguous() for key in sorted(stored)}
             if receiver != sender:
                 channel.exchange(Message(receiver, t, outgoing=True) for t in part.values())

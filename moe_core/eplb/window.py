@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from moe_core.layer import ConfigurableMoE
+from moe_core.layer import ConfigurableMoE, store_of
 
 
 class LoadWindow:
@@ -19,13 +19,13 @@ class LoadWindow:
         if decay == 1:
             self._loads = self._loads.long()  # a total without end outgrows float32
         for layer in layers:
-            layer._slot_table.counting = True
-            layer._slot_table.take_counts()
+            store_of(layer).slots.counting = True
+            store_of(layer).slots.take_counts()
 
     def advance(self, *, keep_counts: bool) -> None:
         # Never in place: the background thread may be reading the last step's loads.
         loads = self._loads if self._decay == 1 else self._loads * self._decay
-        counts = [layer._slot_table.take_counts().to(loads.device) for layer in self._layers]
+        counts = [store_of(layer).slots.take_counts().to(loads.device) for layer in self._layers]
         self._loads = loads + torch.cat(counts) if keep_counts else loads
 
     def own_share(self, index: int) -> Tensor:
@@ -37,4 +37,4 @@ class LoadWindow:
 
     def close(self) -> None:
         for layer in self._layers:
-            layer._slot_table.counting = layer.model_config.moe_load_balancer is not None
+            store_of(layer).slots.counting = layer.model_config.moe_load_balancer is not None

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any, NoReturn, TypeVar
 
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.utils.logging import tqdm
 
@@ -15,16 +15,21 @@ from moe_core.dialects.methods import read_scheme
 from moe_core.dialects.scheme import QuantScheme
 from moe_core.dialects.settings import Settings
 from moe_core.dialects.stored import in_memory
-from moe_core.layer.blueprint import checked_config
+from moe_core.layer.arguments import checked_config
+from moe_core.tensors import without_autocast
 
+from . import plugin
 from .cpu import widen_dense_products
 from .packed import InputWeightedBlock, PackedExperts
 
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def convert(model: Model, model_config: ModelConfig | None = None) -> Model:
-    """Pack the experts of a loaded model in place, a layer at a time, and return the model."""
+def convert(model: Model, model_config: ModelConfig | None = None, *, pack: bool = True) -> Model:
+    """Pack the experts of a loaded model in place, a layer at a time, and return the model.
+
+    With `pack=False` they stay transformers' own tensors, and the plug-in runs them.
+    """
     outermost = next((m for m in model.modules() if isinstance(m, PreTrainedModel)), None)
     if outermost is None:
         raise TypeError(f"convert takes a transformers model, not {type(model).__name__}")
@@ -32,11 +37,11 @@ def convert(model: Model, model_config: ModelConfig | None = None) -> Model:
     packed = (module for module in model.modules() if isinstance(module, PackedExperts))
     if model_config is not None and any(one.layer.model_config != config for one in packed):
         raise ValueError("the experts are packed already, under another model_config: load again")
-    _convert(outermost, config)
+    (_pack if pack else plugin.enable)(outermost, config)
     return model
 
 
-def _convert(model: PreTrainedModel, model_config: ModelConfig) -> None:
+def _pack(model: PreTrainedModel, model_config: ModelConfig) -> None:
     description = _describe(model)
     paths = find_experts(model, description)
     pending = [
@@ -85,7 +90,7 @@ def install(
     names = [name for name, _ in block.get_submodule("experts").named_parameters(recurse=False)]
     experts = PackedExperts(layer.create_experts(device, model_config), names, family.fused_layout)
     router = router_of(block, layer.description)
-    router.float().register_forward_pre_hook(_widen_tokens)
+    router.float().forward = functools.partial(_route_in_fp32, router)
     if family.apply_router_weight_on_input:
         replacement = InputWeightedBlock(router, experts, block.get_submodule("shared_expert"))
         model.set_submodule(block_path, replacement.train(block.training))
@@ -109,8 +114,11 @@ def router_of(block: nn.Module, description: ModelDescription) -> nn.Module:
     raise ValueError(f"{type(block).__name__} has no router named {description.family.router[0]}")
 
 
-def _widen_tokens(router: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
-    return (args[0].to(next(router.parameters()).dtype), *args[1:])
+def _route_in_fp32(router: nn.Module, tokens: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Or in whatever dtype the model has since been cast to."""
+    with without_autocast(tokens.device):
+        tokens = tokens.to(next(router.parameters()).dtype)
+        return type(router).forward(router, tokens, *args, **kwargs)
 
 
 def _refuse_saving(reason: str, *args: object, **kwargs: object) -> NoReturn:

@@ -2,11 +2,11 @@
 
 from torch import nn
 
-from moe_core.checkpoint.dense import WideningLinear, is_emulated
+from moe_core.layer.dense import UpcastingLinear, is_emulated
 
 
 def widen_dense_products(model: nn.Module) -> None:
     for module in model.modules():
         if type(module) is nn.Linear and is_emulated(module.weight):
             # Only `forward` differs, so hooks, tied weights and references all stay valid.
-            module.__class__ = WideningLinear
+            module.__class__ = UpcastingLinear

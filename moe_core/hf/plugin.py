@@ -7,15 +7,18 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 from transformers.integrations.finegrained_fp8 import FP8ExpertsInterface
 from transformers.integrations.moe import ExpertsInterface
 
 from moe_contracts import MoEBorrowedWeights
-from moe_core.layer import run_borrowed
+from moe_core.config import ModelConfig
+from moe_core.layer.borrowed import BorrowedConfig, run_borrowed
 
 from .gates import activation_of, refusal
 
 NAME = "moe_core"
+_CONFIG, _DEFAULT_CONFIG = "moe_core_config", BorrowedConfig()
 
 
 def register() -> None:
@@ -23,21 +26,32 @@ def register() -> None:
     FP8ExpertsInterface.register(NAME, _refuse_fp8)
 
 
+def enable(model: PreTrainedModel, model_config: ModelConfig) -> None:
+    config = BorrowedConfig.of(model_config)
+    # transformers gives these flags to every module that calls its experts interface.
+    modules = [m for m in model.modules() if {"has_gate", "is_transposed"} <= vars(m).keys()]
+    if not modules:
+        raise ValueError(f"{type(model).__name__} never calls the experts interface")
+    model.set_experts_implementation(NAME)
+    for experts in modules:
+        vars(experts)[_CONFIG] = config
+
+
 def experts_forward(
     experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
     activation, weights = activation_of(experts), borrowed_weights(experts)
-    ids = top_k_index
+    ids, config = top_k_index, experts.__dict__.get(_CONFIG, _DEFAULT_CONFIG)
     if experts._is_expert_parallel:
         ids = torch.where(ids == experts.num_experts, -1, ids)  # a route to another rank
     if not experts.has_post_expert_norm:
-        return run_borrowed(weights, hidden_states, ids, top_k_weights, activation)
+        return run_borrowed(weights, hidden_states, ids, top_k_weights, activation, config)
 
     # The norm comes before the weighted sum, so each route is computed as a token of its own.
     routes = ids.reshape(-1, 1)
     tokens = hidden_states.repeat_interleave(ids.shape[1], dim=0)
     ones = torch.ones_like(routes, dtype=torch.float32)
-    rows = run_borrowed(weights, tokens, routes, ones, activation)
+    rows = run_borrowed(weights, tokens, routes, ones, activation, config)
     rows = experts._apply_post_expert_norm(rows, routes[:, 0].clamp(min=0))
     rows = torch.where(routes >= 0, rows.float() * top_k_weights.reshape(-1, 1), 0)
     return rows.view(*ids.shape, rows.shape[1]).sum(dim=1).to(hidden_states.dtype)

@@ -1,7 +1,6 @@
 """`ConfigurableMoE`, the one complete layer. `module.py` is the place to start reading."""
 
-from .borrowed import run_borrowed
-from .module import ConfigurableMoE
-from .registry import live_layers
+from .handles import live_layers
+from .module import ConfigurableMoE, store_of
 
-__all__ = ["ConfigurableMoE", "live_layers", "run_borrowed"]
+__all__ = ["ConfigurableMoE", "live_layers", "store_of"]

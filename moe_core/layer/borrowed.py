@@ -1,7 +1,7 @@
 """Experts whose weights belong to someone else, run in place and never copied."""
 
 import functools
-import logging
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,28 +10,53 @@ from moe_contracts import (
     Activation,
     ActivationType,
     MoEBorrowedWeights,
-    MoEDeployment,
     MoEExecutionContractMixin,
     MoEProblem,
-    MoERunContext,
     SimpleActivation,
     SiTuActivation,
     SwigluActivation,
     SwigluBiasActivation,
 )
+from moe_core.comm.ranks import Ranks
+from moe_core.config import ModelConfig, QuantConfig
 from moe_core.config.dtypes import checked_dtype
-from moe_core.resolution import detect_environment, resolve
-from moe_core.resolution.discovery import reference_unit
-from moe_core.resolution.resolve import Unit, winner_of
+from moe_core.resolution.plan import LayerSpec
+from moe_core.resolution.resolve import AUTO, find_units
+from moe_core.runtime.batch import Batch
+from moe_core.runtime.pipeline import Pipeline
+from moe_core.store import BorrowedStore
+from moe_core.store.slots import SlotTable
+from moe_core.tensors import autocast_type
 
-from .call import checked_routing, checked_rows
-from .devices import as_current
-from .opaque import define_op
-from .probe import PROBED_DEVICE_TYPE, probe_borrowed
-from .work import joined
+from .build import build
+from .ops import check_all_or_none_meta, define_op, is_traced
 
-_CHUNK = MoEDeployment.max_num_tokens
-_Kind = tuple[torch.Size, torch.dtype, torch.device]
+_Outline = tuple[torch.Size, torch.dtype, torch.device]
+
+
+class BorrowedConfig(NamedTuple):
+    """The fields of a `ModelConfig` that apply to borrowed weights, in types that an op takes."""
+
+    moe_backend: str = ModelConfig.moe_backend
+    moe_max_num_tokens: int | None = None
+    allow_backend_degradation: bool = False
+    probe_backends: bool = True
+
+    @classmethod
+    def of(cls, config: ModelConfig) -> "BorrowedConfig":
+        """Raises for a setting that would be ignored."""
+        refused = {
+            "mapping": config.mapping.world_size > 1,
+            "quant_config": (config.quant_config or QuantConfig()).formats()
+            != QuantConfig().formats(),
+            "moe_load_balancer": config.moe_load_balancer,
+            "tuning_file": config.tuning_file,
+        }
+        for name in filter(refused.__getitem__, refused):
+            raise ValueError(f"{name} needs packed experts, and these stay the model's own")
+        if config.moe_backend.strip().upper() != AUTO:
+            find_units(config.moe_backend)
+        return cls(*(getattr(config, name) for name in cls._fields))
 
 
 def run_borrowed(
@@ -40,53 +65,41 @@ def run_borrowed(
     expert_ids: Tensor,
     expert_weights: Tensor,
     activation: Activation,
+    config: BorrowedConfig = BorrowedConfig(),  # noqa: B008
 ) -> Tensor:
-    """As `forward_routed` on one rank, with the unit that AUTO picks for borrowed weights."""
+    """As `forward_routed` on one rank."""
     w = weights
-    tensors = (x, expert_ids, expert_weights, w.w1, w.w3, w.w2, w.b1, w.b3, w.b2)
-    if torch.compiler.is_compiling() or (
-        torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
-    ):
-        c = activation.constants
-        y: Tensor = _borrowed_op(*tensors, activation.kind.value, c.alpha, c.beta, c.limit)
-        return y
-    return _execute(weights, x, expert_ids, expert_weights, activation)
+    tensors = (w.w1, w.w3, w.w2, w.b1, w.b3, w.b2)
+    if not (is_traced() or x.is_meta):
+        return _run(
+            Batch(x, expert_ids=expert_ids, weights=expert_weights), tensors, activation, config
+        )
+    c = activation.constants
+    rows = x.to(w.w1.dtype) if torch.is_autocast_enabled(autocast_type(x.device)) else x
+    inputs = (rows, expert_ids, expert_weights, *tensors)
+    y: Tensor = _op(*inputs, activation.kind.value, c.alpha, c.beta, c.limit, x.dtype, *config)
+    return y
 
 
-def _execute(
-    weights: MoEBorrowedWeights, x: Tensor, ids: Tensor, scores: Tensor, activation: Activation
+def _run(
+    batch: Batch, tensors: tuple[Any, ...], activation: Activation, config: BorrowedConfig
 ) -> Tensor:
-    device = weights.w1.device
-    if torch.is_autocast_enabled(device.type):
-        with torch.autocast(device.type, enabled=False):
-            return _execute(weights, x, ids, scores, activation)
-    tensors = (weights.w1, weights.w3, weights.w2, weights.b1, weights.b3, weights.b2)
-    kinds = [None if t is None else (t.shape, t.dtype, t.device) for t in tensors]
-    with as_current(device):
-        problem, unit = _choose(ids.shape[-1], activation, *kinds)
-        rows = checked_rows(x, problem, device, x.dtype)
-        ids, scores = checked_routing(ids, scores, x, problem.num_experts, device.type == "cpu")
-
-        def run(rows: Tensor, ids: Tensor, scores: Tensor) -> Tensor:
-            ctx = MoERunContext(
-                x=rows, x_sf=None, slot_ids=ids, weights=scores, output_dtype=x.dtype
-            )
-            return unit.run_borrowed(problem, weights, ctx)
-
-        if (tokens := rows.shape[0]) == 0:
-            return MoEExecutionContractMixin.traced_output(x, x.dtype)
-        if tokens <= _CHUNK:
-            y = run(rows, ids, scores)
-        else:
-            y = joined(map(run, *(t.split(_CHUNK) for t in (rows, ids, scores))), tokens)
-    return y if x.ndim == 2 else y.view(x.shape)
+    """`tensors` are w1, w3, w2, b1, b3 and b2."""
+    outlines = [None if t is None else (t.shape, t.dtype, t.device) for t in tensors]
+    pipeline = _pipeline_for(batch.expert_ids.shape[-1], activation, config, *outlines)
+    return pipeline.run(BorrowedStore(pipeline.unit_class, pipeline.setup.problem, tensors), batch)[
+        0
+    ]
 
 
 @functools.cache
-def _choose(
-    top_k: int, activation: Activation, w1: _Kind, *others: _Kind | None
-) -> tuple[MoEProblem, Unit]:
-    """`others` are w3, w2, b1, b3 and b2."""
+def _pipeline_for(
+    top_k: int,
+    activation: Activation,
+    config: BorrowedConfig,
+    w1: _Outline,
+    *others: _Outline | None,
+) -> Pipeline:
     (experts, width, hidden), dtype, device = w1
     gated, bias = activation.is_gated, others[2] is not None
     shapes = {
@@ -99,6 +112,8 @@ def _choose(
     for (name, shape), found in zip(shapes.items(), others, strict=True):
         if found != (wanted := shape and (torch.Size(shape), dtype, device)):
             raise ValueError(f"{name} is {found}, but w1 and the activation call for {wanted}")
+    if device.type == "meta":
+        raise RuntimeError("the experts' weights are on the meta device, and hold no values")
     problem = MoEProblem(
         num_experts=experts,
         top_k=top_k,
@@ -109,25 +124,12 @@ def _choose(
         bias=bias,
         borrowed_weights=True,
     )
-    return problem, _unit_for(problem, device)
+    spec = LayerSpec(problem=problem, config=ModelConfig(**config._asdict()), span=range(width))
+    slots = SlotTable(None, 0, experts, spec.config.mapping, device, None)
+    return build(spec, Ranks(spec.config.mapping), slots, device).pipeline
 
 
-def _unit_for(problem: MoEProblem, device: torch.device) -> Unit:
-    deployment = MoEDeployment(
-        env=detect_environment(device),
-        num_local_slots=problem.num_experts,
-        local_intermediate_size=problem.intermediate_size,
-    )
-    failed_probes: dict[Unit, str] = {}
-    while True:
-        unit = winner_of(resolve(problem, deployment, failed_probes=failed_probes))
-        should_probe = device.type == PROBED_DEVICE_TYPE and unit is not reference_unit()
-        if not should_probe or (fault := probe_borrowed(unit, problem, device)) is None:
-            return unit
-        logging.getLogger(__name__).warning("%s is not used: %s", unit.__name__, fault)
-        failed_probes[unit] = fault
-
-
+# An exported program holds this signature, so arguments may only be added, with defaults.
 def _run_op(
     x: Tensor,
     ids: Tensor,
@@ -142,6 +144,11 @@ def _run_op(
     alpha: float,
     beta: float,
     limit: float,
+    output_dtype: torch.dtype | None = None,
+    backend: str = "AUTO",
+    max_num_tokens: int | None = None,
+    may_degrade: bool = False,
+    probes: bool = True,
 ) -> Tensor:
     activation: Activation
     match ActivationType(kind):
@@ -155,13 +162,15 @@ def _run_op(
             activation = SiTuActivation(alpha, beta)
         case simple:
             activation = SimpleActivation(simple)
-    weights = MoEBorrowedWeights(w1=w1, w3=w3, w2=w2, b1=b1, b3=b3, b2=b2)
-    return _execute(weights, x, ids, scores, activation)
+    batch = Batch(x, expert_ids=ids, weights=scores, output_dtype=output_dtype)
+    config = BorrowedConfig(backend, max_num_tokens, may_degrade, probes)
+    return _run(batch, (w1, w3, w2, b1, b3, b2), activation, config)
 
 
-_borrowed_op = define_op(
-    "borrowed",
-    _run_op,
-    lambda x, *_: MoEExecutionContractMixin.traced_output(x, x.dtype),
-    capturable=True,
-)
+def _fake(*arguments: Any) -> Tensor:
+    x, output_dtype = arguments[0], arguments[13] if len(arguments) > 13 else None
+    check_all_or_none_meta(arguments)
+    return MoEExecutionContractMixin.traced_output(x, output_dtype or x.dtype)
+
+
+_op = define_op("borrowed", _run_op, _fake, capturable=True)

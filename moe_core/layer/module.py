@@ -1,49 +1,69 @@
 """The layer. Shapes: T tokens, H hidden size, E experts, K experts per token."""
 
+import copy
+import functools
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, cast
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, ClassVar, NamedTuple, Self, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.distributed import ProcessGroup
 from torch.utils.hooks import RemovableHandle
 
-from moe_contracts import Activation, MoEEnvironment, MoEImplBase, SwigluActivation
+from moe_contracts import Activation, MoEImplBase, MoEProblem, SwigluActivation
+from moe_core.comm import Communication
 from moe_core.comm.ranks import Ranks
 from moe_core.config import ModelConfig, QuantConfig
+from moe_core.config.dtypes import checked_dtype
 from moe_core.config.limits import MAX_LAYERS, check_size
-from moe_core.placement.table import SlotTable
-from moe_core.routing import BaseMoeRoutingMethod
+from moe_core.resolution import MoEResolutionReport
+from moe_core.resolution.plan import LayerSpec, SimulatedConfig
+from moe_core.routing.base import BaseMoeRoutingMethod, tensors_of
+from moe_core.runtime.batch import Batch, PhaseHook
+from moe_core.runtime.pipeline import Pipeline, Result
+from moe_core.store import ExpertSource, PackedStore
+from moe_core.store.guard import WriteGuard
+from moe_core.store.keys import ExpertReader, read_weights
+from moe_core.store.sharding import width_span
+from moe_core.store.slots import SlotTable
+from moe_core.tensors import concrete_device, plain
 
-from . import registry
-from .assembly import Assembly, assemble
-from .blueprint import (
-    Blueprint,
-    check_layout,
-    checked_config,
-    layout_facts,
-    state_problem,
-)
-from .call import Call, checked_routing, checked_rows
-from .counts import TokenCounts
-from .devices import as_current, concrete_device
-from .opaque import host_waiting_layer_op, layer_op
-from .routes import route
-from .sharding import width_span
-from .state import LayerState
-from .unit_calls import quantized, run_unit
-from .work import PhaseHook, Work
+from .arguments import build_problem, check_layout, checked_config, shared_settings
+from .build import build
+from .dtensor import call_with_dtensors, has_dtensors
+from .handles import drop_handle, new_handle
+from .ops import call_op, is_traced
 
 RoutingHook = Callable[["ConfigurableMoE", Tensor, Tensor], tuple[Tensor, Tensor] | None]
 
+_ROUTING_PREFIX = "routing_method."
+# An empty buffer that stands for the experts, so that the layer notices a tool that swaps buffers.
+_MARKER = "packed_experts"
 
-class ConfigurableMoE(LayerState):
+
+class _Parts(NamedTuple):
+    """What a move or a cast replaces."""
+
+    pipeline: Pipeline
+    store: PackedStore
+    report: MoEResolutionReport
+    handle: Tensor
+    marker: Tensor
+
+
+class ConfigurableMoE(nn.Module):
     """Routing, chunking, communication and load balancing around one execution unit.
 
     It takes the arguments of `create_moe`. A subclass pins a unit by setting `pinned_backend`.
     """
 
     pinned_backend: ClassVar[type[MoEImplBase] | str | None] = None
+    routing_method: BaseMoeRoutingMethod
+    backend: MoEImplBase
+    _spec: LayerSpec
+    _parts: _Parts
 
     def __init__(
         self,
@@ -62,19 +82,20 @@ class ConfigurableMoE(LayerState):
         override_quant_config: QuantConfig | None = None,
         communication_method: str | None = None,
         reduce_results: bool | None = None,
-        _environment: MoEEnvironment | None = None,
+        _environment: Any = None,
     ) -> None:
-        """`_environment` stands in for the detected one, when the kit runs on a test double."""
+        if _environment:
+            model_config = SimulatedConfig(**vars(model_config), environment=_environment)
         super().__init__()
         config, layer_idx = checked_config(model_config), layer_idx or 0
         mapping = config.mapping
-        self._ranks = Ranks(mapping)
-        with self._ranks.together("building the layer") as facts:
+        self._ranks, self._guard = Ranks(mapping), WriteGuard()
+        with self._ranks.all_or_none("building the layer") as same:
             device = concrete_device(device)
             self._ranks.use_device(device)
             check_size("layer_idx", layer_idx, MAX_LAYERS, least=0)
             check_layout(mapping, self.group, reduce_results)
-            problem = state_problem(
+            problem = build_problem(
                 routing_method,
                 num_experts,
                 hidden_size,
@@ -86,32 +107,63 @@ class ConfigurableMoE(LayerState):
                 bias,
                 apply_router_weight_on_input,
             )
-            blueprint = Blueprint(
+            spec = LayerSpec(
                 problem=problem,
                 config=config,
+                span=width_span(problem, mapping.moe_tp_size, mapping.moe_tp_rank),
                 layer_idx=layer_idx,
-                requested=self.pinned_backend or config.moe_backend,
+                pinned=self.pinned_backend,
                 communication_method=communication_method,
                 reduce_results=bool(reduce_results),
-                span=width_span(problem, mapping.moe_tp_size, mapping.moe_tp_rank),
-                environment=_environment,
             )
-            self._slot_table = SlotTable(
-                config.moe_load_balancer,
-                layer_idx,
-                problem.num_experts,
-                mapping,
-                device,
-                self.group,
-            )
-            facts |= layout_facts(blueprint, routing_method, self.placement)
+            balancer = config.moe_load_balancer
+            slots = SlotTable(balancer, layer_idx, problem.num_experts, mapping, device, self.group)
+            same |= shared_settings(spec, routing_method, slots.placement)
             self.routing_method = (
                 routing_method if device.type == "meta" else routing_method.to(device)
             )
-        self._load_count = 0
         self._routing_hooks: dict[int, RoutingHook] = OrderedDict()
         self._phase_hooks: dict[int, PhaseHook] = OrderedDict()
-        self._install(blueprint, assemble(blueprint, self._ranks, self._slot_table, device))
+        self._install(spec, self._build(spec, slots, device))
+
+    @property
+    def problem(self) -> MoEProblem:
+        return self._spec.problem
+
+    @property
+    def model_config(self) -> ModelConfig:
+        return self._spec.config
+
+    @property
+    def layer_idx(self) -> int:
+        return self._spec.layer_idx
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.problem.dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self._parts.pipeline.setup.device
+
+    @property
+    def resolution(self) -> MoEResolutionReport:
+        return self._parts.report
+
+    @property
+    def comm(self) -> Communication | None:
+        """The strategy; None if the unit does its own exchange."""
+        return None if self._parts.pipeline.is_fused else self._parts.pipeline.comm
+
+    @property
+    def group(self) -> ProcessGroup | None:
+        """The ranks that share this layer; None on one rank."""
+        return self._ranks.group
+
+    @property
+    def placement(self) -> list[int]:
+        """The expert of each slot, over all ranks; -1 where a slot is empty."""
+        return list(store_of(self).slots.placement)
 
     def forward(
         self,
@@ -124,9 +176,15 @@ class ConfigurableMoE(LayerState):
         output_dtype: torch.dtype | None = None,
     ) -> Tensor:
         """x [..., H] and logits [..., E] to the weighted sum of the chosen experts, [..., H]."""
-        return self._enter(
-            x, router_logits, None, input_ids, all_rank_num_tokens, use_dp_padding, output_dtype, 0
-        )[0]
+        batch = Batch(
+            x,
+            router_logits=router_logits,
+            input_ids=input_ids,
+            counts=all_rank_num_tokens,
+            padded=bool(use_dp_padding),
+            output_dtype=output_dtype,
+        )
+        return self._call(batch)[0]
 
     def forward_routed(
         self,
@@ -139,16 +197,15 @@ class ConfigurableMoE(LayerState):
         output_dtype: torch.dtype | None = None,
     ) -> Tensor:
         """As `forward`, for a caller that has routed. Ids may repeat; -1 is "no expert"."""
-        return self._enter(
+        batch = Batch(
             x,
-            expert_weights,
-            expert_ids,
-            None,
-            all_rank_num_tokens,
-            use_dp_padding,
-            output_dtype,
-            0,
-        )[0]
+            expert_ids=expert_ids,
+            weights=expert_weights,
+            counts=all_rank_num_tokens,
+            padded=bool(use_dp_padding),
+            output_dtype=output_dtype,
+        )
+        return self._call(batch)[0]
 
     def forward_unfinalized(
         self,
@@ -161,11 +218,27 @@ class ConfigurableMoE(LayerState):
         output_dtype: torch.dtype | None = None,
     ) -> tuple[Tensor, Tensor]:
         """Rows [..., K, H] and fp32 weights [..., K], whose weighted sum is `forward`'s result."""
-        counts, top_k = all_rank_num_tokens, self.problem.top_k
-        rows, weights = self._enter(
-            x, router_logits, None, input_ids, counts, use_dp_padding, output_dtype, top_k
+        batch = Batch(
+            x,
+            router_logits=router_logits,
+            input_ids=input_ids,
+            counts=all_rank_num_tokens,
+            padded=bool(use_dp_padding),
+            output_dtype=output_dtype,
+            unfinalized=True,
         )
-        return rows, cast(Tensor, weights)
+        return cast(tuple[Tensor, Tensor], self._call(batch))
+
+    def load_weights(self, weights: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
+        """Load per-expert keys, the fused form, or a state dict: all of it, or nothing.
+
+        With several ranks it is a collective, and only a rank's own experts need be present.
+        """
+        self._load(functools.partial(self._source_of, weights))
+
+    def load_experts(self, read: ExpertReader) -> None:
+        """As `load_weights`, asking `read` for the whole canonical tensors of each local expert."""
+        self._load(lambda: ExpertSource(read))
 
     def register_routing_hook(self, hook: RoutingHook) -> RemovableHandle:
         """`hook(layer, ids, weights)` sees each call's [T, K] routing, and may return another."""
@@ -179,104 +252,184 @@ class ConfigurableMoE(LayerState):
         self._phase_hooks[handle.id] = hook
         return handle
 
-    def _enter(
-        self,
-        x: Tensor,
-        scores: Tensor,
-        expert_ids: Tensor | None,
-        input_ids: Tensor | None,
-        all_rank_num_tokens: Sequence[int] | None,
-        use_dp_padding: bool | None,
-        output_dtype: torch.dtype | None,
-        unfinalized_columns: int,
-    ) -> tuple[Tensor, Tensor | None]:
-        """Run directly if possible: the op costs time, and only compilers and autograd need it."""
-        counts = None if all_rank_num_tokens is None else _listed(all_rank_num_tokens)
-        padded, dtype = bool(use_dp_padding), output_dtype or x.dtype
-        if torch.is_autocast_enabled(self._autocast_type):
-            x = x.to(self.dtype)
-        needs_op = torch.compiler.is_compiling()
-        if torch.is_grad_enabled() and (needs_op or not self._assembly.differentiable):
-            method = self.routing_method
-            for parameter in method.parameters() if method._parameters or method._modules else ():
-                scores = scores + parameter.flatten()[:0].sum()  # adds 0, for autograd to see
-            needs_op = needs_op or x.requires_grad or scores.requires_grad
-        arguments = (x, scores, expert_ids, input_ids, counts, padded, dtype, unfinalized_columns)
-        if needs_op:
-            op = layer_op if self._assembly.capturable else host_waiting_layer_op
-            y, weights = op(self._handle, *arguments)
+    def _call(self, batch: Batch) -> Result:
+        parts = self._parts
+        if type(batch.x) is not Tensor and has_dtensors(batch):
+            return call_with_dtensors(self._call, batch, parts.pipeline)
+        if is_traced() or parts.pipeline.is_meta:
+            watched = tensors_of(self.routing_method) if torch.is_grad_enabled() else []
+            watched = [tensor for tensor in watched if tensor.requires_grad]
+            y, weights = call_op(parts.handle, parts.pipeline, batch, watched)
         else:
-            y, weights = self._execute(Call(*arguments))
-        if padded and counts is not None and min(counts) != max(counts):
-            real, leading = counts[self._counts.own], x.ndim - 2
+            y, weights = self._guard.read(self._run, batch)
+        if self._buffers[_MARKER] is not parts.marker:
+            self._guard.read(self._check_marker)
+        if batch.padded and batch.counts is not None and min(batch.counts) != max(batch.counts):
+            real, leading = batch.counts[self._ranks.index], batch.x.ndim - 2
             y = y.flatten(0, leading)[:real]
-            weights = weights.flatten(0, leading)[:real] if unfinalized_columns else None
+            weights = None if weights is None else weights.flatten(0, leading)[:real]
         return y, weights
 
-    def _execute(self, call: Call) -> tuple[Tensor, Tensor | None]:
-        """route -> count load, experts to slots -> the scheduler's chunks."""
-        assembly = self._assembly
-        unit, problem = assembly.unit, assembly.report.problem
-        if torch.is_autocast_enabled(self._autocast_type):  # it would lower a unit's precision
-            with torch.autocast(self._autocast_type, enabled=False):
-                return self._execute(call)
-        if self._gpu_index is not None and self._gpu_index != torch.cuda.current_device():
-            with as_current(self.device):
-                return self._execute(call)
+    def _run(self, batch: Batch) -> Result:
+        # Copies of the hooks, which another thread may add or remove meanwhile.
+        if self._phase_hooks:
+            batch = batch.but(phase_hooks=tuple(self._phase_hooks.values()))
+        hooks = self._routing_hooks and tuple(self._routing_hooks.values())
+        bound = [functools.partial(hook, self) for hook in hooks] if hooks else ()
+        method: Any = self._modules["routing_method"]  # far quicker than nn.Module's lookup
+        return self._parts.pipeline.run(self._parts.store, batch, method, bound)
+
+    def _check_marker(self) -> None:
+        marker, own = self._buffers[_MARKER], self._parts.marker
+        if marker is None or marker.device != own.device or not marker.is_set_to(own):
+            raise RuntimeError(
+                f"the buffer {_MARKER} was replaced, as functional_call, DataParallel and "
+                "offloading do, but the experts are not in it. Use load_weights or .to()"
+            )
+
+    def _load(self, open_source: Callable[[], ExpertSource]) -> None:
+        self._guard.exclusively(lambda: self._parts.store.load(open_source))
+        self._buffers[_MARKER] = self._parts.marker
+
+    def _source_of(self, weights: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> ExpertSource:
+        if isinstance(weights, list | tuple) and len(weights) == 1:
+            weights = weights[0]
+        if not isinstance(weights, Mapping):
+            raise TypeError("weights must be a dict of tensors, or a list of one such dict")
+        tensors, method, routing_state = dict(weights), self.routing_method, {}
+        for name, own in method.state_dict().items():
+            if (given := tensors.pop(_ROUTING_PREFIX + name, None)) is not None:
+                if given.shape != own.shape or given.is_meta:
+                    raise ValueError(
+                        f"{_ROUTING_PREFIX}{name} is {list(given.shape)} on {given.device}, "
+                        f"expected {list(own.shape)}"
+                    )
+                routing_state[name] = plain(given.detach()).clone()
+
+        def load_routing() -> None:
+            method.load_state_dict(routing_state, strict=False)
+            method.to(self.device)
+
+        return ExpertSource(*read_weights(self.problem, self._spec.span, tensors), load_routing)
+
+    def _state(self) -> dict[str, Tensor]:
+        return self._guard.read(lambda: self._parts.store.state())
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        destination.update({prefix + key: t for key, t in self._state().items()})
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        *errors: list[str],
+    ) -> None:
+        # What a subclass has added is loaded in the usual way.
+        added = {*self._parameters, *self._buffers, *self._modules} - {"backend", "routing_method"}
+        local = {k.removeprefix(prefix): t for k, t in state_dict.items() if k.startswith(prefix)}
+        own = {key: t for key, t in local.items() if key.partition(".")[0] not in added}
+        rest = {prefix + key: t for key, t in local.items() if key not in own}
+        super()._load_from_state_dict(rest, prefix, local_metadata, strict, missing_keys, *errors)
+        experts = [t for key, t in own.items() if not key.startswith(_ROUTING_PREFIX)]
+        if not experts and self._ranks.size == 1:
+            missing_keys += [prefix + key for key in self._state()]
+            return
+        assigns = local_metadata.get("assign_to_params_buffers")
+        if self.device.type == "meta" and assigns and experts:
+            self.to_empty(device=max(experts, key=Tensor.numel).device)
         try:
-            if not unit.weights_loaded:
-                raise RuntimeError("the layer has no weights yet: call load_weights first")
-            x = checked_rows(call.x, problem, unit.setup.device, call.output_dtype)
-            if call.counts is not None:
-                self._counts.check(call.counts, call.padded, x.shape[0])
-            method: Any = self._modules["routing_method"]  # far quicker than nn.Module's lookup
-            ids, weights = route(call, method, unit, self._raises_on_bad_ids)
-            if self._routing_hooks:
-                ids, weights = self._run_routing_hooks(call, ids, weights)
-        except Exception as error:
-            self._counts.fail(call, error)
-        rows, columns = ids.shape
-        is_plain = columns == problem.top_k and not (call.unfinalized_columns or self._phase_hooks)
-        if is_plain and 0 < rows <= assembly.direct_rows:  # decoding, where each frame shows
-            slot_ids = self._slot_table.to_slots(ids)
-            y = run_unit(unit, *quantized(unit, x), slot_ids, weights, call.output_dtype)
-            return y if x is call.x else y.view(call.x.shape), None
-        return self._schedule(call, x, ids, weights)
+            self.load_weights(own)
+        except ValueError as error:
+            raise RuntimeError(
+                f"loading {prefix.rstrip('.') or 'the MoE layer'}: {error}"
+            ) from error
 
-    def _schedule(
-        self, call: Call, x: Tensor, ids: Tensor, weights: Tensor
-    ) -> tuple[Tensor, Tensor | None]:
-        counts, columns = self._counts.settle(call, x, ids), self._assembly.columns
-        slot_ids = self._slot_table.to_slots(self._counts.mask_padding(call, ids))
-        work = Work(x, slot_ids, weights, counts, call.padded, call.output_dtype, self._phase_hooks)
-        work.finished("route")
-        if call.unfinalized_columns:
-            rows, weights = columns.separate_rows(work)
-            shape = (*call.x.shape[:-1], call.unfinalized_columns)
-            return rows.view(*shape, x.shape[1]), weights.view(shape)
-        return columns.weighted_sum(work).view(call.x.shape), None
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        target = fn(torch.empty(1, dtype=self.dtype, device=self.device))
+        shared = target.is_cpu and target.is_shared()
+        if shared or (target.device, target.dtype) != (self.device, self.dtype):
+            dtype = checked_dtype(target.dtype)
+            self._guard.exclusively(lambda: self._rebuild(target.device, dtype, shared))
+        for child in self.children():
+            if recurse and child is not self.backend:
+                child._apply(fn)
+        marker = self._buffers[_MARKER]
+        super()._apply(lambda t: t if t is marker else fn(t), recurse=False)  # type: ignore[no-untyped-call]
+        return self
 
-    def _run_routing_hooks(self, call: Call, ids: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-        experts, may_raise = self.problem.num_experts, self._raises_on_bad_ids
-        for hook in self._routing_hooks.values():
-            if (replaced := hook(self, ids, weights)) is not None:
-                ids, weights = checked_routing(*replaced, call.x, experts, may_raise)
-        return ids, weights
+    def _rebuild(self, device: torch.device, dtype: torch.dtype, shared: bool) -> None:
+        """Choose a unit again and hand it the weights. On any error the layer stays as it was."""
+        if shared and self.model_config.moe_load_balancer is not None:
+            raise RuntimeError(
+                "a layer with moe_load_balancer cannot share memory: one process would move "
+                "experts under another"
+            )
+        spec, old = replace(self._spec, problem=replace(self.problem, dtype=dtype)), self._parts
+        with self._ranks.uninterrupted():
+            parts = self._build(spec, old.store.slots.on(device), device, shared)
+            if old.store.unit.weights_loaded and device.type != "meta":
+                parts.store.load(lambda: ExpertSource(old.store.read_expert, is_sharded=True))
+            self._guard.commit(lambda: self._install(spec, parts))
+        drop_handle(old.handle)  # its graphs may hold the old addresses
 
-    def _install(self, blueprint: Blueprint, assembly: Assembly) -> None:
-        super()._install(blueprint, assembly)
-        mapping, device = blueprint.config.mapping, self.device
-        on_host, use_dp = device.type == "cpu", mapping.dp_size > 1
-        number = registry.register(self)
-        self._handle = registry.handle_tensor(number, device)
-        first_ranks_number = self._ranks.gather_json("registering a layer", number)[0]
-        self._counts = TokenCounts(
-            self._ranks, first_ranks_number, use_dp, assembly.has_collectives, on_host
+    def _build(
+        self, spec: LayerSpec, slots: SlotTable, device: torch.device, shared: bool = False
+    ) -> _Parts:
+        pipeline, report, unit = build(spec, self._ranks, slots, device, shared)
+        store = PackedStore(cast(MoEImplBase, unit), slots, spec.span, self._ranks, self._guard)
+        with torch.inference_mode(False):  # DistributedDataParallel writes to every buffer
+            marker = torch.empty(0, dtype=torch.uint8, device=device)
+        return _Parts(pipeline, store, report, new_handle(self, device), marker)
+
+    def _install(self, spec: LayerSpec, parts: _Parts) -> None:
+        self._spec, self._parts, self.backend = spec, parts, parts.store.unit
+        self._buffers[_MARKER] = parts.marker
+        self._non_persistent_buffers_set.add(_MARKER)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A unit may have bound addresses, so a copy gets a new one, from canonical tensors.
+        if self._ranks.size > 1:
+            raise TypeError(
+                "a layer that spans ranks cannot be copied by one of them: build another on "
+                "every rank, and load this one's state_dict into it"
+            )
+
+        def contents() -> tuple[Tensor, SlotTable, dict[str, Tensor] | None]:
+            store, marker = self._parts.store, self._parts.marker  # it follows map_location
+            return (
+                marker,
+                copy.copy(store.slots),
+                store.state() if store.unit.weights_loaded else None,
+            )
+
+        return {
+            **super().__getstate__(),  # type: ignore[no-untyped-call]
+            "_modules": self._modules | {"backend": None},
+            "_buffers": dict(self._buffers),
+            "_guard": None,
+            "_parts": self._guard.read(contents),
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        marker, slots, saved = state["_parts"]
+        super().__setstate__(state | {"_guard": WriteGuard()})  # type: ignore[no-untyped-call]
+        self._install(self._spec, self._build(self._spec, slots.on(marker.device), marker.device))
+        if saved is not None:
+            self.load_weights(saved)
+
+    def extra_repr(self) -> str:
+        problem = self.problem
+        return (
+            f"num_experts={problem.num_experts}, hidden_size={problem.hidden_size}, "
+            f"intermediate_size={problem.intermediate_size}, dtype={problem.dtype}, "
+            f"weights={problem.weight_format.name}"
         )
-        self._gpu_index = device.index if device.type == "cuda" else None
-        self._raises_on_bad_ids = on_host and self._ranks.size == 1
-        self._autocast_type = device.type if torch.amp.is_autocast_available(device.type) else "cpu"
 
 
-def _listed(counts: Sequence[int] | Tensor) -> list[int]:
-    return counts.tolist() if isinstance(counts, Tensor) else list(counts)
+def store_of(layer: ConfigurableMoE) -> PackedStore:
+    """The layer's present store, with no write left half done. A move or a cast makes a new one."""
+    return layer._guard.read(lambda: layer._parts.store)

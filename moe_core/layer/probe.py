@@ -43,13 +43,16 @@ def probe(unit: MoEImplBase) -> str | None:
     key = (type(unit), setup.problem, setup.deployment, setup.device, setup.tuning)
     # A fused exchange needs all ranks, so none may skip it on the strength of its own memory.
     if key not in _verdicts or setup.group is not None:
-        _verdicts[key] = _guarded(lambda: _compare_packed(unit), setup.device)
+        _verdicts[key] = _guarded(lambda: _compare_packed(unit))
     return _verdicts[key]
 
 
 def probe_borrowed(
     unit: type[MoEImplBase], problem: MoEProblem, device: torch.device
 ) -> str | None:
+    if unit is reference_unit():
+        return None
+
     def compare() -> str | None:
         normal, width = _seeded_normal(device), problem.intermediate_size
         tensors: dict[str, Any] = {"w3": None}
@@ -65,12 +68,12 @@ def probe_borrowed(
             _TOLERANCES[None],
         )
 
-    return _guarded(compare, device)
+    return _guarded(compare)
 
 
-def _guarded(compare: Callable[[], str | None], device: torch.device) -> str | None:
+def _guarded(compare: Callable[[], str | None]) -> str | None:
     try:
-        with torch.no_grad(), torch.autocast(device.type, enabled=False):
+        with torch.no_grad():
             return compare()
     except torch.OutOfMemoryError:
         raise  # no fault of the unit's

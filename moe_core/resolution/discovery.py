@@ -10,7 +10,7 @@ from types import ModuleType
 
 import moe_backends
 from moe_contracts import MoEImplBase
-from moe_contracts.unit import forget_unit, registered_units
+from moe_contracts.unit import UNITS
 
 ENTRY_POINT_GROUP = "moe_core.backends"
 
@@ -24,27 +24,22 @@ def broken_plugins() -> dict[str, str]:
     loaders += [(point.name, point.load) for point in entry_points(group=ENTRY_POINT_GROUP)]
     errors = {}
     for name, load in loaders:
-        before = registered_units(include_abstract=True)
+        before = UNITS.ranked(include_abstract=True)
         try:
             load()
         except (Exception, SystemExit) as error:
             errors[name] = f"importing it raised {type(error).__name__}: {error}"
             # A module that failed half-way may have defined a unit, but not all that it calls.
-            for unit in registered_units(include_abstract=True):
+            for unit in UNITS.ranked(include_abstract=True):
                 if unit not in before and unit.__module__ not in sys.modules:
-                    forget_unit(unit)
+                    UNITS.remove(unit)
     return errors
 
 
 def all_units(*, include_abstract: bool = False) -> tuple[type[MoEImplBase], ...]:
-    """Every unit, AUTO's favourite first. Among equals ours lead, whatever was defined first."""
+    """Every unit, AUTO's favourite first."""
     broken_plugins()
-
-    def rank(unit: type[MoEImplBase]) -> tuple[bool, int, bool]:
-        is_ours = unit.__module__.startswith("moe_backends.")
-        return unit.auto_priority is None, -(unit.auto_priority or 0), not is_ours
-
-    return tuple(sorted(registered_units(include_abstract=include_abstract), key=rank))
+    return UNITS.ranked(include_abstract=include_abstract)
 
 
 def reference_unit() -> type[MoEImplBase]:

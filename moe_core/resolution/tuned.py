@@ -2,11 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
 
 import torch
 
-from moe_core.config.files import FilePath
 from moe_core.config.hardware import describe_hardware
 from moe_core.config.tuning import TuningFile
 
@@ -17,14 +15,12 @@ from .resolve import Unit, resolve, winner_of
 
 def follow_tuning(
     report: MoEResolutionReport,
-    path: FilePath,
+    tuning: TuningFile,
     device: torch.device,
     failed_probes: Mapping[Unit, str],
 ) -> MoEResolutionReport:
     problem, deployment = report.problem, report.deployment
-    entry, sentence = TuningFile.load(Path(path)).lookup(
-        problem, deployment, describe_hardware(device)
-    )
+    entry, sentence = tuning.lookup(problem, deployment, describe_hardware(device))
     if entry is None:
         return _noting(report, sentence)
     if report.selected_by == "auto" and entry.unit in (unit.__name__ for unit in all_units()):
@@ -40,10 +36,12 @@ def follow_tuning(
                 rejected=others,
             )
     if report.winner != entry.unit:
-        return _noting(report, f"{path} is not followed: it is for {entry.unit}")
+        return _noting(report, f"the tuning file is not followed: it is for {entry.unit}")
     offered = {"", *winner_of(report).tuning_choices(problem, deployment)}
     if stale := sorted({choice for _, choice in entry.choices} - offered):
-        return _noting(report, f"{path}: {entry.unit} no longer offers {', '.join(stale)}")
+        return _noting(
+            report, f"the tuning file has {stale[0]}, which {entry.unit} no longer offers"
+        )
     return _noting(replace(report, tuning=entry.choices), sentence)
 
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from moe_contracts import RoutingSpec
 from moe_core.config.limits import MAX_EXPERTS, check_size
+from moe_core.tensors import plain
 
 TensorSource = Tensor | Callable[[], Tensor]
 
@@ -47,7 +48,6 @@ class BaseMoeRoutingMethod(nn.Module):
         raise NotImplementedError(f"{type(self).__name__} must define select")
 
     def _spec(self, device: torch.device) -> RoutingSpec | None:
-        """This method as data that a unit may route from, if it can be put so."""
         return None
 
     def _check_num_experts(self, num_experts: int) -> None:
@@ -95,21 +95,7 @@ class BaseMoeRoutingMethod(nn.Module):
                 f"{name} was made on the meta device and has no values: load a state dict that "
                 "has it, or give it as a callable"
             )
-        return tensor.to(device, _state_dtype(tensor))
-
-    def _settings(self) -> dict[str, object]:
-        """What ranks compare. The values of tensors are left out: they may not be loaded yet."""
-        plain = (bool, int, float, str, torch.dtype)
-        chosen = {
-            name: str(value) for name, value in vars(self).items() if isinstance(value, plain)
-        }
-        del chosen["training"]
-        chosen = {name: value for name, value in chosen.items() if not name.startswith("_")}
-        return {
-            "class": type(self).__name__,
-            "tensors": sorted({*self._held, *self._sources}),
-            **chosen,
-        }
+        return plain(tensor).to(device, _state_dtype(tensor))
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         # State follows the model to another device, but `.half()` must not round it.
@@ -144,13 +130,42 @@ class BaseMoeRoutingMethod(nn.Module):
                 device = given.device if own.is_meta else own.device
                 with torch.inference_mode(False):
                     fresh = torch.empty(own.shape, dtype=_state_dtype(own), device=device)
-                delattr(self, name)
-                self.register_buffer(name, fresh)
+                self._buffers[name] = fresh
                 self._writable.add(name)
         super()._load_from_state_dict(state_dict, prefix, *args)
 
     def extra_repr(self) -> str:
         return f"top_k={self.top_k}"
+
+
+def spec_of(method: BaseMoeRoutingMethod, device: torch.device) -> RoutingSpec | None:
+    """The method as data that a unit may route from, if it can be put so."""
+    return method._spec(device)
+
+
+def check_num_experts(method: BaseMoeRoutingMethod, num_experts: int) -> None:
+    method._check_num_experts(num_experts)
+
+
+def settings_of(method: BaseMoeRoutingMethod) -> dict[str, object]:
+    """What ranks compare. The values of tensors are left out: they may not be loaded yet."""
+    return {
+        "class": type(method).__name__,
+        "tensors": sorted({*method._held, *method._sources}),
+        **{
+            name: str(value)
+            for name, value in vars(method).items()
+            if isinstance(value, bool | int | float | str | torch.dtype)
+            and name != "training"
+            and not name.startswith("_")
+        },
+    }
+
+
+def tensors_of(method: BaseMoeRoutingMethod) -> list[Tensor]:
+    """Every tensor that the method is known to use: its parameters, and all that it holds."""
+    sources = (source() for source in method._sources.values())
+    return [t for t in (*method.parameters(), *method.buffers(), *sources) if t is not None]
 
 
 def _state_dtype(tensor: Tensor) -> torch.dtype:

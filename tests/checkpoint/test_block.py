@@ -9,8 +9,8 @@ import torch.nn.functional as F
 
 from moe_core import Mapping, ModelConfig, MoERankError
 from moe_core.checkpoint import load_moe_block
-from moe_core.checkpoint.dense import WideningLinear
 from moe_core.checkpoint.tensor_file import _FileTensor
+from moe_core.layer.dense import UpcastingLinear
 from tests.checkpoint import tiny
 
 
@@ -67,7 +67,7 @@ def test_autocast_does_not_reach_the_router(qwen):
 @pytest.mark.parametrize("rows", [1, 9])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_a_widened_product_is_rounded_once(dtype, rows):
-    linear = WideningLinear(2048, 1100, dtype=dtype).requires_grad_(False)
+    linear = UpcastingLinear(2048, 1100, dtype=dtype).requires_grad_(False)
     x = tiny.tokens(1, rows, 2048).to(dtype)
     exact = F.linear(x.double(), linear.weight.double(), linear.bias.double())
     assert linear(x).dtype == dtype

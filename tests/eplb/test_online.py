@@ -11,7 +11,7 @@ from moe_core.comm.ranks import Ranks
 from moe_core.eplb import MoeLoadBalancerConfig, plan_placement
 from moe_core.eplb.channel import Channel
 from moe_core.eplb.online import OnlinePlanner
-from moe_core.placement.table import initial_placement
+from moe_core.placement.initial import initial_placement
 
 
 @pytest.mark.parametrize(("experts", "ranks", "pairs"), [(256, 32, 256), (32, 8, 64), (32, 2, 8)])

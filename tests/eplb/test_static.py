@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from moe_core import Mapping, ModelConfig
 from moe_core.eplb import MoeLoadBalancer, MoeLoadBalancerConfig
-from moe_core.placement.table import SlotTable
+from moe_core.store.slots import SlotTable
 from tests.eplb import support as s
 
 YAML = "num_slots: 8\ninitial_global_assignments:\n  0: [5, 4, 3, 0, 2, 1, 0, 5]\n"

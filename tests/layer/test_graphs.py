@@ -7,8 +7,8 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 from moe_contracts import MoEBorrowedWeights
 from moe_core import SwigluActivation
-from moe_core.layer import run_borrowed
-from moe_core.layer.opaque import host_waiting_layer_op, layer_op
+from moe_core.layer.borrowed import run_borrowed
+from moe_core.layer.ops import host_waiting_layer_op, layer_op
 from moe_core.routing import DeepSeekV4MoeRoutingMethod, RenormalizeMoeRoutingMethod
 from tests.support.layers import (
     UNITS,
@@ -84,10 +84,10 @@ def test_a_call_with_an_empty_or_unused_result_still_happens(backend):
 
 def test_a_rebuilt_layer_has_a_new_handle():
     moe = build()
-    before = moe._handle
-    assert moe.half().float()._handle.shape != before.shape
+    before = moe._parts.handle
+    assert moe.half().float()._parts.handle.shape != before.shape
     with pytest.raises(RuntimeError, match="no longer exists"):
-        layer_op(before, X, LOGITS, None, None, None, False, torch.float32, 0)
+        layer_op(before, [X, LOGITS], "x router_logits", None, False, torch.float32, 0)
 
 
 def test_a_routing_parameter_gets_an_error_rather_than_no_gradient():
@@ -121,7 +121,15 @@ def test_every_argument_survives_compilation():
 @pytest.mark.parametrize(("op", "columns"), [(layer_op, 0), (host_waiting_layer_op, K)])
 def test_opcheck(op, columns):
     moe = build()
-    arguments = (moe._handle, X, LOGITS, None, None, None, False, torch.float16, columns)
+    arguments = (
+        moe._parts.handle,
+        [X, LOGITS],
+        "x router_logits",
+        None,
+        False,
+        torch.float16,
+        columns,
+    )
     assert set(torch.library.opcheck(op, arguments).values()) == {"SUCCESS"}
 
 

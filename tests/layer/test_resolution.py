@@ -17,7 +17,7 @@ from moe_contracts import (
     SwigluActivation,
 )
 from moe_core import ModelConfig, MoEResolutionError, QuantConfig, create_moe
-from moe_core.layer import assembly
+from moe_core.layer import build as layer_build
 from moe_core.layer.probe import probe, probe_borrowed
 from moe_core.resolution import resolve
 from moe_core.resolution.resolve import find_units
@@ -162,7 +162,7 @@ def test_the_probe_passes_a_right_unit_and_leaves_it_unloaded(algorithm):
     ],
 )
 def test_a_unit_that_fails_its_probe_is_refused(monkeypatch, spoil, fault):
-    monkeypatch.setattr(assembly, "PROBED_DEVICE_TYPE", "cpu")
+    monkeypatch.setattr(layer_build, "PROBED_DEVICE_TYPE", "cpu")
     unit_class(
         "Wrong", auto_priority=999, run_moe=lambda self, ctx: spoil(Plain.run_moe(self, ctx))
     )
@@ -188,7 +188,7 @@ def test_the_probe_covers_a_units_own_routing(monkeypatch):
     def route(self, spec, logits):
         return (-logits).topk(spec.top_k).indices.int(), logits[:, : spec.top_k]
 
-    monkeypatch.setattr(assembly, "PROBED_DEVICE_TYPE", "cpu")
+    monkeypatch.setattr(layer_build, "PROBED_DEVICE_TYPE", "cpu")
     unit_class("BadRouter", route=route)
     with pytest.raises(MoEResolutionError, match="routes differently"):
         build(unit="BadRouter")

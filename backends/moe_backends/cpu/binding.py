@@ -1,5 +1,6 @@
 """Tensors to addresses. The extension trusts what it is given, so the checks are here."""
 
+import os
 from collections.abc import Mapping
 
 import torch
@@ -20,6 +21,7 @@ from ._kernels import ActivationKind, Codec, Matrix, Operand, Scalar, Scoring
 from .encoding import CODE_SUFFIXES, SCALE_SUFFIXES, Encoding, choose_encoding, float_encoding
 
 BEST_PATH = _kernels.paths()[-1]
+os.register_at_fork(before=_kernels.end_threads)
 
 _FLOATS = {torch.float32: Scalar.f32, torch.bfloat16: Scalar.bf16, torch.float16: Scalar.f16}
 _SCALES = _FLOATS | {torch.float8_e4m3fn: Scalar.e4m3, torch.uint8: Scalar.e8m0}

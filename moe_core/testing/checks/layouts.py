@@ -96,7 +96,7 @@ def _rebalancing(layer: ConfigurableMoE, rng: random.Random) -> Iterator[Callabl
         return
 
     def move() -> None:
-        size, placement = layer._slot_table.num_local_slots, layer.placement
+        size, placement = layer.backend.setup.deployment.num_local_slots, layer.placement
         ranks = [rng.sample(placement[i : i + size], size) for i in range(0, len(placement), size)]
         balancer.apply_placement({layer.layer_idx: list(itertools.chain(*ranks[1:], ranks[0]))})
 

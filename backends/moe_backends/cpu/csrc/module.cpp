@@ -142,6 +142,7 @@ void bind_experts(nb::module_& m) {
               threads);
       },
       WithoutGil());
+  m.def("end_threads", end_threads);
   m.def("prefer_huge_pages",
         [](Address data, Index bytes) { prefer_huge_pages(at<char>(data), bytes); });
 }

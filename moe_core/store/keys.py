@@ -1,9 +1,11 @@
-"""The key forms that `load_weights` takes, read as canonical tensors of one expert at a time."""
+"""The keys of a state dict, and the other forms that `load_weights` takes."""
 
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from moe_contracts import IntFormat, MoEProblem, UnquantizedFormat
@@ -12,19 +14,54 @@ from moe_core.dialects.experts import FusedLayout, StoredExperts
 from moe_core.dialects.floats import FloatCodes
 from moe_core.dialects.integers import SignedBytes, SignedColumnPairs, SignedRowPairs
 from moe_core.dialects.stored import StoredTensor, in_memory, listed
+from moe_core.tensors import plain
 
 # A global expert id -> its tensors under keys such as "w1.weight"
 ExpertReader = Callable[[int], Mapping[str, Tensor]]
 
+_FORMAT_VERSION = 1
+_VERSION_KEY = "format_version"
+_SPAN_KEY = "width_span"  # [start, stop] of the expert width; only in a tensor-parallel shard
 _PER_EXPERT_KEY = re.compile(r"(0|[1-9][0-9]{0,9})\.(.+)")
 _DIALECT_SUFFIXES = ("weight", "weight_scale", "weight_scale_inv", "input_scale")
 
 
-def expert_reader(problem: MoEProblem, weights: Mapping[str, Tensor]) -> ExpertReader:
+def state_header(problem: MoEProblem, span: range) -> dict[str, Tensor]:
+    """A state dict's entries that belong to no expert."""
+    header = {_VERSION_KEY: torch.tensor(_FORMAT_VERSION, device="cpu")}
+    if len(span) != problem.intermediate_size:
+        header[_SPAN_KEY] = torch.tensor([span.start, span.stop], device="cpu")
+    return header
+
+
+def read_weights(
+    problem: MoEProblem, span: range, weights: dict[str, Tensor]
+) -> tuple[ExpertReader, bool]:
+    """A reader of `weights`, which loses its header; and whether they are sharded already."""
+    version, shard = weights.pop(_VERSION_KEY, None), weights.pop(_SPAN_KEY, None)
+    if version is not None and (version.numel() != 1 or version.item() != _FORMAT_VERSION):
+        raise ValueError(
+            f"{_VERSION_KEY} is {version.tolist()}, and this release reads {_FORMAT_VERSION}"
+        )
+    if shard is None:
+        return _expert_reader(problem, weights), False
+    if shard.tolist() != [span.start, span.stop]:
+        raise ValueError(
+            f"these weights are the shard {shard.tolist()} of the expert width, "
+            f"but this rank holds {[span.start, span.stop]}"
+        )
+    return _expert_reader(replace(problem, intermediate_size=len(span)), weights), True
+
+
+def _expert_reader(problem: MoEProblem, weights: Mapping[str, Tensor]) -> ExpertReader:
     """Raises for any key that nothing would consume. The caller checks what an expert holds."""
     known = problem.canonical_specs(problem.intermediate_size)
     is_fused = "gate_up_proj" in weights or "down_proj" in weights
-    if is_fused or (problem.weight_format != UnquantizedFormat() and _is_dialect(known, weights)):
+    is_ours = type(problem.weight_format).__module__.startswith("moe_contracts.")
+    if is_fused and not is_ours:
+        raise ValueError(f"{problem.weight_format.name} has no fused form: give each expert's keys")
+    is_quantized = is_ours and problem.weight_format != UnquantizedFormat()
+    if is_fused or (is_quantized and _is_dialect(known, weights)):
         return _dialect_reader(problem, weights)
     experts: dict[int, dict[str, Tensor]] = {}
     for key, tensor in weights.items():
@@ -94,4 +131,5 @@ def _stored(key: str, value: object) -> StoredTensor:
         raise ValueError(f"{key} is a meta tensor, which holds no values")
     if len({(part.shape, part.dtype) for part in parts}) != 1:
         raise ValueError(f"the tensors in {key} must have one shape and one dtype")
-    return in_memory(key, value) if isinstance(value, Tensor) else listed(key, parts)
+    parts = [plain(part) for part in parts]
+    return in_memory(key, parts[0]) if isinstance(value, Tensor) else listed(key, parts)

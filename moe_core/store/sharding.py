@@ -9,7 +9,7 @@ from moe_contracts import MoEProblem
 
 
 def width_span(problem: MoEProblem, tp_size: int, tp_rank: int) -> range:
-    """This rank's part of the expert width, dealt in whole quantization blocks.
+    """This rank's part of the expert width, split in whole quantization blocks.
 
     A width of 384 in blocks of 128 gives two ranks range(0, 256) and range(256, 384).
     """

@@ -1,10 +1,10 @@
 """Choosing a strategy. Pure, like the choice of a unit."""
 
 from moe_contracts import MoEDeployment, MoEEligibility, MoEProblem, MoERejectReason
-from moe_core.resolution.report import CommunicationReport, MoERejection, MoEResolutionError
+from moe_core.comm.base import STRATEGIES, Communication
+from moe_core.comm.local import LocalCommunication
 
-from .base import Communication, registered_strategies
-from .local import LocalCommunication
+from .report import CommunicationReport, MoERejection, MoEResolutionError
 
 
 def choose_strategy(
@@ -42,10 +42,9 @@ def choose_strategy(
 
 
 def _candidates(requested: str | None) -> list[type[Communication]]:
-    strategies = [s for s in registered_strategies() if s is not LocalCommunication]
+    strategies = [s for s in STRATEGIES.ranked() if s is not LocalCommunication]
     if requested is None:
-        automatic = [s for s in strategies if s.auto_priority is not None]
-        return sorted(automatic, key=lambda s: -(s.auto_priority or 0))
+        return [s for s in strategies if s.auto_priority is not None]
     named = [s for s in strategies if s.name == requested.strip().upper()]
     if not named:
         known = ", ".join(sorted({s.name for s in strategies}))

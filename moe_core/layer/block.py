@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from moe_contracts import Activation
-from moe_core.layer import ConfigurableMoE
+
+from .module import ConfigurableMoE
 
 
 class Router(nn.Module):
@@ -125,7 +126,7 @@ class MoEBlock(nn.Module):
             count = counts[self.experts.model_config.mapping.tp_rank]
             real = x.reshape(-1, x.shape[-1])[:count]
         if not x.is_cuda or torch.compiler.is_compiling():
-            return routed().add(self.shared_expert(real))
+            return _add(routed(), self.shared_expert(real))
         main, side = torch.cuda.current_stream(x.device), _side_stream(x.device)
         # Each stream waits for the other, so neither reuses memory that the other still reads.
         side.wait_stream(main)
@@ -136,7 +137,12 @@ class MoEBlock(nn.Module):
         finally:
             main.wait_stream(side)
         shared.record_stream(main)
-        return y.add(shared)
+        return _add(y, shared)
+
+
+def _add(routed: Tensor, shared: Tensor) -> Tensor:
+    """Under autocast the two may differ in dtype, and the routed experts' is the caller's."""
+    return (routed + shared).to(routed.dtype)
 
 
 @functools.cache

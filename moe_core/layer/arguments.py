@@ -1,18 +1,19 @@
 """From a model author's arguments to a checked problem."""
 
 from collections import abc
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch.distributed import ProcessGroup
 
-from moe_contracts import Activation, MoEEnvironment, MoEImplBase, MoEProblem
+from moe_contracts import Activation, MoEProblem
 from moe_core.config import Mapping, ModelConfig, QuantConfig
 from moe_core.config.dtypes import checked_dtype
 from moe_core.config.limits import MAX_EXPERTS, MAX_WIDTH, check_size
+from moe_core.resolution.plan import LayerSpec
 from moe_core.resolution.report import plain_fields
-from moe_core.routing import BaseMoeRoutingMethod
+from moe_core.routing.base import BaseMoeRoutingMethod, check_num_experts, settings_of
 
 _CONFIG_KEYS = {
     "num_experts": ("num_experts", "n_routed_experts", "num_local_experts", "moe_num_experts"),
@@ -22,27 +23,13 @@ _CONFIG_KEYS = {
 }
 
 
-@dataclass(frozen=True, kw_only=True)
-class Blueprint:
-    """What the layer's author asked for, checked. It outlives a move to another device."""
-
-    problem: MoEProblem
-    config: ModelConfig
-    layer_idx: int = 0
-    requested: str | type[MoEImplBase]
-    communication_method: str | None = None
-    reduce_results: bool = False
-    span: range  # this rank's part of the expert width
-    environment: MoEEnvironment | None = None
-
-
 def checked_config(model_config: ModelConfig | None) -> ModelConfig:
     if not isinstance(model_config, ModelConfig | None):
         raise TypeError(f"model_config must be a ModelConfig, got {type(model_config).__name__}")
     return model_config or ModelConfig()
 
 
-def state_problem(
+def build_problem(
     routing_method: BaseMoeRoutingMethod,
     num_experts: int | None,
     hidden_size: int | None,
@@ -87,7 +74,7 @@ def state_problem(
         apply_router_weight_on_input=bool(apply_router_weight_on_input),
     )
     check_problem(problem)
-    routing_method._check_num_experts(problem.num_experts)
+    check_num_experts(routing_method, problem.num_experts)
     return problem
 
 
@@ -118,21 +105,21 @@ def check_layout(mapping: Mapping, group: ProcessGroup | None, reduce_results: b
         )
 
 
-def layout_facts(
-    blueprint: Blueprint, routing_method: BaseMoeRoutingMethod, placement: list[int]
+def shared_settings(
+    spec: LayerSpec, routing_method: BaseMoeRoutingMethod, placement: list[int]
 ) -> dict[str, object]:
     """What must be the same on every rank of a layer."""
-    config, mapping = blueprint.config, blueprint.config.mapping
+    config, mapping = spec.config, spec.config.mapping
     balancer = config.moe_load_balancer
-    routing = {f"routing_method {key}": value for key, value in routing_method._settings().items()}
+    routing = {f"routing_method {key}": value for key, value in settings_of(routing_method).items()}
     return (
-        plain_fields(blueprint.problem)
+        plain_fields(spec.problem)
         | routing
         | {
-            "layer_idx": blueprint.layer_idx,
+            "layer_idx": spec.layer_idx,
             "moe_ep_size": mapping.moe_ep_size,
             "enable_attention_dp": mapping.enable_attention_dp,
-            "reduce_results": blueprint.reduce_results and not mapping.enable_attention_dp,
+            "reduce_results": spec.reduce_results and not mapping.enable_attention_dp,
             "use_low_precision_moe_combine": config.use_low_precision_moe_combine,
             "probe_backends": config.probe_backends,
             "placement": placement,

@@ -3,6 +3,7 @@
 Shapes: T tokens, K experts per token, E experts, S slots, L slots on one rank.
 """
 
+import copy
 from collections.abc import Sequence
 
 import torch
@@ -11,38 +12,8 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from moe_core.config import Mapping, MoeLoadBalancerConfig
-from moe_core.config.balancer import checked_assignment
-
-from .arrays import check_slots
-from .split import split_tokens
-
-
-def unbalanced_placement(num_experts: int, num_ranks: int) -> list[int]:
-    """Experts in order, without replicas. An empty slot holds -1.
-
-    >>> unbalanced_placement(7, 3)
-    [0, 1, 2, 3, 4, -1, 5, 6, -1]
-    """
-    width = -(-num_experts // num_ranks)
-    shares = torch.arange(num_experts, device="cpu").tensor_split(num_ranks)
-    return [e for share in shares for e in share.tolist() + [-1] * (width - len(share))]
-
-
-def initial_placement(
-    config: MoeLoadBalancerConfig | None, layer_idx: int, num_experts: int, num_ranks: int
-) -> list[int]:
-    if config is None:
-        return unbalanced_placement(num_experts, num_ranks)
-    check_slots(config.num_slots, num_experts, num_ranks)
-    assignments = config.initial_global_assignments
-    if assignments is None:
-        # Each rank's spare slots repeat the first experts of the next.
-        width = config.num_slots // num_ranks
-        firsts = (rank * num_experts // num_ranks for rank in range(num_ranks))
-        return [(first + slot) % num_experts for first in firsts for slot in range(width)]
-    if layer_idx not in assignments:
-        raise ValueError(f"initial_global_assignments has no entry for layer {layer_idx}")
-    return checked_assignment(layer_idx, assignments[layer_idx], config.num_slots, num_experts)
+from moe_core.placement.initial import initial_placement
+from moe_core.placement.split import split_tokens
 
 
 class SlotTable:
@@ -72,14 +43,20 @@ class SlotTable:
         # Ranks that see the same tokens must pick the same replicas, so only others take turns.
         self._dp_group = group if mapping.dp_size > 1 else None
         self._dp_rank = mapping.tp_rank if mapping.dp_size > 1 else 0
-        self.to(device)
+        self.is_collective = self.syncs_host and self._dp_group is not None  # said of `to_slots`
+        self._allocate(device)
 
     @property
     def local_experts(self) -> list[int]:
         return self.placement[self.slot_start : self.slot_start + self.num_local_slots]
 
-    def to(self, device: torch.device) -> None:
-        """Make the tensors afresh on `device`. Counts not yet taken are dropped."""
+    def on(self, device: torch.device) -> "SlotTable":
+        """A table like this one, without the counts that have not been taken yet."""
+        table = copy.copy(self)
+        table._allocate(device)
+        return table
+
+    def _allocate(self, device: torch.device) -> None:
         with torch.inference_mode(False):
             self._slots, self._first, self._replicas = (t.to(device) for t in self._tables())
             self._counts = torch.zeros(self._num_experts + 1, dtype=torch.int64, device=device)

@@ -1,35 +1,20 @@
-"""One call's arguments, and their checks. Nothing unchecked reaches a kernel.
-
-Shapes: T tokens, H hidden size, E experts, K experts per token.
-"""
-
-from dataclasses import dataclass
+"""The checks on a call's tensors. Nothing unchecked reaches a kernel."""
 
 import torch
 from torch import Tensor
 
 from moe_contracts import MoEProblem
 from moe_core.config.dtypes import FLOAT_DTYPES
+from moe_core.tensors import plain
 
 _ID_DTYPES = (torch.int32, torch.int64, torch.int16, torch.int8, torch.uint8)
 
 
-@dataclass(slots=True)
-class Call:
-    x: Tensor  # [..., H]
-    scores: Tensor  # router logits [..., E] or, with `expert_ids`, their weights
-    expert_ids: Tensor | None
-    input_ids: Tensor | None
-    counts: list[int] | None
-    padded: bool
-    output_dtype: torch.dtype
-    unfinalized_columns: int  # K to get each expert's row, 0 to get their weighted sum
-
-
 def checked_rows(
-    x: Tensor, problem: MoEProblem, device: torch.device, output_dtype: torch.dtype
+    x: Tensor, problem: MoEProblem, device: torch.device, output_dtype: torch.dtype | None
 ) -> Tensor:
     """Contiguous [T, H]."""
+    x = _tensor("x", x)
     shape = x.shape
     if not shape or shape[-1] != problem.hidden_size:
         raise ValueError(f"x is {list(shape)}, but the hidden size is {problem.hidden_size}")
@@ -37,14 +22,14 @@ def checked_rows(
         raise ValueError(f"x is {x.dtype}, but the layer is {problem.dtype}")
     if x.device != device:
         raise ValueError(f"x is on {x.device}, but the layer is on {device}")
-    if output_dtype not in FLOAT_DTYPES:
+    if output_dtype is not None and output_dtype not in FLOAT_DTYPES:
         raise ValueError(f"output_dtype must be float32, bfloat16 or float16, got {output_dtype}")
     return (x if len(shape) == 2 else x.reshape(-1, shape[-1])).contiguous()
 
 
-def checked_logits(logits: Tensor, x: Tensor, num_experts: int) -> Tensor:
+def checked_logits(logits: Tensor | None, x: Tensor, num_experts: int) -> Tensor:
     """Contiguous [T, E], in a dtype that kernels read."""
-    logits = _per_token("router_logits", logits, x)
+    logits = _per_token("router_logits", _tensor("router_logits", logits), x)
     if logits.shape[1] != num_experts:
         raise ValueError(f"router_logits has {logits.shape[1]} columns, for {num_experts} experts")
     if logits.dtype not in FLOAT_DTYPES:
@@ -61,6 +46,7 @@ def checked_routing(
 
     An id out of range raises if `may_raise`, and otherwise becomes -1.
     """
+    ids, weights = _tensor("expert_ids", ids), _tensor("expert_weights", weights)
     if ids.shape != weights.shape:
         raise ValueError(f"expert_ids is {list(ids.shape)}, expert_weights {list(weights.shape)}")
     if ids.dtype not in _ID_DTYPES or not weights.is_floating_point():
@@ -83,6 +69,14 @@ def checked_routing(
             bad = highest if highest >= num_experts else lowest
             raise ValueError(f"expert id {bad} is out of range for {num_experts} experts")
     return ids.int().contiguous(), weights.float().contiguous()
+
+
+def _tensor(name: str, value: object) -> Tensor:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
+    if value.layout is not torch.strided or value.is_nested:
+        raise ValueError(f"{name} must be dense, not sparse or nested")
+    return plain(value)
 
 
 def _per_token(name: str, tensor: Tensor, x: Tensor) -> Tensor:

@@ -1,0 +1,143 @@
+"""Keeping the ranks in step through one call, and telling each how many tokens the others have.
+
+The ranks exchange a message before each collective. A rank that has failed sends its error instead,
+so that all raise, and none waits for rows that will never come.
+"""
+
+import operator
+from collections.abc import Callable, Iterable
+from typing import Any, NoReturn, TypeVar, TypeVarTuple
+
+import torch
+from torch import Tensor
+
+from .ranks import MoERankError, Ranks
+
+_Arguments = TypeVarTuple("_Arguments")
+_Result = TypeVar("_Result")
+
+_ACTION = "calling a layer"
+_SAMPLED_TOKENS, _SAMPLED_VALUES = 5, 8
+
+
+def listed_counts(counts: Iterable[int] | Tensor) -> list[int]:
+    return counts.tolist() if isinstance(counts, Tensor) else list(counts)
+
+
+class CallSync:
+    """For one call. If not `is_active` it sends nothing, and trusts the counts that it is given."""
+
+    def __init__(self, ranks: Ranks, use_dp: bool, is_active: bool) -> None:
+        self._ranks, self._use_dp, self._is_active = ranks, use_dp, is_active
+        self._header: tuple[dict[str, Any], dict[str, Any]] | None = None  # until it is sent
+        self._some_rank_has_hooks = False
+        self._in_collective = False
+
+    def begin(
+        self,
+        x: Tensor,
+        expert_ids: Tensor,
+        given: Iterable[int] | None,
+        padded: bool,
+        has_hooks: bool,
+        same: dict[str, Any],
+    ) -> list[int]:
+        """The rows, padding included, of each rank that has its own. All must agree on `same`."""
+        rows = len(x)
+        counts = None if given is None else [*map(operator.index, listed_counts(given))]
+        if counts is not None:
+            self._check_own_count(counts, padded, rows)
+        is_even = padded or not self._use_dp
+        if self._is_active:
+            sample = None if self._use_dp else _sample(x, expert_ids)
+            own = {"rows": rows, "counts": counts, "has_hooks": has_hooks, "sample": sample}
+            self._header = (
+                own,
+                same | {"use_dp_padding": padded, "number of tokens": is_even * rows},
+            )
+        if is_even:
+            return [rows] * (self._ranks.size if self._use_dp else 1)
+        return self._sync() or counts or [rows]
+
+    def collective(
+        self, start: Callable[[*_Arguments], _Result], *arguments: *_Arguments
+    ) -> _Result:
+        """`start(*arguments)`, once it is certain that every rank will do the same."""
+        self._sync()
+        self._in_collective = True
+        result = start(*arguments)
+        self._in_collective = False
+        return result
+
+    def end(self) -> None:
+        """A phase hook may have raised after the last collective, or there may have been none."""
+        if self._header is not None or self._some_rank_has_hooks:
+            self._sync()
+
+    def fail(self, error: Exception) -> NoReturn:
+        """Raise, and have the other ranks raise too if they can still be told."""
+        if not self._is_active or self._in_collective:
+            raise error
+        self._ranks.report_failure(_ACTION, error)
+        raise MoERankError(
+            f"rank {self._ranks.index} failed at {_ACTION}: {type(error).__name__}: {error}"
+        ) from error
+
+    def _sync(self) -> list[int] | None:
+        """The first time, it compares the ranks' calls and gives their numbers of rows."""
+        if not self._is_active:
+            return None
+        (own, same), self._header = self._header or ({}, {}), None
+        self._in_collective = True  # whatever is raised here is raised on every rank
+        headers, all_rows = self._ranks.gather(_ACTION, own, same), None
+        if own:
+            all_rows = [header["rows"] for header in headers]
+            self._some_rank_has_hooks = any(header["has_hooks"] for header in headers)
+            if self._use_dp:
+                _check_claims(headers, [] if same["use_dp_padding"] else all_rows)
+            else:
+                _check_same_tokens([header["sample"] for header in headers])
+        self._in_collective = False
+        return all_rows
+
+    def _check_own_count(self, counts: list[int], padded: bool, rows: int) -> None:
+        ranks = self._ranks
+        if not self._use_dp:
+            if len(counts) not in (1, ranks.size) or set(counts) != {rows}:
+                raise ValueError(f"all_rank_num_tokens is {counts}, but x has {rows} tokens")
+        elif len(counts) != ranks.size or min(counts) < 0:
+            raise ValueError(f"all_rank_num_tokens is {counts}, for {ranks.size} ranks")
+        elif rows != (expected := max(counts) if padded else counts[ranks.index]):
+            raise ValueError(
+                f"x has {rows} tokens on rank {ranks.index}, but all_rank_num_tokens={counts} "
+                f"with use_dp_padding={padded} means {expected}"
+            )
+
+
+def _check_claims(headers: list[dict[str, Any]], true_counts: list[int]) -> None:
+    """The counts that callers gave must agree with each other, and with the true ones if known."""
+    claims = [claim for claim in (true_counts, *(header["counts"] for header in headers)) if claim]
+    if other := next((claim for claim in claims if claim != claims[0]), None):
+        raise MoERankError(f"the ranks differ in all_rank_num_tokens: {claims[0]} and {other}")
+
+
+def _sample(x: Tensor, expert_ids: Tensor) -> list[list[float]]:
+    """A few values of a few tokens. Those of a token without an expert do not matter."""
+    rows = slice(None, None, len(x) // _SAMPLED_TOKENS + 1)
+    has_expert = expert_ids[rows].amax(dim=1, keepdim=True) >= 0
+    return x[rows, :_SAMPLED_VALUES].float().where(has_expert, 0).tolist()
+
+
+def _check_same_tokens(samples: list[list[list[float]]]) -> None:
+    """Ranks may differ by rounding, or in a row of rubbish. Most rows must plainly differ."""
+    if all(sample == samples[0] for sample in samples):
+        return
+    values = torch.tensor(samples, dtype=torch.float64, device="cpu")
+    sizes, distances = values.norm(dim=2), (values - values[0]).norm(dim=2)
+    differs = distances > (sizes + sizes[0]) / 4
+    is_other = 2 * differs.sum(dim=1) > (sizes[0] > 0).sum()
+    if is_other.any():
+        raise MoERankError(
+            f"ranks 0 and {int(is_other.int().argmax())} were given different tokens. If each rank "
+            "has its own, set enable_attention_dp=True in the Mapping"
+        )

@@ -1,0 +1,98 @@
+"""Building a layer's working parts in one step: resolve, agree, construct, probe."""
+
+import logging
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+
+from moe_contracts import MoEEplbBinding, MoEImplBase, MoESchedulerKind, MoEUnitSetup
+from moe_contracts.unit import build_unit
+from moe_core.comm import CommunicationSetup
+from moe_core.comm.ranks import Ranks
+from moe_core.resolution import MoEResolutionReport
+from moe_core.resolution.plan import LayerSpec, plan
+from moe_core.resolution.resolve import Unit, winner_of
+from moe_core.runtime.pipeline import Pipeline
+from moe_core.store.slots import SlotTable
+from moe_core.tensors import as_current, without_autocast
+
+from .probe import PROBED_DEVICE_TYPE, probe, probe_borrowed
+
+_log = logging.getLogger(__name__)
+
+
+class BuiltLayer(NamedTuple):
+    pipeline: Pipeline
+    report: MoEResolutionReport
+    unit: MoEImplBase | None  # borrowed weights need only its class
+
+
+def build(
+    spec: LayerSpec, ranks: Ranks, slots: SlotTable, device: torch.device, shared: bool = False
+) -> BuiltLayer:
+    """A collective: every rank gets the same unit and strategy, or every rank raises."""
+    ranks.use_device(device)
+    should_probe = device.type == PROBED_DEVICE_TYPE and spec.config.probe_backends
+    failed_probes: dict[Unit, str] = {}
+    while True:
+        unit = fault = None  # a refused unit's storage is freed before the next is allocated
+        with ranks.all_or_none("choosing a unit") as same:
+            strategy, report = plan(spec, slots.num_local_slots, device, failed_probes)
+            unit_class, setup = winner_of(report), _unit_setup(spec, report, ranks, slots, device)
+            same |= {"device": device.type, "dtype": str(spec.problem.dtype)}
+            same |= {"unit": report.winner, "strategy": strategy.name, "tuning": report.tuning}
+            same |= {"moe_max_num_tokens": setup.deployment.max_num_tokens}
+        with as_current(device), without_autocast(device):
+            with ranks.all_or_none("building the unit"):
+                if not spec.problem.borrowed_weights:
+                    unit = build_unit(unit_class, setup, shared_memory=shared)
+            with ranks.all_or_none("probing the unit"):
+                if should_probe:
+                    fault = (
+                        probe(unit) if unit else probe_borrowed(unit_class, spec.problem, device)
+                    )
+        if not (fault := next(filter(None, ranks.gather("probing the unit", fault)), None)):
+            break
+        failed_probes[unit_class] = fault
+    if report.selected_by == "degraded" or failed_probes:
+        _log.warning("layer %d: %s", spec.layer_idx, report.describe())
+    with ranks.all_or_none("building the strategy"):
+        comm = strategy(
+            CommunicationSetup(
+                problem=spec.problem,
+                deployment=setup.deployment,
+                mapping=spec.config.mapping,
+                group=ranks.group,
+                low_precision_combine=spec.config.use_low_precision_moe_combine,
+            )
+        )
+    pipeline = Pipeline(unit_class, setup, slots, comm, ranks, spec.reduce_results)
+    return BuiltLayer(pipeline, report, unit)
+
+
+def _unit_setup(
+    spec: LayerSpec,
+    report: MoEResolutionReport,
+    ranks: Ranks,
+    slots: SlotTable,
+    device: torch.device,
+) -> MoEUnitSetup:
+    unit, deployment = winner_of(report), report.deployment
+    if (most := unit.input_requirement.max_num_tokens) is not None:
+        deployment = replace(deployment, max_num_tokens=min(most, deployment.max_num_tokens))
+    return MoEUnitSetup(
+        problem=report.problem,
+        deployment=deployment,
+        device=device,
+        binding=MoEEplbBinding(
+            layer_idx=spec.layer_idx,
+            num_experts=report.problem.num_experts,
+            num_slots=deployment.num_slots,
+            slot_start=slots.slot_start,
+            slot_end=slots.slot_start + slots.num_local_slots,
+        ),
+        activation_format=report.activation_format,
+        group=ranks.group if unit.scheduler_kind is MoESchedulerKind.FUSED_COMM else None,
+        tuning=report.tuning,
+    )

@@ -1,0 +1,103 @@
+"""Which unit and strategy a layer would get on a device. Nothing is built."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import torch
+
+from moe_contracts import MoEDeployment, MoEEnvironment, MoEProblem, MoESchedulerKind
+from moe_core.comm import Communication
+from moe_core.comm.local import LocalCommunication
+from moe_core.config import ModelConfig
+from moe_core.config.tuning import TuningFile
+
+from .discovery import reference_unit
+from .environment import detect_environment
+from .report import CommunicationReport, MoEResolutionReport
+from .resolve import AUTO, Unit, find_units, resolve
+from .strategy import choose_strategy
+from .tuned import follow_tuning
+
+
+@dataclass(frozen=True, kw_only=True)
+class SimulatedConfig(ModelConfig):
+    """For a machine that is not here, such as one with a test double of a provider."""
+
+    environment: MoEEnvironment
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerSpec:
+    """What the layer's author asked for, checked. It outlives a move to another device."""
+
+    problem: MoEProblem
+    config: ModelConfig
+    span: range  # this rank's part of the expert width
+    layer_idx: int = 0
+    pinned: str | Unit | None = None  # in place of the config's `moe_backend`
+    communication_method: str | None = None
+    reduce_results: bool = False
+    tuning: TuningFile | None = None  # read once, since the file may be gone by the next move
+
+    def __post_init__(self) -> None:
+        if self.tuning is None and self.config.tuning_file is not None:
+            object.__setattr__(self, "tuning", TuningFile.load(self.config.tuning_file))
+
+
+def plan(
+    spec: LayerSpec, num_local_slots: int, device: torch.device, failed_probes: Mapping[Unit, str]
+) -> tuple[type[Communication], MoEResolutionReport]:
+    """The report may have no winner."""
+    report = _choose_unit(spec, _deployment(spec, num_local_slots, device), device, failed_probes)
+    strategy, choice = choose_strategy(
+        report.problem,
+        report.deployment,
+        spec.communication_method,
+        spec.config.use_low_precision_moe_combine,
+    )
+    if report.unit_class and report.unit_class.scheduler_kind is MoESchedulerKind.FUSED_COMM:
+        strategy = LocalCommunication
+        choice = CommunicationReport(strategy="FUSED", detail="the unit does its own exchange")
+    return strategy, replace(report, communication=choice)
+
+
+def _deployment(spec: LayerSpec, num_local_slots: int, device: torch.device) -> MoEDeployment:
+    config, mapping = spec.config, spec.config.mapping
+    wants_strategy = spec.communication_method or config.use_low_precision_moe_combine
+    return MoEDeployment(
+        env=config.environment
+        if isinstance(config, SimulatedConfig)
+        else detect_environment(device),
+        num_local_slots=num_local_slots,
+        local_intermediate_size=len(spec.span),
+        ep_size=mapping.moe_ep_size,
+        tp_size=mapping.moe_tp_size,
+        use_dp=mapping.dp_size > 1,
+        eplb_enabled=config.moe_load_balancer is not None,
+        external_comm_required=bool(wants_strategy) and mapping.tp_size > 1,
+        max_num_tokens=config.moe_max_num_tokens or MoEDeployment.max_num_tokens * mapping.dp_size,
+    )
+
+
+def _choose_unit(
+    spec: LayerSpec,
+    deployment: MoEDeployment,
+    device: torch.device,
+    failed_probes: Mapping[Unit, str],
+) -> MoEResolutionReport:
+    requested = spec.pinned or spec.config.moe_backend
+    if device.type == "meta":
+        if str(requested).strip().upper() != AUTO:
+            find_units(requested)  # a wrong name need not wait for a real device
+        note = "on the meta device; a unit is chosen when the layer gets a real one"
+        return replace(resolve(spec.problem, deployment, reference_unit()), notes=(note,))
+    report = resolve(
+        spec.problem,
+        deployment,
+        requested,
+        allow_degradation=spec.config.allow_backend_degradation,
+        failed_probes=failed_probes,
+    )
+    if spec.tuning is None or report.unit_class is None:
+        return report
+    return follow_tuning(report, spec.tuning, device, failed_probes)

@@ -1,0 +1,295 @@
+"""route > slots > chunks > dispatch > compute > combine."""
+
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import fields
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
+
+from moe_contracts import MoEImplBase, MoERunContext, MoESchedulerKind, MoEUnitSetup
+from moe_core.comm import Communication, TokenBatch, Transfer
+from moe_core.comm.local import LocalCommunication
+from moe_core.comm.ranks import Ranks
+from moe_core.comm.sync import CallSync
+from moe_core.routing.base import BaseMoeRoutingMethod, spec_of
+from moe_core.routing.top_k import check_bias_size, route_in_torch
+from moe_core.store import Store
+from moe_core.store.slots import SlotTable
+from moe_core.tensors import as_current, autocast_type, plain, without_autocast
+
+from . import top_k
+from .batch import Batch, in_chunks
+from .gradients import differentiated, without_derivative
+from .inputs import checked_logits, checked_routing, checked_rows
+
+RoutingHook = Callable[[Tensor, Tensor], tuple[Tensor, Tensor] | None]
+Result = tuple[Tensor, Tensor | None]  # the rows and, if they are unfinalized, their weights
+
+# Strategies and units see the batch through these records, whose fields it has by the same names.
+_SENT = [field.name for field in fields(TokenBatch)]
+_COMPUTED = [field.name for field in fields(MoERunContext)]
+
+
+class Pipeline:
+    """How one layer's calls run. It keeps nothing between calls, so threads may share it."""
+
+    def __init__(
+        self,
+        unit_class: type[MoEImplBase],
+        setup: MoEUnitSetup,
+        slots: SlotTable,
+        comm: Communication,
+        ranks: Ranks,
+        reduce_results: bool,
+    ) -> None:
+        problem, deployment, can = setup.problem, setup.deployment, unit_class.capabilities
+        self.unit_class, self.setup, self.comm, self.ranks = unit_class, setup, comm, ranks
+        self.is_fused = unit_class.scheduler_kind is MoESchedulerKind.FUSED_COMM
+        self._sends_rows = not isinstance(comm, LocalCommunication)
+        self._senders = ranks.size if self._sends_rows or self.is_fused else 1
+        self.reduces = reduce_results and ranks.size > 1 and not deployment.use_dp
+        self._slots_are_collective = slots.is_collective
+        self._least_k = problem.top_k if unit_class.input_requirement.fixed_top_k else 1
+        self.is_meta = setup.device.type == "meta"
+        self._on_host = setup.device.type == "cpu"
+        self._raises_on_bad_ids = self._on_host and ranks.size == 1  # else others would be stalled
+        self._gpu_index = setup.device.index if setup.device.type == "cuda" else None
+        self.autocast_type = autocast_type(setup.device)
+        self._no_sync = CallSync(ranks, deployment.use_dp, is_active=False)
+        has_fast_path = ranks.size == 1 and not problem.apply_router_weight_on_input
+        self._fast_rows = deployment.max_num_tokens if has_fast_path else 0
+        # By a compiler's CUDA graphs, whatever the arguments of the call.
+        self.capturable = self._senders == 1 and not (can.syncs_host or slots.syncs_host)
+        self.differentiable = (
+            ranks.size == 1 and can.supports_backward and not problem.borrowed_weights
+        )
+
+    def run(
+        self,
+        store: Store,
+        batch: Batch,
+        method: BaseMoeRoutingMethod | None = None,
+        routing_hooks: Sequence[RoutingHook] = (),
+    ) -> Result:
+        """Without `method`, the batch must be routed already."""
+        if torch.is_autocast_enabled(self.autocast_type):  # it would lower a unit's precision
+            with without_autocast(self.setup.device):
+                batch = cast_for_autocast(batch, self.setup.problem.dtype)
+                return self.run(store, batch, method, routing_hooks)
+        if self._gpu_index is not None and self._gpu_index != torch.cuda.current_device():
+            with as_current(self.setup.device):
+                return self.run(store, batch, method, routing_hooks)
+        if not self._needs_sync(batch):
+            return self._run(store, self._no_sync, batch, method, routing_hooks)
+        sync = CallSync(self.ranks, self.setup.deployment.use_dp, is_active=True)
+        with self.ranks.uninterrupted():
+            try:
+                return self._run(store, sync, batch, method, routing_hooks)
+            except Exception as error:
+                sync.fail(error)
+
+    def _needs_sync(self, batch: Batch) -> bool:
+        if self._senders == 1 and not self.reduces:
+            return False
+        # On a GPU a message would make the host wait, so counts that are known are trusted.
+        is_unknown = self.setup.deployment.use_dp and not batch.padded and batch.counts is None
+        return self._on_host or is_unknown
+
+    def _run(
+        self,
+        store: Store,
+        sync: CallSync,
+        batch: Batch,
+        method: BaseMoeRoutingMethod | None,
+        routing_hooks: Sequence[RoutingHook],
+    ) -> Result:
+        store.check_ready()
+        x = checked_rows(batch.x, self.setup.problem, self.setup.device, batch.output_dtype)
+        if not self.differentiable and torch._C._are_functorch_transforms_active():
+            raise RuntimeError(f"torch.func's transforms cannot follow {self.unit_class.__name__}")
+        ids, weights = self._route(store, batch, method)
+        inputs = [x, weights, batch.router_logits, *store.parameters]
+        for hook in routing_hooks:
+            if (new := hook(ids, weights if self.differentiable else weights.detach())) is not None:
+                ids, weights = self._checked_routing(batch, *new)
+                inputs.append(weights)
+        if self.differentiable or not (followed := differentiated(inputs)):
+            return self._run_routed(store, sync, batch, x, ids, weights)
+        with torch.no_grad():
+            y, rest = self._run_routed(store, sync, batch, x.detach(), ids, weights.detach())
+        rest = None if rest is None else without_derivative(rest, followed)
+        return without_derivative(y, followed), rest
+
+    def _route(
+        self, store: Store, batch: Batch, method: BaseMoeRoutingMethod | None
+    ) -> tuple[Tensor, Tensor]:
+        """Contiguous [T, K] int32 ids in [-1, E), and fp32 weights."""
+        if method is None or batch.expert_ids is not None:
+            return self._checked_routing(batch, batch.expert_ids, batch.weights)
+        num_experts = self.setup.problem.num_experts
+        logits = checked_logits(batch.router_logits, batch.x, num_experts)
+        if (spec := spec_of(method, self.setup.device)) is None:
+            input_ids = plain(t) if isinstance(t := batch.input_ids, Tensor) else t
+            return self._checked_routing(batch, *method.apply(logits.float(), input_ids))
+        if spec.selection_bias is not None:
+            check_bias_size(spec.selection_bias, num_experts)
+        needs_torch = not logits.shape[0] or (self.differentiable and differentiated([logits]))
+        in_kernel = None if needs_torch else store.route(spec, logits)
+        return in_kernel or route_in_torch(spec, logits.float())
+
+    def _checked_routing(self, batch: Batch, ids: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+        num_experts = self.setup.problem.num_experts
+        return checked_routing(ids, weights, batch.x, num_experts, self._raises_on_bad_ids)
+
+    def _run_routed(
+        self, store: Store, sync: CallSync, batch: Batch, x: Tensor, ids: Tensor, weights: Tensor
+    ) -> Result:
+        (tokens, k), dtype = ids.shape, batch.output_dtype or x.dtype
+        is_usual = k == self.setup.problem.top_k and not (batch.unfinalized or batch.phase_hooks)
+        if is_usual and 0 < tokens <= self._fast_rows:
+            # The fast path: nothing is cut or sent, and Python's overhead matters at batch 1.
+            if batch.counts is not None:
+                sync.begin(x, ids, batch.counts, batch.padded, False, {})
+            rows, x_sf = store.quantize(x)
+            ctx = MoERunContext(
+                x=rows, x_sf=x_sf, slot_ids=store.to_slots(ids), weights=weights, output_dtype=dtype
+            )
+            y = self._run_unit(store, ctx)
+            return y if x is batch.x else y.view(batch.x.shape), None
+
+        routed = batch.but(x=x, weights=weights, output_dtype=dtype)
+        routed = self._find_slots(store, sync, routed, ids)
+        y = self._sum_over_ranks(store, sync, routed)
+        sync.end()
+        if not batch.unfinalized:
+            return y.view(batch.x.shape), None
+        shape = (*batch.x.shape[:-1], k)
+        rest = top_k.unapplied_weights(routed, self.setup.problem)
+        return y.view(*shape, x.shape[1]), rest.view(shape)
+
+    def _find_slots(self, store: Store, sync: CallSync, batch: Batch, ids: Tensor) -> Batch:
+        """The batch with its slots and every rank's count, and without what only routing needed."""
+        use_dp = self.setup.deployment.use_dp
+        same = {
+            "the layer that they call, or its weights": store.version,
+            "experts per token": ids.shape[1],
+            "forward_unfinalized": batch.unfinalized,
+            "output_dtype": None if use_dp else str(batch.output_dtype),
+        }
+        counts = sync.begin(batch.x, ids, batch.counts, batch.padded, bool(batch.phase_hooks), same)
+        if batch.padded and batch.counts is not None:
+            ids = ids.clone()
+            ids[batch.counts[self.ranks.index if use_dp else 0] :] = -1
+        find = sync.collective if self._slots_are_collective else operator.call
+        slot_ids = find(store.to_slots, ids)
+        batch.finished("route")
+        return batch.but(
+            router_logits=None, input_ids=None, expert_ids=None, slot_ids=slot_ids, counts=counts
+        )
+
+    def _sum_over_ranks(self, store: Store, sync: CallSync, batch: Batch) -> Tensor:
+        """Where ranks hold the same tokens, each has a partial sum until the all-reduce."""
+        ranks, tokens, dtype = self.ranks, len(batch.x), batch.output_dtype
+        if not any(batch.counts):
+            return batch.x.new_empty(0, dtype=dtype)
+        if self.reduces:
+            batch = batch.but(output_dtype=_partial_sum_dtype(dtype))
+        if self._senders == 1 or self.setup.deployment.use_dp:
+            y = self._run_chunks(store, sync, batch)
+        else:  # scatter: each rank sends its share of the rows, and has zeros for the others
+            counts = [len(range(rank, tokens, ranks.size)) for rank in range(ranks.size)]
+            start = sum(counts[: ranks.index])
+            stop = start + counts[ranks.index]
+            share = batch.map_rows(lambda rows: rows[start:stop], counts=counts)
+            y = F.pad(self._run_chunks(store, sync, share), (0, 0, start, tokens - stop))
+        if self.reduces:
+            sync.collective(dist.all_reduce, y, dist.ReduceOp.SUM, ranks.group)
+            batch.finished("combine", 2 * y.nbytes * (ranks.size - 1) // ranks.size)
+        return y.to(dtype)
+
+    def _run_chunks(self, store: Store, sync: CallSync, batch: Batch) -> Tensor:
+        problem = self.setup.problem
+        groups = top_k.count_groups(batch, problem)
+
+        def run(chunks: Iterator[Batch]) -> Iterator[Tensor]:
+            split = (top_k.split_groups(chunk, groups, problem, self._least_k) for chunk in chunks)
+            for rows in self._exchange(store, sync, split):
+                yield top_k.merge_groups(rows, groups, batch)
+
+        size = self.setup.deployment.max_num_tokens // (self._senders * groups)
+        return in_chunks(batch, max(size, 1), run)
+
+    def _exchange(self, store: Store, sync: CallSync, chunks: Iterator[Batch]) -> Iterator[Tensor]:
+        """dispatch > compute > combine. One chunk travels while another is computed."""
+        start = sync.collective if self._sends_rows else operator.call
+
+        def dispatch(chunk: Batch) -> tuple[Batch, Transfer[TokenBatch]]:
+            x, x_sf = store.quantize(chunk.x)
+            chunk = chunk.but(x=x, x_sf=x_sf)
+            sent = TokenBatch(**{name: getattr(chunk, name) for name in _SENT})
+            return chunk, start(self.comm.dispatch, sent, list(chunk.counts), chunk.padded)
+
+        def receive(combining: Transfer[Tensor]) -> Tensor:
+            rows = combining.wait()
+            chunk.finished("combine", combining.bytes_sent)
+            return rows
+
+        dispatches, combining = map(dispatch, chunks), None
+        following: tuple[Batch, Transfer[TokenBatch]] | None = next(dispatches)
+        while following is not None:
+            chunk, dispatched = following
+            arrived, following = dispatched.wait(), next(dispatches, None)
+            chunk.finished("dispatch", dispatched.bytes_sent)
+            here = chunk.but(**{name: getattr(arrived, name) for name in _SENT})
+            rows = self._compute(store, sync, here)
+            chunk.finished("compute")
+            if combining is not None:
+                yield receive(combining)
+            combining = start(self.comm.combine, dispatched, rows, chunk.output_dtype)
+            if following is None:
+                yield receive(combining)
+
+    def _compute(self, store: Store, sync: CallSync, batch: Batch) -> Tensor:
+        setup, size = self.setup, self.setup.deployment.max_num_tokens
+        if self._sends_rows:
+            dtype = _partial_sum_dtype(setup.problem.dtype)
+            batch = batch.but(counts=[len(batch.x)], output_dtype=dtype)
+        if self.is_fused:  # its ids stay global, and every rank launches it, even with no rows
+            size = max(size // self._senders, 1)
+        elif not len(batch.x):
+            return batch.x.new_empty((0, setup.problem.hidden_size), dtype=batch.output_dtype)
+        elif setup.deployment.ep_size > 1:
+            ids, first, end = batch.slot_ids, setup.binding.slot_start, setup.binding.slot_end
+            batch = batch.but(slot_ids=torch.where((ids >= first) & (ids < end), ids - first, -1))
+        launch = sync.collective if self.is_fused else operator.call
+
+        def run(chunk: Batch) -> Tensor:
+            ctx = MoERunContext(**{name: getattr(chunk, name) for name in _COMPUTED})
+            return launch(self._run_unit, store, ctx)
+
+        # This cuts only if one token from each rank is already more rows than the unit takes.
+        return in_chunks(batch, size, lambda chunks: map(run, chunks))
+
+    def _run_unit(self, store: Store, ctx: MoERunContext) -> Tensor:
+        y, shape = store.run(ctx), (ctx.x.shape[0], self.setup.problem.hidden_size)
+        if y.shape != shape or y.dtype != ctx.output_dtype:
+            raise RuntimeError(
+                f"{self.unit_class.__name__} returned {y.dtype} {list(y.shape)}, "
+                f"expected {ctx.output_dtype} {list(shape)}"
+            )
+        return y.contiguous()
+
+
+def cast_for_autocast(batch: Batch, dtype: torch.dtype) -> Batch:
+    """x goes to the layer's dtype, and the result comes back in x's own."""
+    if not isinstance(x := batch.x, Tensor):
+        return batch
+    return batch.but(x=x.to(dtype), output_dtype=batch.output_dtype or x.dtype)
+
+
+def _partial_sum_dtype(dtype: torch.dtype) -> torch.dtype:
+    """In fp16, one rank's part may overflow where the whole sum would not."""
+    return torch.float32 if dtype == torch.float16 else dtype

@@ -1,0 +1,46 @@
+"""What kernels need of torch: plain memory, the right current device, and no autocast."""
+
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+from torch import Tensor
+
+_NO_DISPATCH = Tensor.__torch_dispatch__
+
+
+def plain(tensor: Tensor) -> Tensor:
+    """`tensor` if its memory holds its values, and otherwise a copy whose memory does.
+
+    A kernel reads from an address. A pending collective, a wrapper subclass, a lazily negated view
+    and torch's zero tensor have their values elsewhere, or nowhere.
+    """
+    is_subclass = type(tensor).__torch_dispatch__ is not _NO_DISPATCH
+    if not (is_subclass or tensor.is_neg() or tensor._is_zerotensor()):
+        return tensor
+    copy = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    copy.copy_(tensor)  # what it returns may be wrapped again
+    return copy
+
+
+def concrete_device(device: torch.device | str | None) -> torch.device:
+    """As tensors report it: with the current index filled in, and torch's default for None."""
+    sample = torch.empty(0, device=device)
+    if type(sample) is not Tensor:
+        raise RuntimeError(
+            f"a MoE layer cannot keep its weights in a {type(sample).__name__}: build it outside "
+            'that mode, or with device="meta"'
+        )
+    return sample.device
+
+
+def as_current(device: torch.device) -> AbstractContextManager[object]:
+    """Providers launch on the current GPU, whichever one their tensors are on."""
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+
+
+def autocast_type(device: torch.device) -> str:
+    return device.type if torch.amp.is_autocast_available(device.type) else "cpu"
+
+
+def without_autocast(device: torch.device) -> AbstractContextManager[object]:
+    return torch.autocast(autocast_type(device), enabled=False)
