@@ -17,8 +17,19 @@ def plain(tensor: Tensor) -> Tensor:
     is_subclass = type(tensor).__torch_dispatch__ is not _NO_DISPATCH
     if not (is_subclass or tensor.is_neg() or tensor._is_zerotensor()):
         return tensor
+    from torch.distributed._functional_collectives import AsyncCollectiveTensor
+
     copy = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
-    copy.copy_(tensor)  # what it returns may be wrapped again
+    refusal = f"a {type(tensor).__name__} has no plain values for a kernel to read"
+    try:
+        copy.copy_(tensor)  # what it returns may be wrapped again
+        # A subclass may do anything with `copy_`. Comparing makes the host wait for a GPU.
+        is_trusted = not is_subclass or type(tensor) is AsyncCollectiveTensor
+        is_faithful = is_trusted or torch.equal(copy.nan_to_num(), tensor.nan_to_num())
+    except (AssertionError, NotImplementedError, RuntimeError) as error:
+        raise TypeError(f"{refusal}: {error}") from error
+    if not is_faithful:
+        raise TypeError(refusal)
     return copy
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import secrets
 import signal
 import threading
 import weakref
@@ -34,6 +35,12 @@ class Ranks:
         self.index = mapping.tp_rank
         self.group = _stage_group(mapping) if self.size > 1 else None
         self._gpu = torch.device("cuda")
+        self._owner: dict[str, str] = {}
+
+    def name_owner(self, kind: str) -> None:
+        """A collective. From now on, a message that is meant for another `kind` is an error."""
+        name = self.gather(f"naming the {kind}", secrets.token_hex(8))[0]
+        self._owner = {f"the {kind} that they call": name}
 
     def use_device(self, device: torch.device) -> None:
         """Name this rank's GPU, for a group that cannot carry host messages on the CPU."""
@@ -49,7 +56,8 @@ class Ranks:
         """
         if self.size == 1:
             return [value]
-        messages = self._exchange({"action": action, "value": value, "same": same or {}})
+        same = self._owner | (same or {})
+        messages = self._exchange({"action": action, "value": value, "same": same})
         for rank, message in enumerate(messages):
             if "error" in message:
                 raise MoERankError(f"rank {rank} failed at {message['action']}: {message['error']}")

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import logging
-import secrets
 import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -89,8 +88,7 @@ class MoeLoadBalancer:
             same["layers"] = [[number, x.layer_idx] for x, number in self._model_of.items()]
             same |= {"decay": decay, "warmup_steps": warmup_steps, "interval": interval}
 
-        name = self._ranks.gather("naming the load balancer", secrets.token_hex(4))[0]
-        self._name = f"load balancer {name}"
+        self._ranks.name_owner("load balancer")
         for layer in self._layers:
             if (other := _balancers.get(id(layer))) is not None:
                 other.close()
@@ -121,7 +119,7 @@ class MoeLoadBalancer:
             self._window.advance(keep_counts=not is_dummy and self._steps > self._warmup_steps)
             if not self._turns:
                 return
-            suspended = self._advance_round("stepping", must_succeed=False)
+            suspended = self._advance_round(is_step=True, must_succeed=False)
             if not suspended and self._round is None and self._steps >= self._next_round:
                 self._start_planned_round()
 
@@ -139,7 +137,7 @@ class MoeLoadBalancer:
         transfer fails, every rank raises, and the layers not yet switched stay as they were.
         """
         with self._call():
-            with self._ranks.all_or_none(f"applying a placement with {self._name}") as same:
+            with self._ranks.all_or_none("applying a placement") as same:
                 if not isinstance(placements, Mapping):
                     raise TypeError("placements must be a dict: {layer_idx: expert of each slot}")
                 targets = [t for item in placements.items() for t in self._targets(*item, model)]
@@ -165,7 +163,7 @@ class MoeLoadBalancer:
         totals = self._totals
         own = (shares, totals.bytes_received, totals.background_seconds, totals.blocking_seconds)
         all_shares, received, background, blocking = zip(
-            *self._ranks.gather(f"reporting from {self._name}", own), strict=True
+            *self._ranks.gather("reporting the balance", own), strict=True
         )
         layers = []
         for layer, parts in zip(self._layers, zip(*all_shares, strict=True), strict=True):
@@ -262,20 +260,19 @@ class MoeLoadBalancer:
         while self._round is not None:
             # In short waits, so that a rank whose peer has failed learns it before the timeout.
             self._round.wait(0.1)
-            self._advance_round("waiting for", must_succeed=must_succeed)
+            self._advance_round(is_step=False, must_succeed=must_succeed)
 
-    def _advance_round(self, action: str, *, must_succeed: bool) -> bool:
+    def _advance_round(self, *, is_step: bool, must_succeed: bool) -> bool:
         """Agree on how the round stands, and act on it. True if any rank has suspended steps."""
+        action = "stepping the balancer" if is_step else "waiting for a move"
         snapshots = [] if self._round is None else self._round.snapshots
 
         def advance() -> bool:
             own = Status.RUNNING if self._round is None else self._round.status, self._suspended
             same = {"the weights being moved": [snapshot.version for snapshot in snapshots]}
-            statuses, flags = zip(
-                *self._ranks.gather(f"{action} {self._name}", own, same), strict=True
-            )
+            statuses, flags = zip(*self._ranks.gather(action, own, same), strict=True)
             verdict = Status(max(statuses))
-            if not (any(flags) and action == "stepping") or verdict > Status.RUNNING:
+            if not (is_step and any(flags)) or verdict > Status.RUNNING:
                 self._conclude(verdict, must_succeed=must_succeed)
             return any(flags)
 

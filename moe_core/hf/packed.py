@@ -11,6 +11,7 @@ from moe_core.dialects.encoding import PLAIN
 from moe_core.dialects.experts import FusedLayout, StoredExperts
 from moe_core.dialects.stored import in_memory
 from moe_core.layer import ConfigurableMoE
+from moe_core.tensors import without_autocast
 
 
 class _PackedParameterError(AttributeError, ValueError):
@@ -57,7 +58,8 @@ class PackedExperts(nn.Module):
         destination = {} if destination is None else destination
         if self.why_not_savable:
             return self.layer.state_dict(destination=destination, prefix=f"{prefix}layer.")
-        destination.update({prefix + name: t for name, t in self._original_tensors().items()})
+        with without_autocast(self.layer.device):
+            destination.update({prefix + name: t for name, t in self._original_tensors().items()})
         return destination
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:

@@ -13,7 +13,7 @@ from transformers.integrations.moe import ExpertsInterface
 
 from moe_contracts import MoEBorrowedWeights
 from moe_core.config import ModelConfig
-from moe_core.layer.borrowed import BorrowedConfig, run_borrowed
+from moe_core.layer import BorrowedConfig, run_borrowed
 
 from .gates import activation_of, refusal
 

@@ -122,6 +122,7 @@ class ConfigurableMoE(nn.Module):
             self.routing_method = (
                 routing_method if device.type == "meta" else routing_method.to(device)
             )
+        self._ranks.name_owner("layer")
         self._routing_hooks: dict[int, RoutingHook] = OrderedDict()
         self._phase_hooks: dict[int, PhaseHook] = OrderedDict()
         self._install(spec, self._build(spec, slots, device))

@@ -174,7 +174,7 @@ class Pipeline:
         """The batch with its slots and every rank's count, and without what only routing needed."""
         use_dp = self.setup.deployment.use_dp
         same = {
-            "the layer that they call, or its weights": store.version,
+            "the version of its weights and placement": store.version,
             "experts per token": ids.shape[1],
             "forward_unfinalized": batch.unfinalized,
             "output_dtype": None if use_dp else str(batch.output_dtype),

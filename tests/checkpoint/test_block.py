@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from moe_core import Mapping, ModelConfig, MoERankError
 from moe_core.checkpoint import load_moe_block
 from moe_core.checkpoint.tensor_file import _FileTensor
-from moe_core.layer.dense import UpcastingLinear
+from moe_core.layer.dense import UpcastingLinear, cpu_emulates
 from tests.checkpoint import tiny
 
 
@@ -110,3 +110,9 @@ def _load_where_one_rank_lacks_the_files(folder):
 def test_a_file_that_one_rank_lacks_fails_on_all(qwen, ranks):
     for message in ranks(2).run(_load_where_one_rank_lacks_the_files, qwen):
         assert "no such folder" in message
+
+
+def test_a_torch_without_onednn_emulates_16_bit_products(monkeypatch):
+    monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: False)
+    monkeypatch.setattr(torch.ops, "mkldnn", None)
+    assert cpu_emulates(torch.bfloat16)

@@ -13,9 +13,13 @@ from transformers.activations import ACT2FN
 from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS
 from transformers.models.mixtral.modeling_mixtral import MixtralExperts
 
-import moe_core.hf  # noqa: F401
+from moe_contracts import MoEInputRequirement, MoEStaticCapability
+from moe_core import Mapping, ModelConfig, MoEResolutionError, QuantConfig
+from moe_core.hf import convert
 from moe_core.hf.gates import _OWN_GATES
+from moe_core.resolution.discovery import reference_unit
 from tests.checkpoint import tiny
+from tests.support.layers import unit_class
 
 E, H, WIDTH = 4, 16, 16
 CLASSES = {
@@ -161,3 +165,63 @@ def test_an_active_adapter_gives_pefts_result(case):
     torch.testing.assert_close(adapted(ids).logits, expected, rtol=1e-4, atol=1e-4)
     with adapted.disable_adapter():
         torch.testing.assert_close(adapted(ids).logits, plain, rtol=1e-4, atol=1e-4)
+
+
+def borrowing_unit(name, change=lambda y: y, **members):
+    """The unit's class, and the number of rows in each of its calls."""
+    calls = []
+
+    def run_borrowed(cls, problem, weights, ctx):
+        calls.append(len(ctx.x))
+        return change(reference_unit().run_borrowed(problem, weights, ctx))
+
+    capabilities = MoEStaticCapability(supports_borrowed_weights=True)
+    unit_class(name, capabilities=capabilities, run_borrowed=classmethod(run_borrowed), **members)
+    return calls
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_it_takes_a_model_config(compiled):
+    model, name = tiny.build("mixtral"), f"Borrower{compiled}"
+    experts, x = model.model.layers[0].mlp.experts, tiny.tokens(7, 32)
+    arguments = (x, *routing()[1:])
+    expected, calls, tensor = experts(*arguments), borrowing_unit(name), experts.down_proj
+    convert(model, ModelConfig(moe_backend=name, moe_max_num_tokens=3), pack=False)
+    call = torch.compile(experts, fullgraph=True, backend="aot_eager") if compiled else experts
+    torch.testing.assert_close(call(*arguments), expected)
+    assert calls == [3, 3, 1]
+    assert experts.down_proj is tensor
+
+
+def test_a_borrowing_unit_is_held_to_its_contract():
+    model, ids = tiny.build("mixtral"), tiny.token_ids(5)
+    expected = model(ids).logits
+    calls = borrowing_unit("Small", input_requirement=MoEInputRequirement(max_num_tokens=4))
+    convert(model, ModelConfig(moe_backend="Small"), pack=False)
+    torch.testing.assert_close(model(ids).logits, expected, rtol=1e-4, atol=2e-5)
+    assert calls == [4, 4, 2] * 2
+    borrowing_unit("Double", torch.Tensor.double)
+    with pytest.raises(RuntimeError, match=r"Double returned torch\.float64"):
+        convert(model, ModelConfig(moe_backend="Double"), pack=False)(ids)
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        {"mapping": Mapping(2, tp_size=2)},
+        {"quant_config": QuantConfig("FP8")},
+        {"moe_load_balancer": {"num_slots": 8}},
+        {"tuning_file": "tuning.json"},
+    ],
+)
+def test_a_setting_that_it_would_ignore_is_refused(setting):
+    with pytest.raises(ValueError, match=f"{next(iter(setting))} needs packed experts"):
+        convert(tiny.build("mixtral"), ModelConfig(**setting), pack=False)
+
+
+def test_a_model_or_a_unit_that_it_cannot_serve_is_refused():
+    with pytest.raises(MoEResolutionError, match="unknown moe_backend"):
+        convert(tiny.build("mixtral"), ModelConfig(moe_backend="nothing"), pack=False)
+    for model in (tiny.build("llama4_text"), convert(tiny.build("mixtral"))):
+        with pytest.raises(ValueError, match="never calls the experts interface"):
+            convert(model, pack=False)

@@ -7,7 +7,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 from moe_contracts import MoEBorrowedWeights
 from moe_core import SwigluActivation
-from moe_core.layer.borrowed import run_borrowed
+from moe_core.layer import run_borrowed
 from moe_core.layer.ops import host_waiting_layer_op, layer_op
 from moe_core.routing import DeepSeekV4MoeRoutingMethod, RenormalizeMoeRoutingMethod
 from tests.support.layers import (

@@ -1,6 +1,7 @@
 import copy
 import io
 import weakref
+from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
@@ -8,8 +9,8 @@ import torch
 from safetensors.torch import load, load_file, save
 from torch import nn
 
-from moe_contracts import PlainQuantMethod
-from moe_core import ConfigurableMoE, ModelConfig, SimpleActivation, create_moe
+from moe_contracts import PlainQuantMethod, UnquantizedFormat
+from moe_core import ConfigurableMoE, ModelConfig, QuantConfig, SimpleActivation, create_moe
 from moe_core.layer import live_layers
 from moe_core.routing import MiniMaxM2MoeRoutingMethod, RenormalizeMoeRoutingMethod
 from tests.support.layers import (
@@ -251,3 +252,20 @@ def test_sizes_come_from_a_pretrained_config():
         create_moe(routing, E)
     with pytest.raises(ValueError, match="num_experts must be from 1 to 65536"):
         create_moe(routing, 10**12, H, I)
+
+
+def test_a_custom_format_names_the_keys_that_it_takes():
+    @dataclass(frozen=True, kw_only=True)
+    class Halves(UnquantizedFormat):
+        name = "halves"
+
+        def tensors(self, projection, dtype):
+            return {"half": super().tensors(projection, dtype)["weight"]}
+
+    moe = empty(override_quant_config=QuantConfig(weight_format=Halves()))
+    with pytest.raises(
+        ValueError, match=r"unexpected tensor 0.w1.weight: this layer takes w1.half"
+    ):
+        moe.load_weights(WEIGHTS)
+    with pytest.raises(ValueError, match="halves has no fused form"):
+        moe.load_weights(fused(WEIGHTS))
