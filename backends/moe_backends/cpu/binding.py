@@ -17,7 +17,7 @@ from moe_contracts import (
 
 from . import _kernels
 from ._kernels import ActivationKind, Codec, Matrix, Operand, Scalar, Scoring
-from .encoding import CODE_SUFFIXES, SCALE_SUFFIXES, Encoding, choose_encoding, float_encoding
+from .encoding import CODE_SUFFIXES, SCALE_SUFFIXES, PanelLayout, choose_encoding, float_encoding
 
 BEST_PATH = _kernels.paths()[-1]
 
@@ -130,7 +130,7 @@ def _run(experts: _kernels.Experts, hidden_size: int, ctx: MoERunContext) -> Ten
 
 def _experts(
     path: str,
-    encoding: Encoding,
+    encoding: PanelLayout,
     input_dtype: torch.dtype,
     activation: Activation,
     slots: int,
@@ -150,7 +150,7 @@ def _experts(
     )  # fmt: skip
 
 
-def _packed_matrix(tensors: Mapping[str, Tensor], n: int, k: int, encoding: Encoding) -> Matrix:
+def _packed_matrix(tensors: Mapping[str, Tensor], n: int, k: int, encoding: PanelLayout) -> Matrix:
     codes = next(tensors[suffix] for suffix in CODE_SUFFIXES if suffix in tensors)
     matrix = Matrix.packed(n, k, encoding.depth(k), _stack(codes), codes.stride(1) * codes.itemsize)
     _set_bias(matrix, tensors.get("bias"))

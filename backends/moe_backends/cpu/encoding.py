@@ -30,7 +30,7 @@ SCALE_SUFFIXES = ("weight_scale", "weight_scale_inv")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Encoding:
+class PanelLayout:
     codec: str  # one of the extension's `Codec` names
     bits: int
     group: int = 0  # inputs that share a scale; 0 for all
@@ -45,18 +45,18 @@ class Encoding:
         return inputs + -inputs % (self.int8_block or self.line_inputs)
 
 
-def float_encoding(dtype: torch.dtype) -> Encoding:
-    return Encoding(codec=FLOAT_CODECS[dtype], bits=8 * dtype.itemsize)
+def float_encoding(dtype: torch.dtype) -> PanelLayout:
+    return PanelLayout(codec=FLOAT_CODECS[dtype], bits=8 * dtype.itemsize)
 
 
-def choose_encoding(problem: MoEProblem, activation_format: ActivationFormat | None) -> Encoding:
+def choose_encoding(problem: MoEProblem, activation_format: ActivationFormat | None) -> PanelLayout:
     weight_format = problem.weight_format
     if weight_format.name == "unquantized":
         return float_encoding(problem.dtype)
     tensors = weight_format.tensors("w1", problem.dtype)
     codec = _CODECS[weight_format.name]
     has_zeros = isinstance(weight_format, IntFormat) and weight_format.has_zero_point
-    encoding = Encoding(
+    encoding = PanelLayout(
         codec=f"{codec}_zero" if has_zeros else codec,
         bits=4 if codec in ("int4", "e2m1") else 8,
         group=next(tensors[s].k_block or 0 for s in SCALE_SUFFIXES if s in tensors),

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from moe_contracts import CanonicalTensor, MoEQuantMethod, MoEUnitSetup, TensorSpec
 
-from .encoding import BANDS, CODE_SUFFIXES, PANEL, SCALE_SUFFIXES, Encoding, choose_encoding
+from .encoding import BANDS, CODE_SUFFIXES, PANEL, SCALE_SUFFIXES, PanelLayout, choose_encoding
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 # Checkpoints that store a zero point less one can hold 16. More would overflow the int8 sums.
@@ -88,7 +88,7 @@ class _Packer(ABC):
 class _Codes(_Packer):
     """[panels, lines, one line]. A lane holds one output's codes for consecutive inputs."""
 
-    encoding: Encoding
+    encoding: PanelLayout
 
     @property
     def lane(self) -> torch.dtype:

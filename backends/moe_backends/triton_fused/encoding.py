@@ -21,8 +21,8 @@ FP8_BLOCK = 128  # the one block size at which activations are quantized too
 
 
 @dataclass(frozen=True, kw_only=True)
-class Encoding:
-    """`plain` and `fp8` codes go to the tensor cores as they are; the others are widened."""
+class KernelFormat:
+    """`plain` and `fp8` codes go to the tensor cores as they are; the others are upcast."""
 
     codes: Literal["plain", "fp8", "e4m3", "e2m1", "int4", "int8"] = "plain"
     scales: Literal["float", "e8m0", "e4m3"] = "float"
@@ -48,21 +48,21 @@ def can_multiply_in_fp8(problem: MoEProblem) -> bool:
     )
 
 
-def encoding_of(weight_format: WeightFormat, *, fp8_activations: bool) -> Encoding:
+def encoding_of(weight_format: WeightFormat, *, fp8_activations: bool) -> KernelFormat:
     fp8: Literal["fp8", "e4m3"] = "fp8" if fp8_activations else "e4m3"
     match weight_format:
         case UnquantizedFormat():
-            return Encoding()
+            return KernelFormat()
         case Fp8TensorFormat() | Fp8ChannelFormat():
-            return Encoding(codes=fp8)
+            return KernelFormat(codes=fp8)
         case Fp8BlockFormat(block=(rows, inputs)):
-            return Encoding(codes=fp8, group=inputs, row_block=rows)
+            return KernelFormat(codes=fp8, group=inputs, row_block=rows)
         case Mxfp8Format():
-            return Encoding(codes="e4m3", scales="e8m0", group=32)
+            return KernelFormat(codes="e4m3", scales="e8m0", group=32)
         case Mxfp4Format():
-            return Encoding(codes="e2m1", scales="e8m0", group=32)
+            return KernelFormat(codes="e2m1", scales="e8m0", group=32)
         case Nvfp4Format():
-            return Encoding(codes="e2m1", scales="e4m3", group=16)
+            return KernelFormat(codes="e2m1", scales="e4m3", group=16)
         case IntFormat(bits=bits, group_size=group):
-            return Encoding(codes="int4" if bits == 4 else "int8", group=group or WHOLE_ROW)
+            return KernelFormat(codes="int4" if bits == 4 else "int8", group=group or WHOLE_ROW)
     raise ValueError(f"the Triton kernels cannot read {weight_format}")

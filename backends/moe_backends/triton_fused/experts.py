@@ -8,7 +8,7 @@ from torch import Tensor
 
 from moe_contracts import Activation, MoEBorrowedWeights, MoEProblem, projection_tensors
 
-from .encoding import Encoding
+from .encoding import KernelFormat
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,7 +33,7 @@ class Projection:
 @dataclass(frozen=True, kw_only=True)
 class Experts:
     dtype: torch.dtype
-    encoding: Encoding
+    encoding: KernelFormat
     activation: Activation
     gate: Projection | None  # only where it cannot be part of `first`
     first: Projection
@@ -45,7 +45,7 @@ class Experts:
 
 
 def stored_experts(
-    problem: MoEProblem, encoding: Encoding, weights: Mapping[str, Tensor]
+    problem: MoEProblem, encoding: KernelFormat, weights: Mapping[str, Tensor]
 ) -> Experts:
     """Views of a unit's storage, so they follow every reload and every move between slots."""
 
@@ -94,7 +94,7 @@ def borrowed_experts(
             first = Projection(codes=both, parts=2, bias=bias)
     return Experts(
         dtype=problem.dtype,
-        encoding=Encoding(),
+        encoding=KernelFormat(),
         activation=problem.activation,
         gate=gate,
         first=first,

@@ -19,7 +19,7 @@ from moe_contracts import (
 )
 
 from .device import Device
-from .encoding import Encoding
+from .encoding import KernelFormat
 from .experts import Experts, Projection, check_buffer
 from .kernels.project import project
 from .kernels.rows import quantize_groups, sum_choices
@@ -66,7 +66,7 @@ def run_experts(device: Device, experts: Experts, ctx: MoERunContext, regime: st
 
 
 def quantize(
-    device: Device, encoding: Encoding, rows: Tensor, totals: Tensor | None = None
+    device: Device, encoding: KernelFormat, rows: Tensor, totals: Tensor | None = None
 ) -> tuple[Tensor, Tensor | None]:
     """Rows as the tensor cores take them with these weights, and their scales."""
     if encoding.codes != "fp8":
@@ -89,7 +89,7 @@ def _project(
     device: Device,
     schedule: Schedule,
     tile: Tile,
-    encoding: Encoding,
+    encoding: KernelFormat,
     projection: Projection,
     activation: Activation | None,
     scaled_rows: tuple[Tensor, Tensor | None],

@@ -22,7 +22,7 @@ from torch import Tensor
 from moe_contracts import IntFormat, MoEQuantMethod, MoEUnitSetup, TensorSpec, projection_tensors
 from moe_contracts.formats.blocks import pack_nibbles, unpack_nibbles
 
-from .encoding import Encoding
+from .encoding import KernelFormat
 
 _BY_GROUP = ("group_scale", "zero")
 
@@ -46,7 +46,7 @@ def unpack_words(words: Tensor, per_word: int, num_inputs: int) -> Tensor:
 
 
 class TritonQuantMethod(MoEQuantMethod):
-    def __init__(self, setup: MoEUnitSetup, encoding: Encoding) -> None:
+    def __init__(self, setup: MoEUnitSetup, encoding: KernelFormat) -> None:
         super().__init__(setup)
         self._encoding = encoding
         self._specs = setup.canonical_specs

@@ -19,7 +19,7 @@ from moe_contracts import (
     RoutingSpec,
 )
 
-from .encoding import Encoding, can_multiply_in_fp8, encoding_of
+from .encoding import KernelFormat, can_multiply_in_fp8, encoding_of
 from .experts import borrowed_experts, stored_experts
 from .packing import TritonQuantMethod
 from .tiles import REGIMES, choose_regime
@@ -130,6 +130,6 @@ class TritonFusedMoE(MoEImplBase):
             return run_experts(device, experts, ctx, regime)
 
 
-def _encoding(setup: MoEUnitSetup) -> Encoding:
+def _encoding(setup: MoEUnitSetup) -> KernelFormat:
     fp8_activations = setup.activation_format == "fp8"
     return encoding_of(setup.problem.weight_format, fp8_activations=fp8_activations)
