@@ -12,10 +12,11 @@ from moe_contracts import ActivationFormat, MoEProblem, UnquantizedFormat, Weigh
 
 from ..checkpoint.description import describe_model
 from ..checkpoint.files import ModelFiles
-from ..checkpoint.rounding import QUANTIZE_FORMATS
 from ..checkpoint.stored_layer import Checkpoint, StoredLayer
 from ..config import QuantConfig
 from ..config.limits import MAX_EXPERTS, MAX_WIDTH, check_size
+from ..config.quant import QUANTIZE_FORMATS
+from ..config.schema import errors_about
 from ..routing import BaseMoeRoutingMethod, DeepSeekV3MoeRoutingMethod, RenormalizeMoeRoutingMethod
 from .peers import GPT_OSS_ACTIVATION
 from .routing import MethodOfLayer
@@ -105,14 +106,12 @@ def parse_format(text: str) -> tuple[WeightFormat, ActivationFormat | None]:
     name, _, activations = text.partition(":")
     if name not in ("FP8", "NVFP4") and name.lower() in short_names:  # those are quant_algos
         name = name.lower()
-    try:
+    with errors_about(f"format {text!r} is none of {', '.join(short_names)}"):
         return QuantConfig(
             None if name in short_names else name,
             weight_format=short_names.get(name),
             activation_format=activations.lower() or None,  # type: ignore[arg-type]
         ).formats()
-    except ValueError as error:
-        raise ValueError(f"format {text!r} is none of {', '.join(short_names)}: {error}") from None
 
 
 def _routing_of_shape(name: str, problem: MoEProblem, layer: int) -> BaseMoeRoutingMethod:

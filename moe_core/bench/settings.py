@@ -1,41 +1,41 @@
 """What a benchmark run is asked to do."""
 
-# ruff: noqa: RUF009  (`_setting` returns a `field`)
-
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, fields
+from os import PathLike
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Annotated, Any, Literal, get_args, get_origin
+
+import torch
 
 from ..config.dtypes import checked_dtype, dtype_name
 from ..config.files import PLOT_SUFFIXES, check_output, named_in, read_yaml
-from ..config.limits import MAX_LAYERS
-from ..config.schema import unknown_key
+from ..config.limits import MAX_LAYERS, MAX_SLOTS
+from ..config.schema import between, errors_about, hints_of, match_choice, parse
 from .peers import PEER_NAMES
 from .routing import BalanceMethod
-from .values import Reader, integer, list_of, new_file, number, old_file, one_of, switch, text
 
 EplbMode = Literal["off", "count", "on"]
 
 _DEFAULT_TOKENS = (1, 8, 64, 512)
-_MOST_RANKS = 4096
 _OUTPUT_SUFFIXES = (".json", ".csv", *PLOT_SUFFIXES)
+_INPUT_FILES = ("replay_file", "text_file", "tuning_file", "vllm_library", "ggml_library")
 
 
-def _setting(read: Reader, default: object = None) -> Any:
-    return field(default=default, metadata={"read": read})
+def _existing(name: str, path: Path) -> Path:
+    if not path.is_file():
+        raise ValueError(f"{name}: there is no file {path}")
+    return path
 
 
-def _dtype_name(value: object) -> str:
-    return dtype_name(checked_dtype(str(value)))
+def _dtype_name(name: str, text: str) -> str:
+    with errors_about(name):
+        return dtype_name(checked_dtype(text))
 
 
-def _outputs(value: object) -> tuple[Path, ...]:
-    paths = tuple(map(new_file, value if isinstance(value, list | tuple) else [value]))
-    for path in paths:
-        if path.suffix.lower() not in _OUTPUT_SUFFIXES:
-            raise ValueError(f"{path} must end in one of {', '.join(_OUTPUT_SUFFIXES)}")
-    return paths
+_Count = Annotated[int, between(1, 2**31 - 1)]
+_InputFile = Annotated[Path, _existing]
+_Peer = Annotated[str, lambda name, text: match_choice(name, text, PEER_NAMES, any_case=True)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,56 +45,58 @@ class BenchSettings:
     A field also takes the text that its flag does.
     """
 
-    model: str = _setting(text, "ibm-granite/granite-3.1-1b-a400m-instruct")
-    layer_indices: Sequence[int] | None = _setting(list_of(integer(0, MAX_LAYERS)))
-    load_format: Literal["AUTO", "DUMMY"] = _setting(one_of("AUTO", "DUMMY"), "AUTO")
-    formats: Sequence[str] | None = _setting(list_of(text))
-    dtype: str = _setting(_dtype_name, "bfloat16")
-    device: Literal["cpu", "cuda"] | None = _setting(one_of("cpu", "cuda"))
-    threads: int | None = _setting(integer(most=4096))
+    model: str = "ibm-granite/granite-3.1-1b-a400m-instruct"
+    layer_indices: Sequence[Annotated[int, between(0, MAX_LAYERS)]] | None = None
+    load_format: Literal["AUTO", "DUMMY"] = "AUTO"
+    formats: Sequence[str] | None = None
+    dtype: Annotated[str, _dtype_name] = "bfloat16"
+    device: Literal["cpu", "cuda"] | None = None
+    threads: Annotated[int, between(1, 4096)] | None = None
 
-    run_type: Literal["CTX", "GEN"] = _setting(one_of("CTX", "GEN"), "CTX")
-    tokens: Sequence[int] | None = _setting(list_of(integer()))
-    batch_size: Sequence[int] | None = _setting(list_of(integer()))
-    seq_len: Sequence[int] | None = _setting(list_of(integer()))
+    run_type: Literal["CTX", "GEN"] = "CTX"
+    tokens: Sequence[_Count] | None = None
+    batch_size: Sequence[_Count] | None = None
+    seq_len: Sequence[_Count] | None = None
 
-    balance_method: BalanceMethod = _setting(one_of(*get_args(BalanceMethod)), "NotModified")
-    balance_ratio: Sequence[float] | None = _setting(list_of(number(most=1)))
-    replay_file: Path | None = _setting(old_file)
-    record_file: Path | None = _setting(new_file)
-    text_file: Path | None = _setting(old_file)
+    balance_method: BalanceMethod = "NotModified"
+    balance_ratio: Sequence[Annotated[float, between(0, 1)]] | None = None
+    replay_file: _InputFile | None = None
+    record_file: Path | None = None
+    text_file: _InputFile | None = None
 
-    backends: Sequence[str] = _setting(list_of(text), ("AUTO",))
-    tuning_file: Path | None = _setting(old_file)
-    moe_max_num_tokens: int | None = _setting(integer())
-    use_low_precision_moe_combine: bool = _setting(switch, False)
-    cuda_graph: bool = _setting(switch, False)
-    compile: bool = _setting(switch, False)
-    peers: Sequence[str] | None = _setting(list_of(one_of(*PEER_NAMES), may_be_none=True))
-    vllm_library: Path | None = _setting(old_file)
-    ggml_library: Path | None = _setting(old_file)
+    backends: Sequence[str] = ("AUTO",)
+    tuning_file: _InputFile | None = None
+    moe_max_num_tokens: _Count | None = None
+    use_low_precision_moe_combine: bool = False
+    cuda_graph: bool = False
+    compile: bool = False
+    peers: Sequence[_Peer] | None = None
+    vllm_library: _InputFile | None = None
+    ggml_library: _InputFile | None = None
 
-    moe_ep_size: int | None = _setting(integer())
-    moe_tp_size: int | None = _setting(integer())
-    enable_attention_dp: bool = _setting(switch, False)
-    communication_method: str | None = _setting(text)
-    eplb: Sequence[EplbMode] | None = _setting(list_of(one_of(*get_args(EplbMode))))
-    num_slots: int | None = _setting(integer(most=2 * _MOST_RANKS))
-    scaled_from: Sequence[int] | None = _setting(list_of(integer(2, _MOST_RANKS)))
-    link_speed: float | None = _setting(number(least=0.001))
+    moe_ep_size: _Count | None = None
+    moe_tp_size: _Count | None = None
+    enable_attention_dp: bool = False
+    communication_method: str | None = None
+    eplb: Sequence[EplbMode] | None = None
+    num_slots: Annotated[int, between(1, MAX_SLOTS)] | None = None
+    scaled_from: Sequence[Annotated[int, between(2, 4096)]] | None = None
+    link_speed: Annotated[float, between(0.001, 10**9)] | None = None
 
-    run_times: int = _setting(integer(), 20)
-    max_seconds: float = _setting(number(), 1.0)
-    output: Sequence[Path] = _setting(_outputs, ())
-    profile: Path | None = _setting(new_file)
+    run_times: _Count = 20
+    max_seconds: Annotated[float, between(0, 10**9)] = 1.0
+    output: Sequence[Path] = ()
+    profile: Path | None = None
 
     def __post_init__(self) -> None:
-        for name in _FIELDS:
+        for name in _HINTS:
             object.__setattr__(self, name, _read(name, getattr(self, name), where=name))
         self._refuse_what_would_be_ignored()
-        outputs = [path for path in (*self.output, self.profile, self.record_file) if path]
+        outputs = output_files(self)
         for path in outputs:
-            check_output(path, Path(self.model), self.replay_file, self.text_file, self.tuning_file)
+            check_output(path, Path(self.model), *(getattr(self, name) for name in _INPUT_FILES))
+            if path in self.output and path.suffix.lower() not in _OUTPUT_SUFFIXES:
+                raise ValueError(f"output {path} must end in one of {', '.join(_OUTPUT_SUFFIXES)}")
         if len({path.resolve() for path in outputs}) < len(outputs):
             raise ValueError("each output, the profile and record_file need a file of their own")
 
@@ -127,7 +129,18 @@ class BenchSettings:
                 raise ValueError(message)
 
 
-_FIELDS = {setting.name: setting for setting in fields(BenchSettings)}
+_HINTS = hints_of(BenchSettings)
+# For the settings that are lists, the annotation of one item.
+_ITEM_HINTS = {
+    name: get_args(option)[0]
+    for name, hint in _HINTS.items()
+    for option in (hint, *get_args(hint))
+    if get_origin(option) is Sequence
+}
+
+
+def output_files(settings: BenchSettings) -> list[Path]:
+    return [path for path in (*settings.output, settings.profile, settings.record_file) if path]
 
 
 def eplb_modes(settings: BenchSettings) -> Sequence[EplbMode]:
@@ -144,7 +157,7 @@ def batch_shapes(settings: BenchSettings) -> list[tuple[int, int]]:
 
 
 def changed_settings(settings: BenchSettings) -> set[str]:
-    return {name for name, own in _FIELDS.items() if getattr(settings, name) != own.default}
+    return {own.name for own in fields(settings) if getattr(settings, own.name) != own.default}
 
 
 def read_settings(config: Path | None, flags: Mapping[str, Any]) -> BenchSettings:
@@ -160,36 +173,49 @@ def read_settings(config: Path | None, flags: Mapping[str, Any]) -> BenchSetting
         replaced.add("tokens")
     if "tokens" in given:
         replaced |= {"batch_size", "seq_len"}
-    return BenchSettings(**(_read_file(config, replaced) if config else {}), **given)
+    settings = BenchSettings(**(_read_file(config, replaced) if config else {}), **given)
+    for path in output_files(settings):
+        check_output(path, config)
+    return settings
 
 
 def _read_file(config: Path, replaced: set[str]) -> dict[str, Any]:
-    saved = read_yaml(config) or {}
-    if not isinstance(saved, dict):
-        raise ValueError(f"{config} must hold `key: value` lines")
-    if unknown := [key for key in saved if key not in _FIELDS]:
-        raise ValueError(f"{config}: {unknown_key(str(unknown[0]), _FIELDS)}")
-    return {
-        name: _read(name, _located(config, name, value), where=f"{config}: {name}")
-        for name, value in saved.items()
-        if name not in replaced
-    }
+    data = read_yaml(config) or {}
+    with errors_about(config):
+        saved = parse("", data, dict.fromkeys(_HINTS, object))
+        return {
+            name: _read(name, _located(config, name, value), where=name)
+            for name, value in saved.items()
+            if name not in replaced
+        }
 
 
 def _located(config: Path, name: str, value: object) -> object:
+    """The value, with any path in it taken as relative to the file."""
     if isinstance(value, list):
         return [_located(config, name, item) for item in value]
     if not isinstance(value, str):
         return value
-    is_path = _FIELDS[name].metadata["read"] in (old_file, new_file, _outputs)
+    is_path = name in (*_INPUT_FILES, "output", "profile", "record_file")
     is_local_model = name == "model" and named_in(config, value).exists()
     return named_in(config, value) if is_path or is_local_model else value
 
 
 def _read(name: str, value: object, *, where: str) -> Any:
-    if value is None and _FIELDS[name].default is None:
-        return None
-    try:
-        return _FIELDS[name].metadata["read"](value)
-    except ValueError as error:
-        raise ValueError(f"{where}: {error}") from None
+    """A list may be given as one item, or as text with commas. Its repeats are dropped."""
+    if value is None or name not in _ITEM_HINTS:
+        return _read_item(where, value, _HINTS[name])
+    if isinstance(value, str) and name != "output":  # a file's name may hold a comma
+        is_none = name == "peers" and value.lower() == "none"
+        value = [] if is_none else [part.strip() for part in value.split(",")]
+    given = value if isinstance(value, Sequence) and not isinstance(value, str) else [value]
+    if not given and name not in ("peers", "output"):
+        raise ValueError(f"{where}: the list is empty")
+    return tuple(dict.fromkeys(_read_item(where, item, _ITEM_HINTS[name]) for item in given))
+
+
+def _read_item(where: str, value: object, hint: Any) -> Any:
+    if isinstance(value, str) and not value.strip():
+        raise ValueError(f"{where} is blank")
+    as_text = isinstance(value, bool | PathLike | torch.dtype)  # as text, True is no count
+    return parse(where, str(value) if as_text else value, hint)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from moe_contracts import MoEProblem
 
-from ..config.files import FilePath, write_whole
+from ..config.files import FilePath, check_format, write_whole
 from ..eplb.layers import layers_of
 from ..layer import ConfigurableMoE
 
@@ -63,14 +63,7 @@ class RoutingTrace:
     def load(cls, path: FilePath) -> "RoutingTrace":
         try:
             with safe_open(path, "pt") as file:
-                metadata = file.metadata() or {}
-                if metadata.get("format") != _FORMAT:
-                    raise ValueError("it was not written by RoutingTrace.save")
-                if metadata.get("version") != _VERSION:
-                    raise ValueError(
-                        f"it has version {metadata.get('version')}, "
-                        f"and this release reads version {_VERSION}"
-                    )
+                check_format("it", file.metadata() or {}, _FORMAT, _VERSION)
                 names = file.keys()
                 indices = sorted({int(name.partition(".")[0]) for name in names})
                 return cls({index: _read_layer(file.get_tensor, index) for index in indices})

@@ -1,13 +1,17 @@
 """What a model's config alone says about its MoE layers."""
 
 from dataclasses import replace
+from typing import Annotated
 
 import torch
 from torch import Tensor
 
 from moe_contracts import MoEProblem
-from moe_core.config.dtypes import checked_dtype
+from moe_core.config.dtypes import FLOAT_DTYPES, checked_dtype, dtype_name
 from moe_core.config.limits import MAX_EXPERTS, MAX_LAYERS, MAX_WIDTH
+from moe_core.config.model import CONFIG_KEYS
+from moe_core.config.schema import between, errors_about
+from moe_core.dialects.experts import MODULE_NAMES
 from moe_core.dialects.methods import read_scheme
 from moe_core.dialects.scheme import QuantScheme
 from moe_core.dialects.settings import Settings
@@ -16,9 +20,6 @@ from moe_core.routing import BaseMoeRoutingMethod
 from .families import get_family
 from .family import LayerInfo, MoEFamily, TensorReader
 from .files import ModelFiles, ModelName, read_settings
-
-_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
-_DTYPE_KEYS = ("dtype", "torch_dtype")
 
 
 def _zeros(names: tuple[str, ...], shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
@@ -36,8 +37,7 @@ class ModelDescription:
         self.config = replace(text, values={**self.family.defaults, **text.values})
         self.scheme = scheme
         self.dtype = _dtype(config) or _dtype(text)  # None if the config does not say
-        if self.config.integer("num_hidden_layers", 1) > MAX_LAYERS:
-            raise text.error(f"num_hidden_layers is over the limit of {MAX_LAYERS}")
+        self.config.get("num_hidden_layers", Annotated[int, between(1, MAX_LAYERS)], 1)
         is_moe = self.family.moe_layers(self.config)
         self.num_layers = len(is_moe)
         self.layer_indices = tuple(i for i, flag in enumerate(is_moe) if flag)
@@ -59,7 +59,7 @@ class ModelDescription:
             bias=family.experts_have_bias,
             apply_router_weight_on_input=family.apply_router_weight_on_input,
         )
-        rule = self.scheme.rule_for(self.spellings(layer_idx, "experts.0.down_proj"))
+        rule = self.scheme.rule_for(self.aliases(layer_idx, "experts.0.down_proj"))
         if rule is None:
             return problem
         weight_format = rule.encoding.weight_format
@@ -82,10 +82,8 @@ class ModelDescription:
                 tensor=tensor,
             )
         )
-        try:
+        with errors_about(self.config.origin):
             method._check_num_experts(problem.num_experts)
-        except ValueError as error:
-            raise self.config.error(str(error)) from None
         return method
 
     def check_layer(self, layer_idx: int | None) -> int:
@@ -97,10 +95,10 @@ class ModelDescription:
             )
         return int(layer_idx)
 
-    def spellings(self, layer_idx: int, module: str) -> list[str]:
+    def aliases(self, layer_idx: int, module: str) -> list[str]:
         """The names that a quantization config may use for a module of a block."""
         in_memory = module
-        for short, long in (("w1", "gate_proj"), ("w3", "up_proj"), ("w2", "down_proj")):
+        for short, long in MODULE_NAMES.items():
             in_memory = in_memory.replace(f".{short}", f".{long}")
         blocks = [f"{block}." for block in self.family.block] or [""]
         return [
@@ -116,9 +114,7 @@ class ModelDescription:
             if isinstance(per_layer := config.values.get(key), list):
                 own = per_layer[layer_idx] if layer_idx < len(per_layer) else None
                 config = replace(config, values={key: own})
-        if (size := config.integer(keys)) > limit:
-            raise config.error(f"{keys[0]} = {size} is over the limit of {limit}")
-        return size
+        return config.get(keys, Annotated[int, between(1, limit)])
 
 
 def describe_model(model: ModelName) -> ModelDescription:
@@ -159,4 +155,5 @@ def _family(model_type: str, config: Settings) -> MoEFamily:
 
 
 def _dtype(config: Settings) -> torch.dtype | None:
-    return next((config.choice(key, _DTYPES) for key in _DTYPE_KEYS if config.has(key)), None)
+    names, keys = {dtype_name(dtype): dtype for dtype in FLOAT_DTYPES}, CONFIG_KEYS["dtype"]
+    return next((config.choice(key, names) for key in keys if config.has(key)), None)

@@ -11,7 +11,7 @@ from moe_core.dialects.experts import FusedLayout
 from moe_core.dialects.settings import Settings
 from moe_core.routing import BaseMoeRoutingMethod
 
-# (a tensor's spellings within the block, its shape, its dtype) -> its values
+# (a tensor's aliases within the block, its shape, its dtype) -> its values
 TensorReader = Callable[[tuple[str, ...], tuple[int, ...], torch.dtype], Tensor]
 
 
@@ -48,7 +48,7 @@ def no_shared_expert(config: Settings) -> int:
 
 @dataclass(frozen=True, kw_only=True)
 class MoEFamily:
-    """A tuple of names holds the spellings of one thing. Tensor names are relative to the block."""
+    """A tuple of names holds the aliases of one thing. Tensor names are relative to the block."""
 
     routing: Callable[[LayerInfo], BaseMoeRoutingMethod]
     activation: Callable[[Settings], Activation] = gated_activation

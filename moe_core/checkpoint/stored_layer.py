@@ -162,8 +162,8 @@ class StoredLayer:
                 continue
             on_disk = self._unread[names[0]].rpartition(".")[0]
             stored = {name.rpartition(".")[2]: self._take(name) for name in names}
-            spellings = [on_disk, *self.description.spellings(self.layer_idx, module)]
-            rule = self.description.scheme.rule_for_stored(spellings, stored)
+            aliases = [on_disk, *self.description.aliases(self.layer_idx, module)]
+            rule = self.description.scheme.rule_for_stored(aliases, stored)
             matrix = rule.encoding.bind(stored, n, k)
             tensors = matrix.read()
             if bias and "bias" not in tensors:
@@ -191,11 +191,11 @@ class StoredLayer:
 
     def _target(self, wanted: WeightFormat) -> WeightFormat:
         stored = self.problem.weight_format
-        is_rounding = wanted not in (stored, UnquantizedFormat())
-        if is_rounding and self._experts.formats != {UnquantizedFormat()}:
+        is_quantizing = wanted not in (stored, UnquantizedFormat())
+        if is_quantizing and self._experts.formats != {UnquantizedFormat()}:
             raise ValueError(
                 f"{self._where}: the experts are quantized already, as {stored}, "
-                f"and would lose more if they were rounded again to {wanted}"
+                f"and would lose more if they were quantized again to {wanted}"
             )
         return wanted
 
@@ -205,7 +205,7 @@ class StoredLayer:
         scheme = self.description.scheme
         if not scheme.rules:
             return scheme.rule_for_stored((), stored).encoding
-        names = [self._block_prefix + module, *self.description.spellings(self.layer_idx, module)]
+        names = [self._block_prefix + module, *self.description.aliases(self.layer_idx, module)]
         rule = scheme.rule_for_stored(names, stored)
         self._activation_formats.add(rule.activation_format)
         if rule.encoding == PLAIN and (claim := scheme.rule_for(names)):

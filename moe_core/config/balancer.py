@@ -4,10 +4,11 @@ import operator
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
+from typing import Annotated
 
 from .files import FilePath, read_yaml
-from .limits import MAX_LAYERS, MAX_SLOTS, check_size
-from .schema import validate
+from .limits import MAX_LAYERS, MAX_SLOTS
+from .schema import between, check_fields, errors_about, parse
 
 
 @dataclass(frozen=True)
@@ -19,19 +20,14 @@ class MoeLoadBalancerConfig:
     moves none unasked. `split_tokens` divides each batch among replicas by the ranks' loads.
     """
 
-    num_slots: int
+    num_slots: Annotated[int, between(1, MAX_SLOTS)]
     initial_global_assignments: Mapping[int, Sequence[int]] | None = field(default=None, hash=False)
-    layer_updates_per_iter: int = 0
+    layer_updates_per_iter: Annotated[int, between(0, MAX_LAYERS)] = 0
     _: KW_ONLY
     split_tokens: bool = False
 
-    __pydantic_config__ = {"extra": "forbid"}  # noqa: RUF012
-
     def __post_init__(self) -> None:
-        check_size("num_slots", self.num_slots, MAX_SLOTS)
-        check_size("layer_updates_per_iter", self.layer_updates_per_iter, MAX_LAYERS, least=0)
-        if not isinstance(self.split_tokens, bool):
-            raise TypeError(f"split_tokens must be True or False, got {self.split_tokens!r}")
+        check_fields(self, skip=["initial_global_assignments"])  # arrays are taken too
         if self.initial_global_assignments is not None:
             _check_distinct_layers(self.initial_global_assignments)
             assignments = {
@@ -49,18 +45,20 @@ def read_balancer(data: object, source: FilePath) -> MoeLoadBalancerConfig:
     """From parsed YAML or a caller's dict. `source` names it in errors."""
     if not isinstance(data, dict):
         raise ValueError(f"{source} holds no settings, such as `num_slots: 36`")
-    # Some TensorRT-LLM planners note the ranks they planned for. A Mapping decides that.
+    # Some TensorRT-LLM planners write ep_size. It is ignored, since the Mapping sets it.
     data = {key: value for key, value in data.items() if key != "ep_size"}
-    if isinstance(assignments := data.get("initial_global_assignments"), dict):
-        _check_distinct_layers(assignments, f"{source}: ")
-    return validate(MoeLoadBalancerConfig, data, source)
+    with errors_about(source):
+        if isinstance(assignments := data.get("initial_global_assignments"), dict):
+            _check_distinct_layers(assignments)
+        config: MoeLoadBalancerConfig = parse("", data, MoeLoadBalancerConfig)
+    return config
 
 
-def _check_distinct_layers(layers: Iterable[object], prefix: str = "") -> None:
+def _check_distinct_layers(layers: Iterable[object]) -> None:
     """3, "3" and "03" are one layer."""
     names = Counter(str(layer).strip().lstrip("0") or "0" for layer in layers)
     if repeated := [name for name, count in names.items() if count > 1]:
-        raise ValueError(f"{prefix}initial_global_assignments names layer {repeated[0]} twice")
+        raise ValueError(f"initial_global_assignments names layer {repeated[0]} twice")
 
 
 def checked_assignment(

@@ -2,7 +2,8 @@
 
 import torch
 
-FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+FLOAT_DTYPES = tuple(DTYPES.values())
 
 
 def dtype_name(dtype: torch.dtype | str) -> str:
@@ -11,7 +12,7 @@ def dtype_name(dtype: torch.dtype | str) -> str:
 
 def checked_dtype(dtype: torch.dtype | str) -> torch.dtype:
     """A dtype, or its long or short name in any letter case."""
-    for known, short in zip(FLOAT_DTYPES, ("fp32", "bf16", "fp16"), strict=True):
+    for short, known in DTYPES.items():
         if dtype_name(dtype).lower() in (short, dtype_name(known)):
             return known
     raise ValueError(f"a MoE layer computes in float32, bfloat16 or float16, not {dtype}")

@@ -2,12 +2,13 @@
 
 import json
 import os
+from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
 from typing import Any, TypeVar
 
 from .limits import MAX_JSON_BYTES, MAX_YAML_BYTES
-from .schema import validate
+from .schema import errors_about, parse
 from .yaml_text import parse_yaml
 
 FilePath = str | PathLike[str]
@@ -18,10 +19,8 @@ _Record = TypeVar("_Record")
 def read_yaml(path: FilePath) -> Any:
     """Every scalar is text or None, so a number means the same with and without quotes."""
     data = _read_bytes(path, MAX_YAML_BYTES)
-    try:
+    with errors_about(f"{path} is not usable YAML"):
         return parse_yaml(data)
-    except ValueError as error:
-        raise ValueError(f"{path} is not usable YAML: {error}") from None
 
 
 def read_json(path: FilePath) -> Any:
@@ -35,11 +34,17 @@ def read_json(path: FilePath) -> Any:
 def read_record(path: FilePath, schema: type[_Record], kind: str, version: int) -> _Record:
     """A JSON file of our own, whose "format" is `kind`."""
     data = read_json(path)
-    if not isinstance(data, dict) or data.get("format") != kind:
+    check_format(path, data if isinstance(data, dict) else {}, kind, version)
+    with errors_about(path):
+        record: _Record = parse("", data, schema, ignore_unknown=True)
+    return record
+
+
+def check_format(path: FilePath, header: Mapping[str, object], kind: str, version: object) -> None:
+    if header.get("format") != kind:
         raise ValueError(f"{path} is not a {kind} file")
-    if (found := data.get("version")) != version:
-        raise ValueError(f"{path} has version {found!r}, and this release reads {version}")
-    return validate(schema, data, path)
+    if (found := header.get("version")) != version:
+        raise ValueError(f"{path} has version {found}, and this release reads {version}")
 
 
 def read_text(path: Path, most_characters: int) -> str:

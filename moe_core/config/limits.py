@@ -1,5 +1,9 @@
 """The largest inputs that are accepted. Each is well above any real model or file."""
 
+from typing import Annotated
+
+from .schema import between, check
+
 MAX_EXPERTS = 65_536
 MAX_SLOTS = 65_536
 MAX_WIDTH = 262_144  # hidden size and expert width
@@ -14,7 +18,4 @@ MAX_LOADS_BYTES = 1 << 30  # one file of recorded expert loads
 
 
 def check_size(name: str, value: object, limit: int, *, least: int = 1) -> None:
-    if isinstance(value, bool) or not isinstance(value, int):
-        raise TypeError(f"{name} must be an integer, got {value!r}")
-    if not least <= value <= limit:
-        raise ValueError(f"{name} must be from {least} to {limit}, got {value}")
+    check(name, value, Annotated[int, between(least, limit)])

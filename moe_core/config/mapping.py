@@ -1,12 +1,15 @@
 """How ranks share a layer."""
 
 from dataclasses import KW_ONLY, InitVar, dataclass, field
+from typing import Annotated
 
 from torch.distributed import ProcessGroup
 
 from .limits import MAX_RANKS, check_size
+from .schema import between, check_fields
 
 _DERIVE = -1
+_Ranks = Annotated[int, between(1, MAX_RANKS)]
 
 
 @dataclass(frozen=True)
@@ -20,17 +23,17 @@ class Mapping:
     (1, 2, 1, 0)
     """
 
-    world_size: int = 1
+    world_size: _Ranks = 1
     rank: int = 0
     _: KW_ONLY
-    tp_size: int = 1
-    pp_size: int = 1
+    tp_size: _Ranks = 1
+    pp_size: _Ranks = 1
     moe_tp_size: int = _DERIVE
     moe_ep_size: int = _DERIVE
     enable_attention_dp: bool = False
-    gpus_per_node: int = 8
+    gpus_per_node: _Ranks = 8
     group: ProcessGroup | None = field(default=None, compare=False, repr=False)
-    # TensorRT-LLM has these. They are taken only to be refused by name.
+    # TensorRT-LLM has these. They are accepted so that other values get a clear error.
     moe_cluster_size: InitVar[int] = 1
     cp_size: InitVar[int] = 1
     dwdp_size: InitVar[int] = 0
@@ -42,10 +45,7 @@ class Mapping:
             raise ValueError(f"cp_size={cp_size}: count context-parallel ranks in tp_size instead")
         if dwdp_size != 0:
             raise ValueError(f"dwdp_size={dwdp_size}: DWDP is not supported")
-        for name in ("world_size", "tp_size", "pp_size", "gpus_per_node"):
-            check_size(name, getattr(self, name), MAX_RANKS)
-        if not isinstance(self.enable_attention_dp, bool):
-            raise TypeError(f"enable_attention_dp must be a bool, got {self.enable_attention_dp!r}")
+        check_fields(self, skip=["moe_tp_size", "moe_ep_size", "group"])
         check_size("rank", self.rank, self.world_size - 1, least=0)
         if self.tp_size * self.pp_size != self.world_size:
             raise ValueError(

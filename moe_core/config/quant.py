@@ -1,7 +1,8 @@
-"""TensorRT-LLM's names for quantization, turned into weight formats."""
+"""The names of weight formats: our short ones, and TensorRT-LLM's algorithms."""
 
 from dataclasses import KW_ONLY, dataclass
-from typing import get_args
+
+import torch
 
 from moe_contracts import (
     ActivationFormat,
@@ -18,7 +19,17 @@ from moe_contracts import (
     WeightFormat,
 )
 
-_ALGORITHMS: dict[str, tuple[WeightFormat, ActivationFormat | None]] = {
+from .schema import check
+
+# What `quantize=` and `--quantize` can make of unquantized experts while they load.
+QUANTIZE_FORMATS: dict[str, WeightFormat] = {
+    "int8": Int8Format(),
+    "int4": Int4Format(group_size=32, scale_dtype=torch.float16),
+    "fp8": Fp8ChannelFormat(),
+    "mxfp4": Mxfp4Format(),
+    "nvfp4": Nvfp4Format(),
+}
+ALGORITHMS: dict[str, tuple[WeightFormat, ActivationFormat | None]] = {
     "NO_QUANT": (UnquantizedFormat(), None),
     "FP8": (Fp8TensorFormat(), "fp8"),
     "FP8_PER_CHANNEL_PER_TOKEN": (Fp8ChannelFormat(), "fp8"),
@@ -45,7 +56,7 @@ _FIXED_GROUP_SIZES = {"fp8_block": 128, "mxfp8": 32, "mxfp4": 32, "nvfp4": 16}
 class QuantConfig:
     """How expert weights are stored: a `quant_algo` with its options, or a `weight_format`.
 
-    `activation_format` lets a unit round activations, where the algorithm's name does not.
+    `activation_format` lets a unit quantize activations, where the algorithm's name does not.
     """
 
     quant_algo: str | None = None
@@ -57,27 +68,22 @@ class QuantConfig:
     activation_format: ActivationFormat | None = None
 
     def __post_init__(self) -> None:
-        if not isinstance(self.quant_algo, str | None):
-            raise TypeError(f"quant_algo must be a name such as FP8, got {self.quant_algo!r}")
+        check("quant_algo", self.quant_algo, str | None)
+        check("activation_format", self.activation_format, ActivationFormat | None)
         if self.quant_algo is not None:
             object.__setattr__(self, "quant_algo", self.quant_algo.upper())
-        if self.activation_format not in (None, *get_args(ActivationFormat)):
-            raise ValueError(
-                f"activation_format must be one of {', '.join(get_args(ActivationFormat))}, "
-                f"got {self.activation_format!r}"
-            )
         self.formats()
 
     def formats(self) -> tuple[WeightFormat, ActivationFormat | None]:
-        """The format of the weights, and the one that activations may be rounded to."""
+        """The format of the weights, and the one that activations may be quantized to."""
         if self.weight_format is not None:
             if self.quant_algo or self.group_size or self.has_zero_point or self.pre_quant_scale:
                 raise ValueError("give weight_format or quant_algo and its options, not both")
             return self.weight_format, self.activation_format
         algorithm = self.quant_algo or "NO_QUANT"
-        if algorithm not in _ALGORITHMS:
-            raise ValueError(f"unknown quant_algo {algorithm!r}; known: {', '.join(_ALGORITHMS)}")
-        weights, activations = _ALGORITHMS[algorithm]
+        if algorithm not in ALGORITHMS:
+            raise ValueError(f"unknown quant_algo {algorithm!r}; known: {', '.join(ALGORITHMS)}")
+        weights, activations = ALGORITHMS[algorithm]
         if isinstance(weights, IntFormat):
             group_size = weights.group_size if self.group_size is None else self.group_size
             weights = type(weights)(

@@ -1,7 +1,7 @@
 """Tuning files: what `moe-core tune` measured, for AUTO to follow."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from itertools import pairwise
 
 from moe_contracts import MoEDeployment, MoEProblem
@@ -50,9 +50,8 @@ class TuningFile:
         return TuningFile(hardware=self.hardware, entries=(*others, entry))
 
     def save(self, path: FilePath) -> None:
-        entries = [{"layer": e.layer, "unit": e.unit, "choices": e.choices} for e in self.entries]
-        header = {"format": _FORMAT, "version": _VERSION, "hardware": self.hardware}
-        write_whole(path, (json.dumps(header | {"entries": entries}, indent=1) + "\n").encode())
+        record = {"format": _FORMAT, "version": _VERSION} | asdict(self)
+        write_whole(path, f"{json.dumps(record, indent=1)}\n".encode())
 
     @classmethod
     def load(cls, path: FilePath) -> "TuningFile":

@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 
 from moe_contracts import UnquantizedFormat, WeightFormat
+from moe_core.config.dtypes import FLOAT_DTYPES
+from moe_core.config.schema import errors_about
 
 from .stored import StoredTensor
 
-FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+FLOATS = (*FLOAT_DTYPES, torch.float64)
 # Suffixes of the tensor that holds a projection's values. A fused parameter has none.
 CODE_SUFFIXES = ("weight", "", "weight_packed", "qweight", "blocks", "weight.blocks")
 
@@ -40,9 +42,9 @@ class Encoding(ABC):
     def decode(self, tensors: Mapping[str, Tensor], n: int, k: int) -> dict[str, Tensor]:
         """From tensors by role to canonical ones by suffix."""
 
-    @abstractmethod
     def matrix_shape(self, stored: Mapping[str, StoredTensor]) -> tuple[int, int]:
         """(N, K), for a module whose size the config does not give."""
+        return code_shape(stored)
 
     def format_of(self, tensors: Mapping[str, StoredTensor]) -> WeightFormat:
         """`weight_format`, with the details that only the tensors show."""
@@ -88,10 +90,8 @@ class StoredMatrix:
     def read(self) -> dict[str, Tensor]:
         """Canonical tensors by suffix, with the bias if there is one."""
         tensors = {role: tensor.read() for role, tensor in self.tensors.items()}
-        try:
+        with errors_about(self.origin):
             canonical = self.encoding.decode(tensors, self.n, self.k)
-        except ValueError as error:
-            raise ValueError(f"{self.origin}: {error}") from None
         return canonical | ({"bias": tensors["bias"]} if "bias" in tensors else {})
 
 
@@ -102,9 +102,6 @@ class Plain(Encoding):
 
     def decode(self, tensors: Mapping[str, Tensor], n: int, k: int) -> dict[str, Tensor]:
         return {"weight": tensors["codes"]}
-
-    def matrix_shape(self, stored: Mapping[str, StoredTensor]) -> tuple[int, int]:
-        return code_shape(stored)
 
 
 PLAIN = Plain(weight_format=UnquantizedFormat())

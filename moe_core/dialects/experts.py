@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from moe_contracts import Fp8BlockFormat, MoEProblem, WeightFormat
+from moe_core.config.schema import errors_about
 
 from .conform import common_format, conform, take_rows
 from .encoding import PLAIN, Encoding, StoredMatrix, squeezed
@@ -22,7 +23,7 @@ _PROJECTIONS = {
     **dict.fromkeys(("up_proj", "w3"), "w3"),
     **dict.fromkeys(("down_proj", "w2", "output_linear", "mlp2"), "w2"),
 }
-_ROLES = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
+MODULE_NAMES = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 # The expert's id comes before the projection or after it. A stack of all experts has none.
 EXPERT_KEY = re.compile(
     rf"(?P<module>(?:experts\.)?(?:(?P<before>\d+)\.)?(?P<projection>{'|'.join(_PROJECTIONS)})"
@@ -106,7 +107,7 @@ class StoredExperts:
     def read(self, expert: int, weight_format: WeightFormat) -> dict[str, Tensor]:
         """One expert under keys such as "w1.weight".
 
-        That is exact if `weight_format` can hold the stored one. Otherwise it is rounded.
+        That is exact if `weight_format` can hold the stored one. Otherwise it is quantized.
         """
         parts = self._parts(expert)
         decoded = {matrix: matrix.read() for matrix in {part.matrix for part in parts.values()}}
@@ -127,15 +128,13 @@ class StoredExperts:
     ) -> dict[str, Tensor]:
         source, bias = part.weight_format, tensors.get("bias")
         tensors = {suffix: tensor for suffix, tensor in tensors.items() if suffix != "bias"}
-        try:
+        with errors_about(part.matrix.origin):
             if type(source) is type(target):
                 tensors = conform(tensors, source, target, *self._sizes[name])
             elif not (weight := source.dequantize(tensors)).sum().isfinite():
-                raise ValueError(f"NaN and infinity cannot be rounded to {target.name}")
+                raise ValueError(f"NaN and infinity cannot be quantized to {target.name}")
             else:
                 tensors = target.quantize(weight, name)
-        except ValueError as error:
-            raise ValueError(f"{part.matrix.origin}: {error}") from None
         return tensors | {"bias": bias} if bias is not None and self._problem.bias else tensors
 
     @property
@@ -232,7 +231,7 @@ class StoredExperts:
         if missing := sorted(self._sizes.keys() - parts.keys()):
             raise ValueError(
                 f"{self._where}: expert {expert} of {self._problem.num_experts} is missing "
-                + ", ".join(f"{expert}.{name}.weight ({_ROLES[name]})" for name in missing)
+                + ", ".join(f"{expert}.{name}.weight ({MODULE_NAMES[name]})" for name in missing)
             )
         for part in parts.values():
             bias = part.matrix.tensors.get("bias")

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from moe_contracts import IntFormat
 from moe_contracts.formats.blocks import pack_nibbles, unpack_nibbles
+from moe_core.config.dtypes import FLOAT_DTYPES
 
-from .encoding import FLOATS, Encoding, Field, code_shape, optional
+from .encoding import Encoding, Field, code_shape, optional
 from .stored import StoredTensor
 
 _WORDS = (torch.int32,)
@@ -44,7 +45,7 @@ class IntCodes(Encoding):
     def fields(self, n: int, k: int) -> dict[str, Field]:
         shape = self._group_shape(n, k)
         return {
-            "scale": Field(("weight_scale", "weight_scale_inv"), shape, FLOATS[:3]),
+            "scale": Field(("weight_scale", "weight_scale_inv"), shape, FLOAT_DTYPES),
             "zero": self._zero_field("weight_zero_point", shape, (torch.int8,)),
             "group_of_input": Field(("g_idx", "weight_g_idx"), (k,), _INDICES, required=False),
             "pre_quant_scale": optional(("pre_quant_scale",), k),
@@ -163,13 +164,13 @@ class PackedWords(IntCodes):
 class Gptq(IntCodes):
     """Everything is transposed: codes are packed along K, and zero points along N."""
 
-    zero_offset: int = 1  # what the file's zero points are short of the real ones
+    zero_offset: int = 1  # added to a stored zero point to get the real one
 
     def _packed_fields(self, n: int, k: int) -> dict[str, Field]:
         groups = self._group_shape(n, k)[1]
         return {
             "codes": Field(("qweight",), (self._words(k), n), _WORDS),
-            "scale": Field(("scales",), (groups, n), FLOATS[:3]),
+            "scale": Field(("scales",), (groups, n), FLOAT_DTYPES),
             "zero": self._zero_field("qzeros", (groups, self._words(n)), _WORDS),
         }
 
@@ -222,9 +223,6 @@ class SignedBytes(IntCodes):
         if self.weight_format.bits == 4 and codes.max() > 15:
             raise ValueError("the config says 4 bits, but the values need more")
         return self._pack(codes)
-
-    def matrix_shape(self, stored: Mapping[str, StoredTensor]) -> tuple[int, int]:
-        return code_shape(stored)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Annotated
 
 import torch
 
@@ -19,6 +20,8 @@ from moe_contracts import (
     Nvfp4Format,
     WeightFormat,
 )
+from moe_core.config.quant import ALGORITHMS
+from moe_core.config.schema import between
 
 from .floats import FloatCodes, Nvfp4PairedGroups
 from .integers import AwqGemm, Gptq, PackedWords, SignedBytes, SignedColumnPairs, SignedRowPairs
@@ -26,6 +29,7 @@ from .scheme import EVERY_MODULE, ROUTED_EXPERTS, QuantScheme, Rule, name_patter
 from .settings import Settings
 
 _EXCLUSION_KEYS = ("modules_to_not_convert", "ignored_layers", "exclude_modules", "ignore")
+_Size = Annotated[int, between(1)]
 
 
 def read_scheme(settings: Settings) -> QuantScheme:
@@ -51,10 +55,7 @@ def _floats(weight_format: WeightFormat, activations: ActivationFormat | None = 
 
 
 def _block(settings: Settings, key: str) -> tuple[int, int]:
-    sizes = settings.items(key, int, (128, 128))
-    if len(sizes) != 2 or min(sizes) < 1:
-        raise settings.error(f"{key} must be two positive sizes, got {sizes}")
-    return sizes[0], sizes[1]
+    return settings.get(key, tuple[_Size, _Size], (128, 128))
 
 
 def _int_format(
@@ -162,19 +163,12 @@ def _modelopt_rule(settings: Settings) -> Rule:
     group_size = settings.integer("group_size", 128, least=-1)
     int4 = SignedRowPairs(weight_format=_int_format(settings, 4, group_size))
     fp4 = FloatCodes if group_size == 16 else Nvfp4PairedGroups
-    rules = {
-        "FP8": _floats(Fp8TensorFormat(), "fp8"),
-        "FP8_PER_CHANNEL_PER_TOKEN": _floats(Fp8ChannelFormat(), "fp8"),
+    # Float algorithms are stored as their format says. The entries below are the exceptions.
+    rules = {name: _floats(*formats) for name, formats in ALGORITHMS.items() if "FP" in name}
+    rules |= {
         "FP8_PB_WO": _floats(Fp8BlockFormat(block=(max(group_size, 1),) * 2)),
-        "FP8_BLOCK_SCALES": _floats(Fp8BlockFormat(), "fp8"),
-        "MXFP8": _floats(Mxfp8Format(), "mxfp8"),
-        "NVFP4": _floats(Nvfp4Format(), "nvfp4"),
-        "W4A16_NVFP4": _floats(Nvfp4Format()),
         "W4A8_NVFP4_FP8": Rule(encoding=fp4(weight_format=Nvfp4Format()), activation_format="fp8"),
         "MXFP4": _floats(Mxfp4Format(), "mxfp4"),
-        "W4A16_MXFP4": _floats(Mxfp4Format()),
-        "W4A8_MXFP4_FP8": _floats(Mxfp4Format(), "fp8"),
-        "W4A8_MXFP4_MXFP8": _floats(Mxfp4Format(), "mxfp8"),
         "W8A16": Rule(encoding=SignedBytes(weight_format=Int8Format())),
         "W4A16_AWQ": Rule(encoding=int4),
         "W4A8_AWQ": Rule(encoding=int4, activation_format="fp8"),

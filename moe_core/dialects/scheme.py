@@ -28,7 +28,7 @@ class Rule:
 class QuantScheme:
     """A `quantization_config`. The first rule that targets a module holds for it.
 
-    Methods take all spellings of a module's name, since quantizers see it in memory.
+    Methods take all aliases of a module, since a config may use its name in memory or on disk.
     """
 
     origin: str

@@ -11,7 +11,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
-from moe_core.config.files import read_json
+from moe_core.checkpoint.files import read_settings
+from moe_core.config.files import check_format
 from moe_core.config.limits import MAX_EXPERTS, MAX_LAYERS, MAX_LOADS_BYTES
 from moe_core.placement.arrays import Floats, Ints
 
@@ -43,10 +44,7 @@ def read_loads(path: Path) -> RecordedLoads:
         by_layer = _read_statistics(path)
     else:
         metadata, tensors = _read_counts(path, r"\d+", ndim=2)
-        if metadata.get("format") != _FORMAT:
-            raise ValueError(_foreign(path))
-        if (version := metadata.get("version")) != _VERSION:
-            raise ValueError(f"{path} has version {version}, and this release reads {_VERSION}")
+        check_format(path, metadata, _FORMAT, _VERSION)
         by_layer = {int(key): counts for key, counts in tensors.items()}
     if not any(counts.any() for counts in by_layer.values()):
         raise ValueError(f"{path} records no tokens")
@@ -70,10 +68,7 @@ def _read_statistics(folder: Path) -> dict[int, Ints]:
     files = sorted(folder.glob("rank*.safetensors"))
     if not files:
         raise ValueError(f"{folder} has no rank*.safetensors, as TensorRT-LLM's statistics do")
-    meta = read_json(folder / "meta_info.json")
-    num_experts = meta.get("num_experts") if isinstance(meta, dict) else None
-    if not isinstance(num_experts, int):
-        raise ValueError(f"{folder / 'meta_info.json'} does not give num_experts as a number")
+    num_experts = read_settings(folder / "meta_info.json").integer("num_experts")
     by_layer: dict[int, dict[int, Ints]] = defaultdict(dict)
     for file in files:
         for key, counts in _read_counts(file, r"\d+_\d+", ndim=1)[1].items():

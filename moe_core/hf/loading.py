@@ -1,6 +1,7 @@
 """Loads a whole model: the experts straight into their packed form, the rest by transformers."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, cast
 
 import torch
@@ -8,12 +9,14 @@ import transformers
 from torch import Tensor, nn
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 
+from moe_contracts import UnquantizedFormat
 from moe_core.checkpoint.files import ModelFiles, ModelName, read_settings
-from moe_core.checkpoint.rounding import with_rounding
 from moe_core.checkpoint.stored_layer import Checkpoint, StoredLayer
 from moe_core.comm.ranks import Ranks
-from moe_core.config import ModelConfig
+from moe_core.config import ModelConfig, QuantConfig
 from moe_core.config.dtypes import checked_dtype
+from moe_core.config.quant import QUANTIZE_FORMATS
+from moe_core.config.schema import match_choice
 
 from .conversion import check_model_config, find_experts, install, progress, router_of
 from .cpu import widen_dense_products
@@ -29,10 +32,12 @@ def load_model(
 ) -> PreTrainedModel:
     """A transformers model, from a hub name or a folder, whose experts run on moe-core.
 
-    Quantized experts stay packed, and other quantized layers are dequantized. `quantize` rounds
-    unquantized experts to "int8", "int4", "fp8", "mxfp4" or "nvfp4".
+    Quantized experts stay packed, and other quantized layers are dequantized. `quantize`
+    converts unquantized experts to "int8", "int4", "fp8", "mxfp4" or "nvfp4".
     """
-    model_config = with_rounding(check_model_config(model_config), quantize)
+    model_config = check_model_config(model_config)
+    if quantize is not None:
+        model_config = _with_quantization(model_config, quantize)
     device = torch.get_default_device() if device is None else torch.device(device)
     with Ranks(model_config.mapping).together("reading the checkpoint"):
         model, layers = _load_all_but_experts(name, dtype)
@@ -41,6 +46,15 @@ def load_model(
     model.to(device)
     widen_dense_products(model)
     return model
+
+
+def _with_quantization(model_config: ModelConfig, quantize: str) -> ModelConfig:
+    match_choice("quantize", quantize, list(QUANTIZE_FORMATS), any_case=False)
+    named, activations = (model_config.quant_config or QuantConfig()).formats()
+    if named != UnquantizedFormat():
+        raise ValueError(f"quantize={quantize!r} and quant_config's {named.name}: give only one")
+    quant = QuantConfig(weight_format=QUANTIZE_FORMATS[quantize], activation_format=activations)
+    return replace(model_config, quant_config=quant)
 
 
 def _load_all_but_experts(
@@ -104,7 +118,7 @@ def _architecture(files: ModelFiles) -> tuple[Any, PreTrainedConfig]:
 
 
 def _for_transformers(value: Any) -> Any:
-    """A config without what we see to ourselves. transformers writes infinity as an object."""
+    """Drops the keys that transformers must not act on, and decodes its JSON form of infinity."""
     if isinstance(value, list):
         return [_for_transformers(item) for item in value]
     if not isinstance(value, dict):
@@ -149,7 +163,7 @@ def _from_state(
         if not is_harmless and ("expert" in key or key.startswith(tuple(blocks))):
             raise ValueError(f"{files.folder}: nothing has a use for {key}")
     model.name_or_path = model.config.name_or_path = files.name
-    # It recorded only the renamings that it used, and would save the experts under mixed names.
+    # transformers keeps only the key renamings that it used, so saving would mix two namings.
     model._weight_conversions = None
     return cast(PreTrainedModel, model)
 

@@ -57,11 +57,13 @@ def test_batch_shapes(given, shapes):
     ("text", "message"),
     [
         ("batchsize: 4", r"unknown key batchsize \(did you mean batch_size"),
-        ("tokens: yes", "tokens: expected an integer"),
-        ("compile: maybe", "compile: expected one of true"),
+        ("tokens: yes", "tokens must be an integer"),
+        ("compile: maybe", "compile must be true or false"),
         ("- 4", "must hold"),
-        ("tokens: [1, many]", r"run.yaml: tokens: .*integer.*many"),
+        ("tokens: [1, many]", r"run.yaml: tokens must be an integer, got 'many'"),
         ("tokens: []", "tokens"),
+        ("run_times:", "run_times must be an integer, got nothing"),
+        ("model: ' '", "model is blank"),
         ("tokens: [", "not usable YAML"),
     ],
 )
@@ -74,12 +76,14 @@ def test_a_bad_file(tmp_path, text, message):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ({"tokens": "0"}, "--tokens: expected an integer from 1"),
+        ({"tokens": "0"}, "--tokens must be from 1"),
+        ({"tokens": True}, "--tokens must be an integer"),
+        ({"tokens": 2.5}, "--tokens must be an integer"),
         ({"tokens": "4", "seq_len": "2"}, "not both"),
         ({"balance_ratio": "0.5"}, "needs balance_method"),
         ({"balance_method": "ImbalancedRanks"}, "needs a balance_ratio"),
         ({"balance_method": "ImbalancedRanks", "balance_ratio": "nan"}, "--balance-ratio"),
-        ({"peers": "llama"}, "--peers: .*ggml"),
+        ({"peers": "llama"}, "--peers 'llama' .*ggml"),
         ({"link_speed": "50"}, "needs scaled_from"),
         ({"num_slots": "40"}, "needs eplb on"),
         ({"output": ["table.xlsx"]}, "must end in"),

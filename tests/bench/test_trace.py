@@ -87,7 +87,7 @@ def test_the_stored_version_1_replays():
     ("tensors", "metadata", "message"),
     [
         ({}, {"version": "2"}, "has version 2"),
-        ({}, {"format": "pt"}, "not written by"),
+        ({}, {"format": "pt"}, "not a moe-core routing file"),
         ({"0.ids": torch.full((2, 2), 99, dtype=torch.int32)}, {}, "outside"),
         ({"0.call_sizes": torch.tensor([5])}, {}, "do not add up"),
         ({"0.weights": torch.ones(2, 3)}, {}, "must both be"),

@@ -338,7 +338,7 @@ def test_compressed_tensors_input_scales_are_divisors(qwen):
         ("fp8 block", None, r"safetensors.*config.json names no quantization"),
         ("gptq", {"bits": 3}, r"config.json.*3-bit"),
         ("gptq", {"bits": 8}, r"safetensors.*int8"),
-        ("gptq", {"group_size": "32"}, r"config.json.*group_size must be a whole number"),
+        ("gptq", {"group_size": "32"}, r"config.json.*group_size must be an integer"),
         ("gptq", {"checkpoint_format": "gptq_v2"}, r"safetensors.*says symmetric"),
         ("gptq", {"checkpoint_format": "marlin"}, r"config.json.*'marlin' is not"),
         ("gptq", {"dynamic": {"-:(": {}}}, r"config.json.*no regular expression"),

@@ -172,9 +172,9 @@ def test_a_bad_index_entry_is_named(load, target, message, qwen):
     [
         ({"num_experts": 4}, "expert 3 of 4 is missing"),
         ({"num_experts": 2}, r"safetensors.*experts\.2\..*there are 2 experts"),
-        ({"num_experts": 10**12}, r"config\.json.*over the limit"),
-        ({"num_hidden_layers": 10**12}, r"config\.json.*over the limit"),
-        ({"num_experts": "3"}, r"config\.json.*num_experts must be a whole number"),
+        ({"num_experts": 10**12}, r"config\.json.*num_experts must be from 1 to 65536"),
+        ({"num_hidden_layers": 10**12}, r"config\.json.*layers must be from 1 to 4096"),
+        ({"num_experts": "3"}, r"config\.json.*num_experts must be an integer"),
         ({"num_experts": None}, r"config\.json.*num_experts.*missing"),
         ({"num_local_experts": 4}, r"config\.json.*contradicts"),
         ({"num_experts_per_tok": 4}, r"config\.json.*top_k"),

@@ -47,6 +47,20 @@ def test_other_shapes_of_file(read, caplog):
     assert "kv_cache_config" in caplog.text
 
 
+def test_other_ways_to_write_a_value(read):
+    assert read("moe_backend:\nmapping:\nmoe_config: {backend: ~}") == ModelConfig()
+    for text in ("64.0", "+64", "6_4", "' 64 '"):
+        assert read(f"moe_max_num_tokens: {text}").moe_max_num_tokens == 64
+    for text in ("False", "no", "OFF", "f", "n", "0"):
+        assert read(f"probe_backends: {text}").probe_backends is False
+
+
+def test_a_balancers_dict_is_converted_as_its_file_is():
+    given = {"num_slots": 2.0, "initial_global_assignments": {"3": ("1", 0)}, "split_tokens": 1}
+    expected = MoeLoadBalancerConfig(2, {3: [1, 0]}, split_tokens=True)
+    assert ModelConfig(moe_load_balancer=given).moe_load_balancer == expected
+
+
 def test_padded_numbers_in_a_placement_are_decimal(read):
     ids = ", ".join(f"{expert:03}" for expert in range(12))
     config = read(f"num_slots: 12\ninitial_global_assignments:\n  010: [{ids}]")
@@ -66,16 +80,23 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" for 
         ("moe_load_balancer:\nnum_slots: 8", "num_slots belongs under"),
         ("num_slots: 2\ninitial_global_assignments: {1: [0, 1], 01: [1, 0]}", "layer 1 twice"),
         ("num_slots: 2\ninitial_global_assignments: {1: [0]}", "yaml: layer 1 lists 1 slots"),
-        ("num_slots: 8\nlayer_updates_per_iter: on", "should be a valid integer, got 'on'"),
+        (
+            "num_slots: 8\nlayer_updates_per_iter: on",
+            "layer_updates_per_iter must be an integer, got 'on'",
+        ),
         ("moe_max_num_tokens: 4:16", "integer, got '4:16'"),
         ("moe_backend:cpu\nprobe_backends: no", r"1 \| moe_backend:cpu"),
         ("moe_backend:\xa0cpu\nprobe_backends: no", "line 1 has the character NO-BREAK SPACE"),
         ("\n", "it is empty"),
-        ("moe_max_num_tokens: many", "moe_max_num_tokens: .*integer, got 'many'"),
-        ("moe_max_num_tokens: yes", "moe_max_num_tokens: .*integer"),
+        ("moe_max_num_tokens: many", "moe_max_num_tokens must be an integer, got 'many'"),
+        ("moe_max_num_tokens: yes", "moe_max_num_tokens must be an integer"),
         (THEIRS + "moe_backend: vanilla", "disagree"),
         (THEIRS + "dwdp_config: {dwdp_size: 2}", "DWDP"),
         ("moe_backend: a\nmoe_backend: b", "line 2 repeats"),
+        ("mapping: {tp_size: }", "mapping.tp_size must be an integer, got nothing"),
+        ("mapping: {rank: 0}", "unknown key mapping.rank"),
+        ("moe_config: {max_num_tokens: 0}", "moe_config.max_num_tokens must be from 1"),
+        ("quant_config: {activation_format: fp6}", "activation_format 'fp6' is not supported"),
         ("mapping: {tp_size: 2}", "torchrun"),
         ("a:\n\tb: 1", "line 2 is indented with a tab"),
         ("- 1", "must hold `key: value` lines"),
