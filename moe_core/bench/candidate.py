@@ -11,8 +11,8 @@ from .weights import ExpertWeights
 
 Call = Callable[[], Tensor]
 
-# The relative error that a row may have, by the type that activations are rounded to.
-_ROUNDING_ERROR: dict[torch.dtype | str | None, float] = {
+# The relative error that a row may have, by the dtype or format of the activations.
+_TOLERANCES: dict[torch.dtype | str | None, float] = {
     None: 0.0,
     torch.float32: 0.002,
     torch.float16: 0.005,
@@ -49,7 +49,7 @@ class Candidate(ABC):
     weights: ExpertWeights  # its output is checked against these
     format_label: str
     is_peer: bool = True
-    roundings: tuple[str | None, ...] = ()  # activation formats that it rounds to
+    activation_formats: tuple[str | None, ...] = ()  # that it quantizes activations to
     capturable: bool = True
 
     @abstractmethod
@@ -65,5 +65,5 @@ class Candidate(ABC):
 
     @property
     def tolerance(self) -> float:
-        roundings = (self.weights.problem.dtype, *self.roundings)
-        return sum(_ROUNDING_ERROR[rounding] for rounding in roundings)
+        formats = (self.weights.problem.dtype, *self.activation_formats)
+        return sum(_TOLERANCES[each] for each in formats)

@@ -10,7 +10,7 @@ import torch
 
 from moe_contracts import ActivationFormat, MoEProblem, UnquantizedFormat, WeightFormat
 
-from ..checkpoint.description import describe_model
+from ..checkpoint.description import describe_files
 from ..checkpoint.files import ModelFiles
 from ..checkpoint.stored_layer import Checkpoint, StoredLayer
 from ..config import QuantConfig
@@ -50,6 +50,7 @@ class BenchModel:
     weights: ExpertWeights
     routing_method: MethodOfLayer  # any selection bias is zero
     layers: tuple[int, ...]  # those asked for, or else all that are like the first
+    files: ModelFiles | None = None  # None for a shape
 
     @property
     def has_real_weights(self) -> bool:
@@ -73,20 +74,21 @@ def open_model(
             layers=layers or _LAYERS_OF_A_SHAPE,
         )
 
-    description = describe_model(name)
+    files = ModelFiles(name)
+    description = describe_files(files)
     chosen = layers or description.layer_indices
     problem = description.problem(chosen[0], dtype)
     alike = tuple(i for i in chosen if description.problem(i, dtype) == problem)
     if layers and alike != layers:
         raise ValueError(f"layers {list(layers)} differ in shape or format; time them separately")
     model = functools.partial(
-        BenchModel, name=name, routing_method=description.routing_method, layers=alike
+        BenchModel, name=name, routing_method=description.routing_method, layers=alike, files=files
     )
     if dummy or os.path.isfile(name):
         return model(weights=DummyWeights(problem, device))
 
     try:
-        checkpoint = Checkpoint.open(ModelFiles(name))
+        checkpoint = Checkpoint.open(files)
     except FileNotFoundError as error:
         raise FileNotFoundError(f"{error}. --load-format DUMMY needs no weights") from None
     stored = functools.cache(lambda layer: StoredLayer(checkpoint, layer, dtype))

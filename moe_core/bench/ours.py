@@ -65,15 +65,15 @@ class LayerRecipe:
         for index, moe in layers.items():
             moe.load_experts(partial(weights.canonical, index))
         first = layers[layer_indices[0]]
-        rounding = first.resolution.activation_format
+        activations = first.resolution.activation_format
         low_precision = self.config.use_low_precision_moe_combine
         is_balanced, model = self.eplb != "off", nn.ModuleList(layers.values())
         return OurCandidate(
             name=type(first.backend).__name__ + (f" eplb {self.eplb}" if is_balanced else ""),
             weights=weights,
-            format_label=self.format_label + (f":{rounding}" if rounding else ""),
+            format_label=self.format_label + (f":{activations}" if activations else ""),
             is_peer=False,
-            roundings=(rounding, "fp8" if low_precision else None),
+            activation_formats=(activations, "fp8" if low_precision else None),
             capturable=not first.backend.capabilities.syncs_host,
             recipe=self,
             layers=layers,
@@ -92,7 +92,7 @@ class OurCandidate(Candidate):
         if self.recipe.compile:
             calls[0]()  # so that the compiler's memory is not taken for the layer's
         if self.balancer is not None and self.recipe.eplb == "on":
-            self._settle(self.balancer, calls)
+            self._rebalance(self.balancer, calls)
         return calls
 
     def phases(self, batches: Sequence[Batch]) -> dict[str, tuple[float, float]]:
@@ -140,7 +140,7 @@ class OurCandidate(Candidate):
 
         return forced
 
-    def _settle(self, balancer: MoeLoadBalancer, calls: Sequence[Call]) -> None:
+    def _rebalance(self, balancer: MoeLoadBalancer, calls: Sequence[Call]) -> None:
         """Let the balancer see this case's load, and wait until its moves are done."""
         balancer.step(is_dummy=True)  # drops the counts of the case before
         balancer.wait()

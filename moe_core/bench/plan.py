@@ -2,6 +2,7 @@
 
 import socket
 from dataclasses import dataclass, replace
+from functools import partial
 from importlib.util import find_spec
 
 import torch
@@ -9,7 +10,7 @@ import torch
 from moe_contracts import ActivationFormat, MoEProblem, UnquantizedFormat, WeightFormat
 
 from ..config import Mapping, ModelConfig, MoeLoadBalancerConfig
-from ..config.files import PLOT_SUFFIXES
+from ..config.files import PLOT_SUFFIXES, check_output
 from ..resolution import MoEResolutionError, MoEResolutionReport
 from ..resolution.resolve import AUTO, find_units
 from .machine import flush_bytes, free_memory
@@ -18,7 +19,7 @@ from .ours import LayerRecipe
 from .peers import DEFAULT_PEERS, has_format
 from .projection import count_slots
 from .routing import RoutingSource, routed_tokens
-from .settings import BenchSettings, batch_shapes, eplb_modes
+from .settings import BenchSettings, batch_shapes, eplb_modes, output_files
 from .trace import RoutingTrace, recorded_layer
 from .weights import expert_bytes, expert_parameters
 from .workload import Case, choose_layers, list_cases
@@ -57,6 +58,8 @@ def make_plan(settings: BenchSettings, *, held: int | None = None) -> Plan:
     _check_options(settings, ranks, mapping.moe_ep_size, device)
     dtype, dummy = getattr(torch, settings.dtype), settings.load_format == "DUMMY"
     model = open_model(settings.model, settings.layer_indices, dtype, device, dummy=dummy)
+    for path in output_files(settings):
+        check_output(path, *(model.files.paths() if model.files else ()))
     if (settings.text_file or settings.record_file) and not model.has_real_weights:
         raise ValueError("text_file and record_file need a model with its weights")
     routing, layers = _routing(settings, model, mapping)
@@ -185,14 +188,14 @@ def _recipes(
 ) -> tuple[LayerRecipe, ...]:
     experts = model.weights.problem.num_experts
     slots = settings.num_slots or count_slots(experts, mapping.moe_ep_size, eplb=True)
-    balancer = MoeLoadBalancerConfig(slots, layer_updates_per_iter=num_layers)
+    balancer = partial(MoeLoadBalancerConfig, slots, layer_updates_per_iter=num_layers)
     return tuple(
         LayerRecipe(
             config=ModelConfig(
                 moe_backend=backend,
                 mapping=mapping,
                 moe_max_num_tokens=settings.moe_max_num_tokens,
-                moe_load_balancer=balancer if eplb == "on" else None,
+                moe_load_balancer=balancer() if eplb == "on" else None,
                 # An imitated job's exchange is counted, not run.
                 use_low_precision_moe_combine=(
                     settings.use_low_precision_moe_combine and not settings.scaled_from
@@ -257,7 +260,9 @@ def _check_memory(
     experts = len(group.layers) * local.num_experts
     own_copies = [p for p in group.peers if local.bias or p.startswith(("vllm", "ggml", "flash"))]
     copies = held / ranks.size + len(own_copies) + (len(own_copies) < len(group.peers))
-    if group.problem.weight_format != UnquantizedFormat():  # each rounding is kept, for the check
+    if (
+        group.problem.weight_format != UnquantizedFormat()
+    ):  # the output check keeps a quantized copy
         copies += 1 + bool(own_copies)
     weights = experts * expert_bytes(local) * copies + 16 * expert_parameters(local)
 

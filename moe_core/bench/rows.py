@@ -31,7 +31,7 @@ def make_rows(
         low, _, high = quantiles(samples, method="inclusive") if samples[1:] else 3 * samples
         flops = 2 * expert_parameters(candidate.weights.problem) * fmean(b.pairs for b in batches)
         bytes_read = candidate.weights.expert_bytes * fmean(b.experts for b in batches)
-        in_int8 = "int8" in candidate.roundings
+        in_int8 = "int8" in candidate.activation_formats
         limit_ms = 1e3 * limit.seconds(bytes_read=bytes_read, flops=flops, in_int8=in_int8)
         job = case.projection
         if job and plan.settings.link_speed:

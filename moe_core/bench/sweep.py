@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, replace
 from itertools import chain, product
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeGuard
 
 import torch
 
@@ -26,7 +27,7 @@ from .reference import expected_rows
 from .report import BenchReport
 from .routing import RoutingSource
 from .rows import make_rows
-from .settings import BenchSettings, eplb_modes
+from .settings import BenchSettings, eplb_modes, output_files
 from .timing import Measurement, Timer, WrongOutputError
 from .trace import RoutingTrace
 from .weights import ExpertWeights
@@ -38,15 +39,16 @@ OnProgress = Callable[[BenchReport, str], None]
 def run_benchmark(settings: BenchSettings, *, on_progress: OnProgress | None = None) -> BenchReport:
     """Time a few layers. Within a process group, all ranks call this and get the same times.
 
-    `on_progress(report so far, next step)` is called before each step. The files of
-    `settings.output` are rewritten after each case, so an interruption loses only that case.
+    `on_progress(report so far, next step)` is called before each step. New files of
+    `settings.output` are rewritten after each case, so an interruption loses only that case. A
+    file that existed before is replaced only by a finished run.
     """
     with using_threads(settings.threads), torch.no_grad():
         sweep = _Sweep(make_plan(settings), on_progress)
         try:
             sweep.run()
         finally:
-            sweep.save(with_plots=True)
+            sweep.save(is_last=True)
     return sweep.report
 
 
@@ -72,6 +74,8 @@ class _Sweep:
             max_seconds=settings.max_seconds,
         )
         self._profile_events: list[Any] = []
+        self._recorded: RoutingTrace | None = None
+        self._earlier_files = {path for path in output_files(settings) if path.is_file()}
         self._cases_done = 0
         self._layer_lists: dict[str, None] = {}
         self._read_limit = limit_meter(plan.device, plan.model.weights.problem.dtype, plan.ranks)
@@ -98,15 +102,23 @@ class _Sweep:
             self._measure(group, weights, cases)
         self.report.complete = True
 
-    def save(self, *, with_plots: bool) -> None:
-        if self._plan.ranks.rank != 0 or not (self.report.rows or self.report.complete):
+    def save(self, *, is_last: bool) -> None:
+        settings, report = self._settings, self.report
+        if is_last and self._recorded and self._may_write(settings.record_file):
+            self._recorded.save(settings.record_file)
+        if not (report.rows or report.complete):
             return
-        for path in self._settings.output:
-            if with_plots or path.suffix.lower() not in PLOT_SUFFIXES:
-                output.save(self.report, path)
-        if with_plots and self._settings.profile:
+        for path in filter(self._may_write, settings.output):
+            if is_last or path.suffix.lower() not in PLOT_SUFFIXES:
+                output.save(report, path)
+        if is_last and self._may_write(settings.profile):
             trace = json.dumps({"traceEvents": self._profile_events})
-            write_whole(self._settings.profile, trace.encode())
+            write_whole(settings.profile, trace.encode())
+
+    def _may_write(self, path: Path | None) -> TypeGuard[Path]:
+        if path is None or self._plan.ranks.rank != 0:
+            return False
+        return path not in self._earlier_files or (self.report.complete and bool(self.report.rows))
 
     def _routing(self) -> RoutingSource:
         plan, settings = self._plan, self._settings
@@ -136,8 +148,7 @@ class _Sweep:
         else:
             self._announce("Running the model once for its routing")
             trace = recording.record(model.name, text, self._plan.device)
-        if settings.record_file:
-            trace.save(settings.record_file)
+        self._recorded = trace
         return trace, f"the model's own, on {text_file or 'built-in text'}"
 
     def _imitate(self, group: Group, weights: ExpertWeights, routing: RoutingSource) -> None:
@@ -183,7 +194,7 @@ class _Sweep:
                 if self._settings.profile:
                     self._profile_events += trace_events(measurements, str(case))
                 self._cases_done += 1
-                self.save(with_plots=False)
+                self.save(is_last=False)
 
     def _time(self, measurements: Sequence[Measurement], calls: int) -> Limit:
         """Time one case, and return the limit that held meanwhile."""

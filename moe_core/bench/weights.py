@@ -1,5 +1,6 @@
-"""Where the experts of a benchmark come from: random numbers, a checkpoint, or either, rounded."""
+"""The experts of a benchmark: random or from a checkpoint, and quantized if asked."""
 
+import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
@@ -30,7 +31,9 @@ class ExpertWeights(ABC):
     def in_format(self, weight_format: WeightFormat) -> "ExpertWeights":
         if weight_format == self.problem.weight_format:
             return self
-        return _RoundedWeights(self, weight_format)
+        problem = replace(self.problem, weight_format=weight_format)
+        read = functools.cache(lambda layer, expert: _quantize(problem, self.dense(layer, expert)))
+        return CheckpointWeights(problem, read)
 
     @property
     def expert_bytes(self) -> int:
@@ -50,7 +53,7 @@ class DummyWeights(ExpertWeights):
     """Each projection is a window on the rows of one random matrix.
 
     So experts differ, yet a layer of gigabytes costs one expert's worth of random numbers and of
-    rounding. Whoever runs them makes a copy of each, so memory traffic is as with real weights.
+    quantizing. Each candidate copies every expert, so memory traffic is as with real weights.
     """
 
     _WINDOWS = 61
@@ -99,19 +102,6 @@ class DummyWeights(ExpertWeights):
                     dense[f"{name}.bias"] = noise[:, 0] * (0.1 * k**0.5)
             self._tensors = _quantize(self.problem, dense)
         return self._tensors
-
-
-class _RoundedWeights(ExpertWeights):
-    def __init__(self, source: ExpertWeights, weight_format: WeightFormat) -> None:
-        super().__init__(replace(source.problem, weight_format=weight_format))
-        self._source = source
-        self._rounded: dict[tuple[int, int], Tensors] = {}
-
-    def canonical(self, layer: int, expert: int) -> Tensors:
-        if (layer, expert) not in self._rounded:
-            dense = self._source.dense(layer, expert)
-            self._rounded[layer, expert] = _quantize(self.problem, dense)
-        return self._rounded[layer, expert]
 
 
 def expert_bytes(problem: MoEProblem) -> int:

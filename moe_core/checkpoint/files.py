@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path, PureWindowsPath
 
 from moe_core.config.files import read_json
@@ -14,6 +15,12 @@ ModelName = str | os.PathLike[str]
 
 _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
+# What we or transformers may read from a model's folder, beside the shards that the index lists.
+_MODEL_FILES = (
+    *(_WEIGHTS, _INDEX, "config.json", "*_config.json", "*.jinja", "*.model", "*.tiktoken"),
+    *("tokenizer.json", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt"),
+    *("chat_template.json", "tekken.json", "*-of-*.safetensors", "pytorch_model*"),
+)
 
 
 class ModelFiles:
@@ -46,6 +53,13 @@ class ModelFiles:
             return Path(hf_hub_download(self.name, name, revision=self.folder.name))
         except errors.EntryNotFoundError:
             return None
+
+    def paths(self) -> list[Path]:
+        """The model's own files on disk. Others in its folder, such as results, are left out."""
+        paths = [path for pattern in _MODEL_FILES for path in self.folder.glob(pattern)]
+        with suppress(OSError, ValueError):  # a damaged index is reported when weights are read
+            paths += (self.folder / name for name in {*_read_index(self.folder / _INDEX).values()})
+        return [self.config_path, *paths]
 
     def missing(self, name: str, what: str) -> FileNotFoundError:
         fetched = "" if self.is_local else f" and could not be downloaded from {self.name}"
@@ -116,7 +130,7 @@ def _read_index(path: Path) -> dict[str, str]:
         raise ValueError(f"{path}: weight_map is missing or empty")
     shard_of = {key: weight_map.text(key) for key in weight_map.values}
     for shard in set(shard_of.values()):
-        # Judged by its name alone, since a hub cache is made of links that lead elsewhere.
+        # Links are not resolved, since those of a hub cache do lead out of the folder.
         name = PureWindowsPath(shard)
         if name.anchor or ".." in name.parts:
             raise ValueError(f"{path}: the shard {shard!r} lies outside the checkpoint's folder")

@@ -30,12 +30,16 @@ _DTYPES = {
     "F4": torch.float4_e2m1fn_x2,
     "F8_E4M3": torch.float8_e4m3fn,
     "F8_E5M2": torch.float8_e5m2,
+    "F8_E4M3FNUZ": torch.float8_e4m3fnuz,
+    "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
     "F8_E8M0": torch.float8_e8m0fnu,
     "F16": torch.float16,
     "BF16": torch.bfloat16,
     "F32": torch.float32,
     "F64": torch.float64,
+    "C64": torch.complex64,
 }
+_SUB_BYTE_BITS = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -106,14 +110,20 @@ def _parse(path: Path, key: str, entry: dict[str, Any], data_start: int) -> _Fil
     shape, (start, stop) = list(entry["shape"]), entry["data_offsets"]
     if not all(type(number) is int and number >= 0 for number in (*shape, start, stop)):
         raise ValueError(f"{key} has a size or an offset that is no whole number")
-    if entry["dtype"] not in _DTYPES:
-        raise ValueError(f"{key} has the unknown dtype {entry['dtype']}")
-    if entry["dtype"] == "F4":
+    name = entry["dtype"]
+    dtype = _DTYPES.get(name)
+    if name == "F4" and shape and shape[-1] % 2 == 0:
         shape[-1] //= 2
+    elif name in _SUB_BYTE_BITS:  # torch cannot hold these, so they are opaque bytes
+        if (bits := math.prod(shape) * _SUB_BYTE_BITS[name]) % 8:
+            raise ValueError(f"{key} ends inside a byte")
+        dtype, shape = torch.bits8, [bits // 8]
+    if dtype is None:
+        raise ValueError(f"{key} has the unknown dtype {name}")
     tensor = _FileTensor(
         origin=f"{path}: {key}",
         shape=tuple(shape),
-        dtype=_DTYPES[entry["dtype"]],
+        dtype=dtype,
         path=path,
         offset=data_start + start,
     )

@@ -1,11 +1,18 @@
-"""The device and the ranks that a command runs on."""
+"""The device, the dtype and the ranks that a command runs on."""
 
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Annotated
 
 import torch
 import torch.distributed as dist
+import typer
+
+DeviceOption = Annotated[str | None, typer.Option(help="Default: cuda if there is one.")]
+DtypeOption = Annotated[
+    str | None, typer.Option(help="float32, bfloat16 or float16. Default: the checkpoint's.")
+]
 
 
 def present_device(name: str | None) -> torch.device:

@@ -7,10 +7,14 @@ from pathlib import Path
 from statistics import fmean
 from typing import Annotated, Any
 
+import torch
 import typer
 
+from moe_core.config.dtypes import checked_dtype
 from moe_core.config.files import PLOT_SUFFIXES, check_output, read_text, write_whole
-from moe_core.config.limits import MAX_RANKS
+from moe_core.config.limits import MAX_RANKS, MAX_YAML_VALUES
+
+from ._launch import DeviceOption, DtypeOption, present_device
 
 app = typer.Typer()
 _commands = typer.Typer(help="Record expert loads, and plan placements.", no_args_is_help=True)
@@ -32,28 +36,22 @@ def record(
     output: Annotated[Path, typer.Option("--output", "-o", help="The loads file to write.")],
     batch_tokens: Annotated[int, typer.Option(min=1, help="Tokens in one batch.")] = 256,
     max_batches: Annotated[int, typer.Option(min=1, help="The most batches from a file.")] = 32,
-    dtype: Annotated[
-        str | None, typer.Option(help="float32, bfloat16 or float16. Default: the checkpoint's.")
-    ] = None,
-    device: Annotated[str | None, typer.Option(help="Default: cuda if there is one.")] = None,
+    dtype: DtypeOption = None,
+    device: DeviceOption = None,
     as_json: _Json = False,
 ) -> None:
     """Run a model over text, and save each expert's load."""
-    import torch
-
     from moe_core.checkpoint.files import ModelFiles
-    from moe_core.config.dtypes import checked_dtype
     from moe_core.eplb.offline import RecordingSummary, record_loads
     from moe_core.hf import load_model
     from moe_core.hf.generation import load_tokenizer
 
-    from ._launch import present_device
-
-    check_output(output, *texts)
+    files = ModelFiles(model)
+    check_output(output, *texts, *files.paths())
     place, precision = present_device(device), None if dtype is None else checked_dtype(dtype)
     most = batch_tokens * max_batches
     contents = [read_text(path, most * _CHARACTERS_PER_TOKEN) for path in texts]
-    tokenizer = load_tokenizer(ModelFiles(model))
+    tokenizer = load_tokenizer(files)
     batches = []
     for content in contents:
         ids = tokenizer(content, verbose=False)["input_ids"][:most]
@@ -97,11 +95,11 @@ def plan(
 ) -> None:
     """Write a placement for these loads. TensorRT-LLM reads the YAML too."""
     from moe_core.eplb import MoeLoadBalancerConfig, plan_placement
-    from moe_core.eplb.loads_file import read_loads
+    from moe_core.eplb.loads_file import loads_paths, read_loads
     from moe_core.eplb.metrics import balance, moved_share, rank_loads
     from moe_core.eplb.offline import placement_of, placement_yaml
 
-    check_output(output, loads)
+    check_output(output, *loads_paths(loads))  # --current may be updated in place
     if nodes > 1 and groups == 1:
         raise ValueError("--nodes keeps groups of experts within a node, so it needs --groups")
     recorded = read_loads(loads)
@@ -123,6 +121,9 @@ def plan(
     config = replace(config, initial_global_assignments={**unrecorded, **assignments})
     if layer_updates_per_iter is not None:
         config = replace(config, layer_updates_per_iter=layer_updates_per_iter)
+    # A layer's key and its list count as values too, as do up to nine for the other settings.
+    if len({**unrecorded, **assignments}) * (config.num_slots + 2) + 9 > MAX_YAML_VALUES:
+        raise ValueError(f"the placement is over a YAML file's limit of {MAX_YAML_VALUES} values")
     write_whole(output, placement_yaml(config, ranks).encode())
 
     before, after = (balance(rank_loads(recorded.totals, p, ranks)).mean() for p in (old, new))
@@ -151,7 +152,7 @@ def report(
     from rich.table import Table
 
     from moe_core.eplb import MoeLoadBalancerConfig
-    from moe_core.eplb.loads_file import read_loads
+    from moe_core.eplb.loads_file import loads_paths, read_loads
     from moe_core.eplb.offline import compare, placement_of
     from moe_core.eplb.plot import draw_loads
 
@@ -160,7 +161,7 @@ def report(
     recorded, config = read_loads(loads), MoeLoadBalancerConfig.from_yaml(placement)
     layers = compare(recorded, placement_of(config, recorded, ranks), ranks)
     if plot is not None:
-        check_output(plot, loads, placement)
+        check_output(plot, placement, *loads_paths(loads))
         write_whole(plot, draw_loads(layers, plot.suffix.lower()[1:]))
     rows = [asdict(layer) for layer in layers]
     means = {name: fmean(row[name] for row in rows) for name in _COLUMNS}
@@ -177,5 +178,5 @@ def report(
     )
 
 
-def _tell(as_json: bool, facts: dict[str, Any], sentence: str) -> None:
-    typer.echo(json.dumps(facts) if as_json else sentence)
+def _tell(as_json: bool, values: dict[str, Any], sentence: str) -> None:
+    typer.echo(json.dumps(values) if as_json else sentence)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from ._launch import choose_device, torchrun_ranks
+from ._launch import DeviceOption, DtypeOption, choose_device, torchrun_ranks
 
 if TYPE_CHECKING:
     from moe_core.config import ModelConfig
@@ -21,18 +21,16 @@ def generate(
     prompt: Annotated[str, typer.Argument(help="A message, or with --raw, text to continue.")],
     max_new_tokens: Annotated[int, typer.Option(min=1, help="Stop after this many.")] = 128,
     raw: Annotated[bool, typer.Option("--raw", help="Skip the model's chat template.")] = False,
-    dtype: Annotated[
-        str | None, typer.Option(help="float32, bfloat16 or float16. Default: the checkpoint's.")
-    ] = None,
-    device: Annotated[str | None, typer.Option(help="Default: cuda if there is one.")] = None,
+    dtype: DtypeOption = None,
+    device: DeviceOption = None,
     backend: Annotated[str | None, typer.Option(help="AUTO, a family or a unit.")] = None,
     quantize: Annotated[
         Literal["int8", "int4", "fp8", "mxfp4", "nvfp4"] | None,
-        typer.Option(help="Round the experts to this while loading."),
+        typer.Option(help="Quantize the experts to this while loading."),
     ] = None,
     int8_activations: Annotated[
         bool,
-        typer.Option("--int8-activations", help="Let quantized experts round their inputs too."),
+        typer.Option("--int8-activations", help="Let quantized experts take int8 inputs."),
     ] = False,
     config: Annotated[
         Path | None, typer.Option(help="A ModelConfig in YAML. Flags win over it.")

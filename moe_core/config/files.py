@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
@@ -64,29 +65,40 @@ def named_in(file: FilePath, path: str) -> Path:
 
 
 def check_output(output: Path, *inputs: Path | None) -> None:
-    """For before the work, so that none is lost."""
+    """Call it before the work starts, so that no result is lost to a bad path."""
     if output.is_dir() or not output.parent.is_dir():
         raise ValueError(f"cannot write {output}: name a file in a folder that exists")
-    if not os.access(output if _is_stream(output) else output.resolve().parent, os.W_OK):
+    is_open = _is_stream(output) or os.access(output.resolve().parent, os.W_OK)
+    if not is_open or _is_read_only(output):
         raise ValueError(f"cannot write {output}: permission denied")
     if output.exists() and any(p and p.exists() and output.samefile(p) for p in inputs):
         raise ValueError(f"{output} is an input, and would be overwritten")
 
 
 def write_whole(path: FilePath, content: bytes) -> None:
-    """An interruption leaves the old file, never half of the new one. A link stays a link."""
+    """An interruption leaves the old file, never half of the new one. Links and modes are kept."""
+    if _is_read_only(Path(path)):
+        raise PermissionError(f"cannot write {path}: permission denied")
     if _is_stream(Path(path)):
         Path(path).write_bytes(content)
         return
     target = Path(path).resolve()
     draft = target.with_name(f".{target.name}.{os.getpid()}.part")
     try:
-        draft.write_bytes(content)
+        with draft.open("wb") as file:
+            if target.is_file():
+                shutil.copymode(target, draft)
+            file.write(content)
         draft.replace(target)
     except OSError as error:
         raise OSError(f"cannot write {path}: {error.strerror}") from None
     finally:
         draft.unlink(missing_ok=True)
+
+
+def _is_read_only(path: Path) -> bool:
+    """The mode is read too, because `access` lets root write anything."""
+    return path.exists() and not (os.access(path, os.W_OK) and path.stat().st_mode & 0o222)
 
 
 def _is_stream(path: Path) -> bool:

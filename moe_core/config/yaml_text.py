@@ -13,13 +13,39 @@ _IMPLIED_TAGS = ("tag:yaml.org,2002:null", "tag:yaml.org,2002:merge")
 _LOOKALIKES = re.compile("[\u00a0\u3000\uff1a]")
 
 
-class _TextLoader(yaml.CSafeLoader):
-    """Scalars stay text, for whoever knows their type. YAML 1.1 reads 010 as 8, and `on` as 1."""
+class _TextLoader(yaml.SafeLoader):
+    """Leaves scalars as text for the schema, since YAML 1.1 reads 010 as 8, and `on` as true."""
 
     yaml_implicit_resolvers = {  # noqa: RUF012
         first: [(tag, form) for tag, form in resolvers if tag in _IMPLIED_TAGS]
-        for first, resolvers in yaml.CSafeLoader.yaml_implicit_resolvers.items()
+        for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
     }
+
+    def __init__(self, data: bytes) -> None:
+        super().__init__(data)
+        self._depth = self._values = 0
+        self._size_of: dict[yaml.Node | None, int] = {}
+
+    def compose_node(self, parent: yaml.Node | None, index: int) -> yaml.Node | None:
+        """Counts while it reads, so that neither deep nesting nor an alias bomb is ever built."""
+        if self._depth > MAX_YAML_DEPTH:
+            raise ValueError(f"it nests deeper than the limit of {MAX_YAML_DEPTH}")
+        before = self._values
+        self._depth += 1
+        node = super().compose_node(parent, index)
+        self._depth -= 1
+        # An alias returns a node that was seen before, and counts as all of its values.
+        self._values = before + self._size_of.setdefault(node, self._values - before + 1)
+        if self._values > MAX_YAML_VALUES:
+            raise ValueError(f"it holds more than the limit of {MAX_YAML_VALUES} values")
+        return node
+
+    def scan_to_next_token(self) -> None:
+        """YAML allows a tab between tokens, though not as indentation. PyYAML refuses both."""
+        super().scan_to_next_token()
+        while self.peek() == "\t" and (self.flow_level or not self.allow_simple_key):
+            self.forward()
+            super().scan_to_next_token()
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()  # PyYAML would keep the last of two equal keys, and say nothing
@@ -39,7 +65,6 @@ def parse_yaml(data: bytes) -> Any:
     if not data.strip():
         raise ValueError("it is empty")
     try:
-        _check_extent(data)
         return yaml.load(data, _TextLoader)
     except yaml.reader.ReaderError as error:
         raise ValueError(f"byte {error.position} is not UTF-8 text") from None
@@ -59,21 +84,3 @@ def _explain(error: yaml.MarkedYAMLError, text: str) -> str:
             return f"line {index} has the character {unicodedata.name(found[0])}; type it again"
         message += f"\n{index:>5} | {line:.80}" if line.isprintable() else ""
     return message
-
-
-def _check_extent(data: bytes) -> None:
-    """Walks the events, so that neither deep nesting nor an alias bomb is ever built."""
-    values = 0
-    open_collections: list[tuple[str | None, int]] = []
-    size_of_anchor: dict[str | None, int] = {}
-    for event in yaml.parse(data, yaml.CSafeLoader):
-        if isinstance(event, yaml.CollectionStartEvent):
-            open_collections.append((event.anchor, values))
-        elif isinstance(event, yaml.CollectionEndEvent):
-            anchor, values_before = open_collections.pop()
-            size_of_anchor[anchor] = values - values_before
-        values += size_of_anchor.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
-        if len(open_collections) > MAX_YAML_DEPTH:
-            raise ValueError(f"it nests deeper than the limit of {MAX_YAML_DEPTH}")
-        if values > MAX_YAML_VALUES:
-            raise ValueError(f"it holds more than the limit of {MAX_YAML_VALUES} values")

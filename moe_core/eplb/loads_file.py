@@ -18,6 +18,7 @@ from moe_core.placement.arrays import Floats, Ints
 
 _FORMAT = "moe-core loads"
 _VERSION = "1"
+_META = "meta_info.json"
 
 
 @dataclass(frozen=True)
@@ -63,12 +64,17 @@ def read_loads(path: Path) -> RecordedLoads:
     return RecordedLoads(indices, np.stack([by_layer[index] for index in indices], axis=1))
 
 
+def loads_paths(path: Path) -> list[Path]:
+    """The files that `read_loads` reads."""
+    return [path / _META, *sorted(path.glob("rank*.safetensors"))] if path.is_dir() else [path]
+
+
 def _read_statistics(folder: Path) -> dict[int, Ints]:
     """Each rank's file has one vector under each key "{iteration}_{layer}"."""
-    files = sorted(folder.glob("rank*.safetensors"))
+    meta, *files = loads_paths(folder)
     if not files:
         raise ValueError(f"{folder} has no rank*.safetensors, as TensorRT-LLM's statistics do")
-    num_experts = read_settings(folder / "meta_info.json").integer("num_experts")
+    num_experts = read_settings(meta).integer("num_experts")
     by_layer: dict[int, dict[int, Ints]] = defaultdict(dict)
     for file in files:
         for key, counts in _read_counts(file, r"\d+_\d+", ndim=1)[1].items():

@@ -78,6 +78,21 @@ def test_a_hub_cache_of_links_loads_by_name_from_an_awkward_path(qwen, tmp_path,
         load_moe_block("someone/other", 1)
 
 
+@LOADERS
+def test_tensors_of_rare_dtypes_do_not_stop_a_load(load, qwen):
+    data = (path := qwen / "model.safetensors").read_bytes()
+    end = 8 + int.from_bytes(data[:8], "little")
+    entries, body = json.loads(data[8:end]), data[end:]
+    bits = {"C64": 64, "F8_E4M3FNUZ": 8, "F8_E5M2FNUZ": 8, "F6_E2M3": 6, "F6_E3M2": 6, "F4": 4}
+    for dtype, size in bits.items():
+        offsets = [len(body), len(body := body + bytes(3 * size))]
+        entries[f"extra.{dtype}"] = {"dtype": dtype, "shape": [8, 3], "data_offsets": offsets}
+    header = json.dumps(entries).encode()
+    path.write_bytes(len(header).to_bytes(8, "little") + header + body)
+    assert read_header(path)["extra.F6_E2M3"].read().nbytes == 18
+    load(qwen)
+
+
 def test_one_block_of_a_file_larger_than_memory_loads(qwen):
     expected, path, huge = output(qwen), qwen / "model.safetensors", 1 << 40
     data = path.read_bytes()
@@ -104,7 +119,8 @@ def test_one_block_of_a_file_larger_than_memory_loads(qwen):
 def test_every_dtype_reads_as_safetensors_wrote_it(tmp_path):
     dtypes = "bool uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64 float8_e4m3fn"
     data = torch.arange(8192).remainder(2).byte().view(2, -1)
-    names = [*dtypes.split(), "float8_e8m0fnu", "float4_e2m1fn_x2"]
+    names = [*dtypes.split(), "float8_e8m0fnu", "float4_e2m1fn_x2", "float8_e5m2", "complex64"]
+    names += ["float8_e4m3fnuz", "float8_e5m2fnuz", "uint16", "uint32", "uint64"]
     tensors = {name: data.clone().view(getattr(torch, name)) for name in names}
     save_file(tensors | {"scalar": torch.tensor(1.5), "empty": torch.ones(0, 3)}, tmp_path / "all")
     stored = read_header(tmp_path / "all")

@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import pytest
 
 from moe_core import ModelConfig, QuantConfig
@@ -33,6 +36,7 @@ def read(tmp_path):
         lambda t: t.encode("utf-16"),
         lambda t: t.replace("64", '"64"'),
         lambda t: t.replace("64", "064"),  # not octal
+        lambda t: t.replace(": ", ":\t").replace("\n", "\t# note\n"),
     ],
 )
 def test_files_as_people_save_them(read, text, save):
@@ -65,6 +69,31 @@ def test_padded_numbers_in_a_placement_are_decimal(read):
     ids = ", ".join(f"{expert:03}" for expert in range(12))
     config = read(f"num_slots: 12\ninitial_global_assignments:\n  010: [{ids}]")
     assert config.moe_load_balancer.initial_global_assignments == {10: list(range(12))}
+
+
+@pytest.mark.parametrize("style", ["block", "flow"])
+def test_a_large_placement_opens(read, style):
+    ids = list(range(1024))
+    slots = f" {ids}" if style == "flow" else "".join(f"\r\n    - {i}" for i in ids)
+    layers = "".join(f"  {layer}:{slots}\r\n" for layer in range(100))
+    config = read(f"num_slots: 1024\r\ninitial_global_assignments:\r\n{layers}")
+    assert config.moe_load_balancer.initial_global_assignments == dict.fromkeys(range(100), ids)
+
+
+def test_reading_stops_at_the_limit_of_values(read, monkeypatch):
+    monkeypatch.setattr("moe_core.config.yaml_text.MAX_YAML_VALUES", 100)
+    with pytest.raises(ValueError, match="more than the limit of 100 values"):
+        read("- 0\n" * 200 + "} never reached")
+
+
+def test_files_open_without_libyaml_or_pydantic(tmp_path):
+    (path := tmp_path / "config.yaml").write_text(OURS)
+    code = (
+        "import sys; sys.modules['yaml._yaml'] = sys.modules['pydantic'] = None\n"
+        "import moe_core, yaml; assert not yaml.__with_libyaml__\n"
+        "assert moe_core.ModelConfig.from_yaml(sys.argv[1]).moe_max_num_tokens == 64"
+    )
+    subprocess.run([sys.executable, "-c", code, path], check=True)
 
 
 BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" for i in range(40))
@@ -105,6 +134,7 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" for 
         pytest.param("- " * 100_000, "nests deeper", id="deep"),
         pytest.param(BOMB, "more than the limit", id="aliases"),
         pytest.param(b"#" * (MAX_YAML_BYTES + 1), "over the limit", id="long"),
+        pytest.param("- 0\n" * 1_000_000, "over the limit of 2 MiB", id="many"),
     ],
 )
 def test_a_bad_file_is_named_with_its_cause(read, content, message):

@@ -122,6 +122,24 @@ def test_a_bad_loads_file_is_refused(tmp_path, tensors, version, message):
         read_loads(tmp_path / "loads")
 
 
+@pytest.mark.parametrize("name", ["rank0.safetensors", "meta_info.json"])
+def test_no_file_of_the_statistics_is_overwritten(statistics, placement, name):
+    with pytest.raises(ValueError, match="would be overwritten"):
+        eplb("plan", statistics, "--ranks", 2, "-o", statistics / name)
+    (link := statistics.parent / "loads.png").symlink_to(statistics / name)
+    with pytest.raises(ValueError, match="would be overwritten"):
+        eplb("report", statistics, placement, "--ranks", 2, "--plot", link)
+    for _ in range(2):
+        eplb("plan", statistics, "--ranks", 2, "-o", statistics / "placement.yaml")
+
+
+def test_a_placement_too_large_to_be_read_is_not_written(tmp_path, monkeypatch):
+    monkeypatch.setattr("moe_core.cli.eplb.MAX_YAML_VALUES", 20)
+    with pytest.raises(ValueError, match="limit of 20 values"):
+        eplb("plan", STORED, "--ranks", 2, "--num-slots", 8, "-o", tmp_path / "placement.yaml")
+    assert not list(tmp_path.iterdir())
+
+
 def test_statistics_counted_by_slot_are_refused(statistics):
     save_file({"99_1": torch.ones(6, dtype=torch.int64)}, statistics / "rank0.safetensors")
     with pytest.raises(ValueError, match="6 counts for 4 experts"):
@@ -151,6 +169,9 @@ def test_record_counts_what_transformers_routers_choose(tmp_path):
             chosen = logits.topk(model.config.num_experts_per_tok).indices
             assert layer.tolist() == chosen.flatten().bincount(minlength=len(layer)).tolist()
 
+    for name in ("config.json", "model.safetensors", "tokenizer.json", "text.txt"):
+        with pytest.raises(ValueError, match="would be overwritten"):
+            eplb("record", tmp_path, text, "-o", tmp_path / name)
     for content, message in ((b" \n", "has no text"), ("text".encode("utf-16"), "not UTF-8")):
         text.write_bytes(content)
         with pytest.raises(ValueError, match=message):

@@ -25,7 +25,7 @@ class PeerInput:
     device: torch.device
     vllm_library: Path | None = None
     ggml_library: Path | None = None
-    rounded: dict[str, ExpertWeights] = field(default_factory=dict)  # by peers, for each other
+    quantized: dict[str, ExpertWeights] = field(default_factory=dict)  # shared among peers
     _kept: dict[tuple[int, tuple[str, ...]], Tensor] = field(default_factory=dict)
 
     @property

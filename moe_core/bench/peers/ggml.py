@@ -45,29 +45,29 @@ def build(source: PeerInput, group: str, *, repack: bool) -> Candidate:
     type_name = QUANTIZED_TYPES[group] if is_quantized else _FLOAT_TYPES[problem.dtype]
     weights = source.weights
     if is_quantized:
-        weights = source.rounded.setdefault(type_name, _Blocks(library, weights, type_name))
+        weights = source.quantized.setdefault(type_name, _Blocks(library, weights, type_name))
     runtime = _Runtime(library, weights, type_name, repack)
     return _GgmlPeer(
         name="ggml_repacked" if repack else "ggml",
         weights=weights,
         format_label=type_name,
-        roundings=("int8",) if is_quantized else (),
+        activation_formats=("int8",) if is_quantized else (),
         runtime=runtime,
         layers={layer: runtime.load(layer) for layer in source.layers},
     )
 
 
 class _Blocks(ExpertWeights):
-    """Experts as ggml's own quantizer rounds them: each matrix is uint8 [N, bytes of a row]."""
+    """Experts as ggml's own quantizer writes them: each matrix is uint8 [N, bytes of a row]."""
 
     def __init__(self, library: ctypes.CDLL, source: ExpertWeights, type_name: str) -> None:
         super().__init__(source.problem)
         self._ggml, self._source, self._type_name = library, source, type_name
         self._shapes = self.problem.projections(self.problem.intermediate_size)
-        self._rounded: dict[tuple[int, int], Tensors] = {}
+        self._quantized: dict[tuple[int, int], Tensors] = {}
 
     def canonical(self, layer: int, expert: int) -> Tensors:
-        if (layer, expert) not in self._rounded:
+        if (layer, expert) not in self._quantized:
             tensors = dict(self._source.canonical(layer, expert))
             for name, (n, k) in self._shapes.items():
                 matrix = tensors[f"{name}.weight"].float().contiguous()
@@ -76,8 +76,8 @@ class _Blocks(ExpertWeights):
                     TYPES[self._type_name], matrix.data_ptr(), blocks.data_ptr(), 0, n, k, None
                 )
                 tensors[f"{name}.weight"] = blocks
-            self._rounded[layer, expert] = tensors
-        return self._rounded[layer, expert]
+            self._quantized[layer, expert] = tensors
+        return self._quantized[layer, expert]
 
     def dense(self, layer: int, expert: int) -> Tensors:
         dequantize = getattr(self._ggml, f"dequantize_row_{self._type_name}")
