@@ -10,12 +10,13 @@ import torch
 
 from moe_contracts import ActivationFormat, MoEProblem, UnquantizedFormat, WeightFormat
 
-from ..checkpoint.description import describe_model
+from ..checkpoint.description import describe_files
 from ..checkpoint.files import ModelFiles
-from ..checkpoint.rounding import QUANTIZE_FORMATS
 from ..checkpoint.stored_layer import Checkpoint, StoredLayer
 from ..config import QuantConfig
 from ..config.limits import MAX_EXPERTS, MAX_WIDTH, check_size
+from ..config.quant import QUANTIZE_FORMATS
+from ..config.schema import errors_about
 from ..routing import BaseMoeRoutingMethod, DeepSeekV3MoeRoutingMethod, RenormalizeMoeRoutingMethod
 from .peers import GPT_OSS_ACTIVATION
 from .routing import MethodOfLayer
@@ -49,6 +50,7 @@ class BenchModel:
     weights: ExpertWeights
     routing_method: MethodOfLayer  # any selection bias is zero
     layers: tuple[int, ...]  # those asked for, or else all that are like the first
+    files: ModelFiles | None = None  # None for a shape
 
     @property
     def has_real_weights(self) -> bool:
@@ -72,20 +74,21 @@ def open_model(
             layers=layers or _LAYERS_OF_A_SHAPE,
         )
 
-    description = describe_model(name)
+    files = ModelFiles(name)
+    description = describe_files(files)
     chosen = layers or description.layer_indices
     problem = description.problem(chosen[0], dtype)
     alike = tuple(i for i in chosen if description.problem(i, dtype) == problem)
     if layers and alike != layers:
         raise ValueError(f"layers {list(layers)} differ in shape or format; time them separately")
     model = functools.partial(
-        BenchModel, name=name, routing_method=description.routing_method, layers=alike
+        BenchModel, name=name, routing_method=description.routing_method, layers=alike, files=files
     )
     if dummy or os.path.isfile(name):
         return model(weights=DummyWeights(problem, device))
 
     try:
-        checkpoint = Checkpoint.open(ModelFiles(name))
+        checkpoint = Checkpoint.open(files)
     except FileNotFoundError as error:
         raise FileNotFoundError(f"{error}. --load-format DUMMY needs no weights") from None
     stored = functools.cache(lambda layer: StoredLayer(checkpoint, layer, dtype))
@@ -105,14 +108,12 @@ def parse_format(text: str) -> tuple[WeightFormat, ActivationFormat | None]:
     name, _, activations = text.partition(":")
     if name not in ("FP8", "NVFP4") and name.lower() in short_names:  # those are quant_algos
         name = name.lower()
-    try:
+    with errors_about(f"format {text!r} is none of {', '.join(short_names)}"):
         return QuantConfig(
             None if name in short_names else name,
             weight_format=short_names.get(name),
             activation_format=activations.lower() or None,  # type: ignore[arg-type]
         ).formats()
-    except ValueError as error:
-        raise ValueError(f"format {text!r} is none of {', '.join(short_names)}: {error}") from None
 
 
 def _routing_of_shape(name: str, problem: MoEProblem, layer: int) -> BaseMoeRoutingMethod:

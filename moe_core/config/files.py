@@ -2,12 +2,14 @@
 
 import json
 import os
+import shutil
+from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
 from typing import Any, TypeVar
 
 from .limits import MAX_JSON_BYTES, MAX_YAML_BYTES
-from .schema import validate
+from .schema import errors_about, parse
 from .yaml_text import parse_yaml
 
 FilePath = str | PathLike[str]
@@ -18,10 +20,8 @@ _Record = TypeVar("_Record")
 def read_yaml(path: FilePath) -> Any:
     """Every scalar is text or None, so a number means the same with and without quotes."""
     data = _read_bytes(path, MAX_YAML_BYTES)
-    try:
+    with errors_about(f"{path} is not usable YAML"):
         return parse_yaml(data)
-    except ValueError as error:
-        raise ValueError(f"{path} is not usable YAML: {error}") from None
 
 
 def read_json(path: FilePath) -> Any:
@@ -35,11 +35,17 @@ def read_json(path: FilePath) -> Any:
 def read_record(path: FilePath, schema: type[_Record], kind: str, version: int) -> _Record:
     """A JSON file of our own, whose "format" is `kind`."""
     data = read_json(path)
-    if not isinstance(data, dict) or data.get("format") != kind:
+    check_format(path, data if isinstance(data, dict) else {}, kind, version)
+    with errors_about(path):
+        record: _Record = parse("", data, schema, ignore_unknown=True)
+    return record
+
+
+def check_format(path: FilePath, header: Mapping[str, object], kind: str, version: object) -> None:
+    if header.get("format") != kind:
         raise ValueError(f"{path} is not a {kind} file")
-    if (found := data.get("version")) != version:
-        raise ValueError(f"{path} has version {found!r}, and this release reads {version}")
-    return validate(schema, data, path)
+    if (found := header.get("version")) != version:
+        raise ValueError(f"{path} has version {found}, and this release reads {version}")
 
 
 def read_text(path: Path, most_characters: int) -> str:
@@ -59,29 +65,40 @@ def named_in(file: FilePath, path: str) -> Path:
 
 
 def check_output(output: Path, *inputs: Path | None) -> None:
-    """For before the work, so that none is lost."""
+    """Call it before the work starts, so that no result is lost to a bad path."""
     if output.is_dir() or not output.parent.is_dir():
         raise ValueError(f"cannot write {output}: name a file in a folder that exists")
-    if not os.access(output if _is_stream(output) else output.resolve().parent, os.W_OK):
+    is_open = _is_stream(output) or os.access(output.resolve().parent, os.W_OK)
+    if not is_open or _is_read_only(output):
         raise ValueError(f"cannot write {output}: permission denied")
     if output.exists() and any(p and p.exists() and output.samefile(p) for p in inputs):
         raise ValueError(f"{output} is an input, and would be overwritten")
 
 
 def write_whole(path: FilePath, content: bytes) -> None:
-    """An interruption leaves the old file, never half of the new one. A link stays a link."""
+    """An interruption leaves the old file, never half of the new one. Links and modes are kept."""
+    if _is_read_only(Path(path)):
+        raise PermissionError(f"cannot write {path}: permission denied")
     if _is_stream(Path(path)):
         Path(path).write_bytes(content)
         return
     target = Path(path).resolve()
     draft = target.with_name(f".{target.name}.{os.getpid()}.part")
     try:
-        draft.write_bytes(content)
+        with draft.open("wb") as file:
+            if target.is_file():
+                shutil.copymode(target, draft)
+            file.write(content)
         draft.replace(target)
     except OSError as error:
         raise OSError(f"cannot write {path}: {error.strerror}") from None
     finally:
         draft.unlink(missing_ok=True)
+
+
+def _is_read_only(path: Path) -> bool:
+    """The mode is read too, because `access` lets root write anything."""
+    return path.exists() and not (os.access(path, os.W_OK) and path.stat().st_mode & 0o222)
 
 
 def _is_stream(path: Path) -> bool:

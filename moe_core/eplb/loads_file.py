@@ -11,12 +11,14 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
-from moe_core.config.files import read_json
+from moe_core.checkpoint.files import read_settings
+from moe_core.config.files import check_format
 from moe_core.config.limits import MAX_EXPERTS, MAX_LAYERS, MAX_LOADS_BYTES
 from moe_core.placement.arrays import Floats, Ints
 
 _FORMAT = "moe-core loads"
 _VERSION = "1"
+_META = "meta_info.json"
 
 
 @dataclass(frozen=True)
@@ -43,10 +45,7 @@ def read_loads(path: Path) -> RecordedLoads:
         by_layer = _read_statistics(path)
     else:
         metadata, tensors = _read_counts(path, r"\d+", ndim=2)
-        if metadata.get("format") != _FORMAT:
-            raise ValueError(_foreign(path))
-        if (version := metadata.get("version")) != _VERSION:
-            raise ValueError(f"{path} has version {version}, and this release reads {_VERSION}")
+        check_format(path, metadata, _FORMAT, _VERSION)
         by_layer = {int(key): counts for key, counts in tensors.items()}
     if not any(counts.any() for counts in by_layer.values()):
         raise ValueError(f"{path} records no tokens")
@@ -65,15 +64,17 @@ def read_loads(path: Path) -> RecordedLoads:
     return RecordedLoads(indices, np.stack([by_layer[index] for index in indices], axis=1))
 
 
+def loads_paths(path: Path) -> list[Path]:
+    """The files that `read_loads` reads."""
+    return [path / _META, *sorted(path.glob("rank*.safetensors"))] if path.is_dir() else [path]
+
+
 def _read_statistics(folder: Path) -> dict[int, Ints]:
     """Each rank's file has one vector under each key "{iteration}_{layer}"."""
-    files = sorted(folder.glob("rank*.safetensors"))
+    meta, *files = loads_paths(folder)
     if not files:
         raise ValueError(f"{folder} has no rank*.safetensors, as TensorRT-LLM's statistics do")
-    meta = read_json(folder / "meta_info.json")
-    num_experts = meta.get("num_experts") if isinstance(meta, dict) else None
-    if not isinstance(num_experts, int):
-        raise ValueError(f"{folder / 'meta_info.json'} does not give num_experts as a number")
+    num_experts = read_settings(meta).integer("num_experts")
     by_layer: dict[int, dict[int, Ints]] = defaultdict(dict)
     for file in files:
         for key, counts in _read_counts(file, r"\d+_\d+", ndim=1)[1].items():
