@@ -1,4 +1,4 @@
-"""The names by which a case speaks of dtypes, weight formats, activations and routing."""
+"""The dtypes, weight formats, activations and routing methods that a case can name."""
 
 import re
 from typing import Any, get_args

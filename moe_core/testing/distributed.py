@@ -25,7 +25,7 @@ def mapping_for(case: Case) -> Mapping:
 
 
 def on_each_rank(trial: Trial, run: Callable[[Trial], None]) -> None:
-    """`run` is a module-level function. It judges results only after its last collective."""
+    """`run` is a module-level function. To leave no rank waiting, it verifies results last."""
     if trial.pool is None:
         return run(trial)
     if trial.device.type != "cpu":

@@ -73,7 +73,7 @@ def draw_together(subject: Subject, rng: random.Random) -> Case:
             case = case.but(routing=rng.choice(list(ROUTINGS)), ids="distinct")
     if subject.ranks == 1:
         return case
-    # A unit that does its own exchange refuses all the rest, which needs trying only now and then.
+    # A unit with fused communication refuses TP and strategies, so draw those only now and then.
     if subject.unit.scheduler_kind is MoESchedulerKind.FUSED_COMM and rng.random() < 0.8:
         dp = rng.random() < 0.6
         return case.but(ranks=subject.ranks, dp=dp, dp_padding=dp and rng.random() < 0.3)

@@ -1,4 +1,4 @@
-"""Hostile memory: what a unit allocates starts as NaN, between guard bytes."""
+"""Poisoned allocations: what a unit allocates starts as NaN, between guard bytes."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence

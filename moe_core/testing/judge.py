@@ -18,9 +18,9 @@ from .trial import Broken, Check, Refused, Skipped, Trial
 class Judge:
     """Judges cases, and shrinks the first failure of each check."""
 
-    def __init__(self, subject: Subject, pool: RankPool, *, is_doubled: bool) -> None:
+    def __init__(self, subject: Subject, pool: RankPool, *, has_double: bool) -> None:
         self._subject = subject
-        self._is_doubled = is_doubled
+        self._has_double = has_double
         self._pool = pool
         self._failed_checks: set[str] = set()
 
@@ -68,7 +68,7 @@ class Judge:
         unit, device = self._subject.unit, self._subject.device
         is_ours = unit.__module__.startswith("moe_backends.")
         name = unit.__name__ if is_ours else f"{unit.__module__}:{unit.__qualname__}"
-        if self._is_doubled:  # the command would not have the double
+        if self._has_double:  # the command line cannot install a test double
             return f"check_unit({name!r}, checks=[{check.name!r}], case='{case}', environment=...)"
         words = ["moe-core", "check", name, "--check", check.name, "--case", str(case)]
         words += ["--device", str(device)] if device.type != "cpu" else []

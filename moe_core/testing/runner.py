@@ -88,7 +88,7 @@ def check_unit(
         plan = _drawn(subject, selected, fuzz_seconds)
     else:
         plan = ((check, c) for check in selected for c in dict.fromkeys(check.cases(subject)))
-    judge, results = Judge(subject, pool, is_doubled=environment is not None), []
+    judge, results = Judge(subject, pool, has_double=environment is not None), []
     with contextlib.nullcontext() if pool is ranks else pool:
         for check, planned in plan:
             results.append(judge(check, planned, shrinking=not replayed))
@@ -150,9 +150,7 @@ def _check_arguments(
 ) -> None:
     if strings := [given for given in (checks, formats, dtypes) if isinstance(given, str)]:
         raise TypeError(f"a filter is a list of names, not the string {strings[0]!r}")
-    labels = {
-        f"{base_name(name)}+{rounding}" for name in FORMATS for rounding in ACTIVATION_FORMATS
-    }
+    labels = {f"{base_name(w)}+{x}" for w in FORMATS for x in ACTIVATION_FORMATS}
     filters: list[tuple[str, Collection[str], Collection[str]]] = [
         ("check", checks, CHECKS),
         ("format", set(formats) - labels, FORMATS),

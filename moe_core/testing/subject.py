@@ -51,7 +51,7 @@ class Subject:
         )
 
     def verdict(self, problem: MoEProblem) -> MoEEligibility:
-        """For one rank."""
+        """Whether the unit accepts the problem on a single rank."""
         if inspect.isabstract(self.unit):
             return MoEEligibility.refuse(MoERejectReason.PLUGIN_BROKEN, "it is abstract")
         return judge(self.unit, problem, self.deployment(problem))
@@ -63,19 +63,22 @@ class Subject:
                 case = changed
         return case
 
+    def biased(self, cases: Iterable[Case], **changes: Any) -> list[Case]:
+        """`cases` with these changes, and with expert biases where the unit accepts them."""
+        return [self.vary(case, bias=True).but(**changes) for case in cases]
+
     @functools.cached_property
     def searches(self) -> list[tuple[Case, MoEEligibility]]:
         """For each format, activation format and dtype: a small accepted case, or a refusal."""
         found = []
-        for name, rounding, dtype in itertools.product(FORMATS, ("", *ACTIVATION_FORMATS), DTYPES):
-            label = "+".join(filter(None, (base_name(name), rounding)))
-            if self.formats and not {name, base_name(name), label} & set(self.formats):
+        for name, x_format, dtype in itertools.product(FORMATS, ("", *ACTIVATION_FORMATS), DTYPES):
+            start = Case(dtype=dtype, format=name, activation_format=x_format, seed=self.seed)
+            if self.formats and not {name, base_name(name), start.format_label} & set(self.formats):
                 continue
             if self.dtypes and DTYPES[dtype] not in self.dtypes:
                 continue
-            start = Case(dtype=dtype, format=name, activation_format=rounding, seed=self.seed)
             case, verdict = self._search(start)
-            if not rounding or verdict.activation_format:
+            if not x_format or verdict.activation_format:
                 found.append((case, verdict))
         return found
 
@@ -100,7 +103,7 @@ class Subject:
         """Why the unit accepts nothing here, or "" if it does."""
         details = [verdict.detail for _, verdict in self.searches]
         missing = [v.detail for _, v in self.searches if v.reason is MoERejectReason.DEP_MISSING]
-        unasked = "it rounds activations to none of the formats that were asked for"
+        unasked = "it quantizes activations to none of the formats that were asked for"
         return "" if self.accepted else next(iter(missing + details), unasked)
 
     @property
@@ -109,18 +112,19 @@ class Subject:
 
     @functools.cached_property
     def each_dtype(self) -> list[Case]:
-        cases = ([c for c in self.accepted if c.dtype == dtype][:1] for dtype in DTYPES)
-        return list(itertools.chain(*cases))
+        first = {case.dtype: case for case in reversed(self.accepted)}
+        return [first[dtype] for dtype in DTYPES if dtype in first]
 
     @functools.cached_property
     def each_format(self) -> list[Case]:
-        """One case for each variant of each format, the dtypes taking turns."""
+        """One case for each variant of each format, cycling through the dtypes."""
         groups = itertools.groupby(self.accepted, lambda c: (c.format, c.activation_format))
-        return _in_turn(list(group) for _, group in groups)
+        variants = [list(group) for _, group in groups]
+        return [cases[index % len(cases)] for index, cases in enumerate(variants)]
 
     @functools.cached_property
     def each_kernel(self) -> list[Case]:
-        """Fewer than `each_format`: the last variant of each format, which has the most parts."""
+        """One case for each format: its last variant, which has the most optional tensors."""
         cases = list({case.format_label: case for case in self.each_format}.values())
         return self.first if self.is_small else cases
 
@@ -129,10 +133,6 @@ class Subject:
         """Whether the unit runs here only because Triton's interpreter is on."""
         compiled = replace(self, environment=replace(self.environment, triton_interpreter=False))
         return any(not compiled.verdict(case.problem) for case in self.first)
-
-
-def _in_turn(groups: Iterable[list[Case]]) -> list[Case]:
-    return [group[turn % len(group)] for turn, group in enumerate(groups)]
 
 
 def _shapes(case: Case) -> Iterator[Case]:

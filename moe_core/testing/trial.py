@@ -28,7 +28,7 @@ class Broken(Exception):
 
 
 class Refused(Exception):
-    """The unit declined the case, with a reason. That is its right."""
+    """The unit declined the case, with a reason. That is no failure."""
 
 
 class Skipped(Exception):
@@ -69,6 +69,13 @@ class Check:
     rule: str
     cases: Callable[[Subject], Iterable[Case]]
     run: Callable[["Trial"], None]
+
+
+def check(
+    name: str, cases: Callable[[Subject], Iterable[Case]]
+) -> Callable[[Callable[["Trial"], None]], Check]:
+    """Makes a check of a function. Its docstring is the rule that a failure quotes."""
+    return lambda run: Check(name, run.__doc__ or "", cases, run)
 
 
 class Trial:
@@ -168,7 +175,7 @@ class Trial:
         return layer.forward_routed(*batch.on(self.device), output_dtype=self.output_dtype)
 
     def context(self, unit: MoEImplBase | None, batch: Batch) -> MoERunContext:
-        """What the wrapper would hand over. With no unit, the rows stay as they are."""
+        """What the layer would pass to `run_moe`. With no unit, x is not quantized."""
         x, ids, weights = (tensor.contiguous() for tensor in batch.on(self.device))
         rows, scales = (x, None) if unit is None else unit.quantize_input(x)
         dtype = self.output_dtype or self.problem.dtype
@@ -194,5 +201,5 @@ def refusals() -> Iterator[None]:
 
 
 def declined(reason: MoERejectReason | None, detail: str) -> Broken | Refused:
-    """A refusal is the unit's right, unless asking the unit went wrong."""
+    """A refusal is no failure, unless `can_implement` raised or gave an invalid answer."""
     return Broken(detail) if reason is MoERejectReason.PLUGIN_BROKEN else Refused(detail)

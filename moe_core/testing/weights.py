@@ -1,4 +1,4 @@
-"""Seeded canonical weights. Codes and scales are drawn directly; no format's code rounds them.
+"""Seeded canonical weights. Codes and scales are drawn directly; no quantizer is involved.
 
 Every scale differs between blocks, projections and experts, so reading the wrong one shows.
 """
@@ -130,7 +130,7 @@ class _Draw:
             "weight_codes": self._below(256, "weight_codes"),
             "weight_scale": self._scales("weight_scale", size / (levels / math.sqrt(12))),
         }
-        if not self._plain:  # as symmetric rounding that uses the lowest code writes them
+        if not self._plain:  # symmetric quantizers that use the lowest code write negative scales
             drawn["weight_scale"] *= 1 - 2 * self._below(2, "weight_scale")
         if "weight_zero" in self._specs:
             drawn["weight_zero"] = self._below(levels, "weight_zero")
@@ -142,7 +142,7 @@ class _Draw:
 
     def _input_scale(self, bound: float) -> Tensor:
         if self._problem.activation_format == "int8":
-            return torch.zeros(())  # no fixed scale with room to spare leaves int8 any digits
+            return torch.zeros(())  # dynamic: a static scale with headroom is too coarse for int8
         is_fp4 = self._problem.activation_format == "nvfp4"
         return self._scales("input_scale", 2 * bound / (_FP8_MAX * (_FP4_MAX if is_fp4 else 1)))
 

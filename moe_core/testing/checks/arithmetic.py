@@ -9,10 +9,10 @@ from ..case import Case
 from ..catalog import ACTIVATIONS, DTYPES
 from ..inputs import Batch, make_logits
 from ..subject import Subject
-from ..trial import Broken, Check, Trial, require
+from ..trial import Broken, Trial, check, require
 from ..weights import experts_for
 
-_TAKING_TURNS = ("swiglu", "swiglu_bias-clamp", "relu2", "swiglu")
+_ROTATED = ("swiglu", "swiglu_bias-clamp", "relu2", "swiglu")
 
 
 def matches_oracle(trial: Trial) -> None:
@@ -22,12 +22,14 @@ def matches_oracle(trial: Trial) -> None:
 def _value_cases(subject: Subject) -> Iterator[Case]:
     yield from (case for case, verdict in subject.searches if not verdict and subject.accepted)
     small = dict.fromkeys(subject.each_dtype + subject.each_format)
-    for turn, case in enumerate(small if subject.is_small else subject.accepted):
-        options = {"activation": _TAKING_TURNS[turn % 4], "bias": turn % 2 == 1}
+    for index, case in enumerate(small if subject.is_small else subject.accepted):
+        options = {"activation": _ROTATED[index % 4], "bias": index % 2 == 1}
         yield subject.vary(case, **options).but(tokens=9 if subject.is_small else 19)
 
 
+@check("values", _value_cases)
 def _values(trial: Trial) -> None:
+    """rule 1: each row is the weighted sum of its experts, in every format and dtype"""
     matches_oracle(trial)
     # Kernels commonly take another path for a few tokens.
     for count in (1,) if trial.subject.is_small else (1, 4):
@@ -41,7 +43,9 @@ def _exact_cases(subject: Subject) -> Iterator[Case]:
             yield subject.vary(case, bias=True, experts=8, top_k=6)
 
 
+@check("exact", _exact_cases)
 def _exact(trial: Trial) -> None:
+    """rule 1: the sum is in fp32, so values that need no rounding come out exactly"""
     case, dtype = trial.case, trial.problem.dtype
     experts = experts_for(trial.problem, case.seed, 1, "exact")
     layer = trial.build()
@@ -75,6 +79,12 @@ def _activation_cases(subject: Subject) -> Iterator[Case]:
             yield from (case for case in variants if subject.verdict(case.problem))
 
 
+@check("activations", _activation_cases)
+def _activations(trial: Trial) -> None:
+    """rule 2: each accepted activation is computed, with its constants and its clamp"""
+    matches_oracle(trial)
+
+
 def _id_cases(subject: Subject) -> Iterator[Case]:
     for base, ids in itertools.product(subject.each_kernel, ("repeated", "holes", "none")):
         yield subject.vary(base, bias=True).but(ids=ids, tokens=9)
@@ -83,16 +93,24 @@ def _id_cases(subject: Subject) -> Iterator[Case]:
             yield base.but(ids="repeated", tokens=tokens)
 
 
+@check("ids", _id_cases)
+def _ids(trial: Trial) -> None:
+    """rule 5: ids may repeat, and -1 adds nothing whatever its weight"""
+    matches_oracle(trial)
+
+
 def _zero_cases(subject: Subject) -> Iterator[Case]:
-    rounding = {case.format_label: case for case in subject.each_format if case.activation_format}
-    for case in (*subject.each_kernel, *rounding.values()):
+    quantizing = {c.format_label: c for c in subject.each_format if c.activation_format}
+    for case in (*subject.each_kernel, *quantizing.values()):
         yield case.but(tokens=5)
         if case.activation_format and "input_scale" in case.problem.canonical_tensors("w1"):
             yield case.but(tokens=9, variant="no_input_scale")
 
 
+@check("zeros", _zero_cases)
 def _zeros(trial: Trial) -> None:
-    """Where a scale that is worked out from the data, or left out of a checkpoint, is 0."""
+    """rule 1: rows, blocks and routing weights may be zero, and an input_scale of 0 is absent"""
+    # Zeros make a dynamic scale 0, and a checkpoint without a static scale loads it as 0.
     if trial.case.variant == "no_input_scale":
         trial.reload(lambda _, key, tensor: tensor * 0 if key.endswith("input_scale") else tensor)
         return matches_oracle(trial)
@@ -104,14 +122,21 @@ def _zeros(trial: Trial) -> None:
 
 
 def _option_cases(subject: Subject) -> Iterator[Case]:
-    for base in subject.first if subject.is_small else subject.each_dtype:
-        base = subject.vary(base, bias=True).but(tokens=7)
+    for base in subject.biased(subject.first if subject.is_small else subject.each_dtype, tokens=7):
         yield from (base.but(output_dtype=dtype) for dtype in DTYPES if dtype != base.dtype)
         yield base.but(chunk=3)
         yield base.but(top_k=1, weight_on_input=True)
 
 
+@check("options", _option_cases)
+def _options(trial: Trial) -> None:
+    """rule 2: output_dtype, chunking and apply_router_weight_on_input are honoured"""
+    matches_oracle(trial)
+
+
+@check("unfinalized", lambda subject: subject.biased(subject.first, tokens=5))
 def _unfinalized(trial: Trial) -> None:
+    """rule 2: forward_unfinalized gives each expert's row before the weighted sum"""
     case, x = trial.case, trial.batch.x
     logits = make_logits(case).to(trial.device)
     rows, weights = trial.layer.forward_unfinalized(x.to(trial.device, copy=True), logits)
@@ -123,47 +148,4 @@ def _unfinalized(trial: Trial) -> None:
         trial.verify(rows[:, k], trial.expect(alone), f"choice {k}")
 
 
-CHECKS = (
-    Check(
-        "values",
-        "rule 1: each row is the weighted sum of its experts, in every format and dtype",
-        _value_cases,
-        _values,
-    ),
-    Check(
-        "exact",
-        "rule 1: the sum is in fp32, so values that need no rounding come out exactly",
-        _exact_cases,
-        _exact,
-    ),
-    Check(
-        "activations",
-        "rule 2: each accepted activation is computed, with its constants and its clamp",
-        _activation_cases,
-        matches_oracle,
-    ),
-    Check(
-        "ids",
-        "rule 5: ids may repeat, and -1 adds nothing whatever its weight",
-        _id_cases,
-        matches_oracle,
-    ),
-    Check(
-        "zeros",
-        "rule 1: rows, blocks and routing weights may be zero, and an input_scale of 0 is absent",
-        _zero_cases,
-        _zeros,
-    ),
-    Check(
-        "options",
-        "rule 2: output_dtype, chunking and apply_router_weight_on_input are honoured",
-        _option_cases,
-        matches_oracle,
-    ),
-    Check(
-        "unfinalized",
-        "rule 2: forward_unfinalized gives each expert's row before the weighted sum",
-        lambda subject: [subject.vary(case, bias=True).but(tokens=5) for case in subject.first],
-        _unfinalized,
-    ),
-)
+CHECKS = (_values, _exact, _activations, _ids, _zeros, _options, _unfinalized)

@@ -11,23 +11,23 @@ from moe_core.eplb import MoeLoadBalancer
 from ..case import Case
 from ..distributed import mapping_for, on_each_rank
 from ..subject import Subject
-from ..trial import Check, Trial, require
+from ..trial import Trial, check, require
 from .graphs import captured
 
 _MOVES = 3
 
 
 def _cases(subject: Subject) -> Iterator[Case]:
-    """Each format on one rank, where experts trade slots; and on several, where they travel."""
-    for base in subject.each_kernel if subject.is_small else subject.each_format:
-        case = subject.vary(base, bias=True).but(eplb=True)
+    """Each format on one rank, where experts trade slots; and on several, where they change ranks."""
+    bases = subject.each_kernel if subject.is_small else subject.each_format
+    for case in subject.biased(bases, eplb=True):
         yield case
         if subject.ranks > 1:
             yield case.but(ranks=subject.ranks, dp=True)
 
 
 def _another_placement(old: list[int], num_experts: int, rng: random.Random) -> list[int]:
-    """Other replicas, and other slots."""
+    """A random placement that differs from `old`, with its replicas drawn again."""
     while True:
         new = [*range(num_experts), *rng.choices(range(num_experts), k=len(old) - num_experts)]
         rng.shuffle(new)
@@ -70,11 +70,10 @@ def _move_experts(trial: Trial) -> None:
     require(not moved, "the weights changed address, which breaks captured graphs")
 
 
-CHECKS = (
-    Check(
-        "eplb",
-        "all that depends on an expert moves with it, so the answer is the same after each move",
-        _cases,
-        lambda trial: on_each_rank(trial, _move_experts),
-    ),
-)
+@check("eplb", _cases)
+def _eplb(trial: Trial) -> None:
+    """all that depends on an expert moves with it, so the answer is the same after each move"""
+    on_each_rank(trial, _move_experts)
+
+
+CHECKS = (_eplb,)

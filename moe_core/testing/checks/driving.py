@@ -16,7 +16,7 @@ from ..case import Case
 from ..catalog import ACTIVATIONS, DTYPES
 from ..inputs import Batch
 from ..subject import Subject
-from ..trial import Check, Refused, Skipped, Trial, declined, must_raise, require, same_bits
+from ..trial import Refused, Skipped, Trial, check, declined, must_raise, require, same_bits
 from ..weights import Experts, experts_for
 
 
@@ -25,12 +25,14 @@ def _contract_cases(subject: Subject) -> Iterator[Case]:
         yield case.but(output_dtype=dtype, ids="holes", tokens=6)
 
 
-def _outline(tensor: Tensor) -> str:
+def _describe(tensor: Tensor) -> str:
     layout = "contiguous" if tensor.is_contiguous() else "strided"
     return f"{layout} {tensor.dtype} {list(tensor.shape)} on {tensor.device}"
 
 
+@check("contract", _contract_cases)
 def _contract(trial: Trial) -> None:
+    """quantize_input treats each row alone, and run_moe returns what a compiler is told"""
     unit, batch = trial.layer.backend, trial.batch
     x = batch.x.to(trial.device)
     whole = unit.quantize_input(x.clone())
@@ -44,19 +46,19 @@ def _contract(trial: Trial) -> None:
             is_same = some is not None and same_bits(every[half], some)
             require(is_same, f"{what} for a token depend on the other tokens")
 
-    narrow = not unit.input_requirement.fixed_top_k
-    for k in sorted({1, trial.case.top_k}) if narrow else [trial.case.top_k]:
-        columns = Batch(batch.x, batch.ids[:, :k], batch.weights[:, :k])
-        context = trial.context(unit, columns)
+    top_k = trial.case.top_k
+    for k in [top_k] if unit.input_requirement.fixed_top_k else sorted({1, top_k}):
+        first_k = Batch(batch.x, batch.ids[:, :k], batch.weights[:, :k])
+        context = trial.context(unit, first_k)
         result = unit.run_moe(context)
         traced = unit.traced_output(x, context.output_dtype)
-        real, promised = _outline(result), _outline(traced)
+        real, promised = _describe(result), _describe(traced)
         require(real == promised, f"run_moe returned {real}, where a compiler is told {promised}")
-        trial.verify(result, trial.expect(columns), f"run_moe with {k} ids a token")
+        trial.verify(result, trial.expect(first_k), f"run_moe with {k} ids a token")
 
 
 def _offset(tensor: Tensor) -> Tensor:
-    """Contiguous, but one element into its storage, so aligned to nothing."""
+    """Contiguous, but misaligned: it starts one element into its storage."""
     return torch.cat((tensor.new_zeros(1), tensor.flatten()))[1:].view(tensor.shape)
 
 
@@ -85,11 +87,13 @@ _LAYOUTS: dict[str, Callable[[Tensor], Tensor]] = {
 def _input_cases(subject: Subject) -> Iterator[Case]:
     for case, variant in itertools.product(subject.first, _LAYOUTS):
         yield case.but(variant=variant, tokens=6)
-    # The other layouts are the wrapper's to undo. This one reaches each kernel.
+    # The layer makes the other layouts contiguous. Only this one reaches the kernels as it is.
     yield from (case.but(variant="offset", tokens=6) for case in subject.each_kernel)
 
 
+@check("inputs", _input_cases)
 def _inputs(trial: Trial) -> None:
+    """rule 5: any strides, alignment, leading shape and id type; ids out of range do no harm"""
     layout = _LAYOUTS[trial.case.variant]
     x, ids, weights = trial.batch.on(trial.device)
     result = trial.layer.forward_routed(layout(x), layout(ids), layout(weights))
@@ -134,7 +138,9 @@ def _stacks(trial: Trial, experts: Experts) -> dict[str, Tensor]:
     return {key: torch.stack([one[key] for one in every]).to(trial.device) for key in every[0]}
 
 
+@check("borrowed", _borrowed_cases)
 def _borrowed(trial: Trial) -> None:
+    """run_borrowed reads views with any strides, and keeps no copy"""
     case, problem = trial.case, replace(trial.problem, borrowed_weights=True)
     if not (verdict := trial.subject.verdict(problem)):
         raise declined(verdict.reason, verdict.detail)
@@ -166,8 +172,7 @@ def _borrowed(trial: Trial) -> None:
 
 
 def _tuning_cases(subject: Subject) -> Iterator[Case]:
-    for base in subject.each_kernel:
-        base = subject.vary(base, bias=True)
+    for base in subject.biased(subject.each_kernel):
         for choice in subject.unit.tuning_choices(base.problem, subject.deployment(base.problem)):
             # A comma would end the field when the case is replayed.
             case = base.but(variant=choice.replace(",", ";"))
@@ -176,7 +181,9 @@ def _tuning_cases(subject: Subject) -> Iterator[Case]:
                 yield case.but(ids="edges", tokens=457)
 
 
+@check("tuning", _tuning_cases)
 def _tuning(trial: Trial) -> None:
+    """each of tuning_choices is right at any token count"""
     setup = trial.layer.backend.setup
     choices = trial.subject.unit.tuning_choices(setup.problem, setup.deployment)
     matching = [choice for choice in choices if choice.replace(",", ";") == trial.case.variant]
@@ -196,8 +203,10 @@ def _share_cases(subject: Subject) -> Iterator[Case]:
         yield subject.vary(case, bias=True).but(variant=variant, ids="holes", tokens=6)
 
 
+@check("share", _share_cases)
 def _share(trial: Trial) -> None:
-    """The case's layer as the second half of a larger one. One process, so any device will do."""
+    """a unit takes its sizes from deployment, which is one rank's share of problem"""
+    # The unit is rank 1 of 2 in a layer twice the size. That takes one process, on any device.
     if trial.subject.unit.scheduler_kind is MoESchedulerKind.FUSED_COMM:
         raise Skipped("a unit that does its own exchange needs the other ranks")
     case, setup = trial.case, trial.layer.backend.setup
@@ -219,35 +228,4 @@ def _share(trial: Trial) -> None:
     _verify_with(trial, replace(setup, activation_format=verdict.activation_format))
 
 
-CHECKS = (
-    Check(
-        "contract",
-        "quantize_input treats each row alone, and run_moe returns what a compiler is told",
-        _contract_cases,
-        _contract,
-    ),
-    Check(
-        "inputs",
-        "rule 5: any strides, alignment, leading shape and id type; ids out of range do no harm",
-        _input_cases,
-        _inputs,
-    ),
-    Check(
-        "borrowed",
-        "run_borrowed reads views with any strides, and keeps no copy",
-        _borrowed_cases,
-        _borrowed,
-    ),
-    Check(
-        "share",
-        "a unit takes its sizes from deployment, which is one rank's share of problem",
-        _share_cases,
-        _share,
-    ),
-    Check(
-        "tuning",
-        "each of tuning_choices is right at any token count",
-        _tuning_cases,
-        _tuning,
-    ),
-)
+CHECKS = (_contract, _inputs, _borrowed, _share, _tuning)

@@ -14,7 +14,7 @@ from ..case import Case
 from ..decoding import to_float64
 from ..inputs import Batch, make_batch, make_logits
 from ..subject import Subject
-from ..trial import Broken, Check, Refused, Skipped, Trial, must_raise, require, same_bits
+from ..trial import Broken, Refused, Skipped, Trial, check, must_raise, require, same_bits
 from .routing import routed_expectation
 
 
@@ -23,7 +23,9 @@ def _backward_cases(subject: Subject) -> Iterator[Case]:
     return (case.but(tokens=5) for case in subject.each_dtype[:2] + kernels)
 
 
+@check("backward", _backward_cases)
 def _backward(trial: Trial) -> None:
+    """rule 10: a backward pass gives the right gradient or raises"""
     batch = trial.batch
     x, ids, weights = batch.on(trial.device)
     with torch.enable_grad():
@@ -64,7 +66,9 @@ def _residual(layer: ConfigurableMoE, x: Tensor, logits: Tensor) -> tuple[Tensor
     return result, x + result
 
 
+@check("compile", lambda subject: subject.first)
 def _compile(trial: Trial) -> None:
+    """the layer works under torch.compile, in one graph for all token counts and layers"""
     # The layer is one opaque op, so on a CPU Inductor would only spend time on the addition.
     backend = torch._dynamo.lookup_backend(
         "inductor" if trial.device.type == "cuda" else "aot_eager"
@@ -115,7 +119,9 @@ def captured(run: Callable[[], Tensor]) -> tuple[torch.cuda.CUDAGraph, Tensor]:
     return graph, result
 
 
+@check("capture", _capture_cases)
 def _capture(trial: Trial) -> None:
+    """rule 9: a CUDA graph of forward replays correctly"""
     if trial.device.type != "cuda":
         raise Skipped("it needs a CUDA device")
     if trial.subject.unit.capabilities.syncs_host:
@@ -140,23 +146,4 @@ def _capture(trial: Trial) -> None:
     require(all((guard == 1).all() for guard in guards), "the replay wrote to freed memory")
 
 
-CHECKS = (
-    Check(
-        "backward",
-        "rule 10: a backward pass gives the right gradient or raises",
-        _backward_cases,
-        _backward,
-    ),
-    Check(
-        "compile",
-        "the layer works under torch.compile, in one graph for all token counts and layers",
-        lambda subject: subject.first,
-        _compile,
-    ),
-    Check(
-        "capture",
-        "rule 9: a CUDA graph of forward replays correctly",
-        _capture_cases,
-        _capture,
-    ),
-)
+CHECKS = (_backward, _compile, _capture)

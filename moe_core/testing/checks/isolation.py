@@ -12,18 +12,19 @@ from ..case import Case
 from ..guards import GuardedAllocations, unwritten_memory_is_nan
 from ..inputs import Batch, make_batch
 from ..subject import Subject
-from ..trial import Check, Refused, Skipped, Trial, require, same_bits
+from ..trial import Refused, Skipped, Trial, check, require, same_bits
 
 
 def _few_and_many(subject: Subject, ids: str = "distinct") -> Iterator[Case]:
     """Each kernel on a few tokens, and the first on enough to leave its decode path."""
-    for case in subject.each_kernel:
-        yield subject.vary(case, bias=True).but(ids=ids, tokens=9)
+    yield from subject.biased(subject.each_kernel, ids=ids, tokens=9)
     if not subject.is_small:
         yield from (case.but(ids=ids, tokens=150) for case in subject.first)
 
 
+@check("bad_rows", _few_and_many)
 def _bad_rows(trial: Trial) -> None:
+    """rule 4: a NaN or an infinity spoils its own row alone"""
     x, ids, weights = trial.batch.on(torch.device("cpu"))
     x[0::8] = torch.nan
     x[2::8, -1] = torch.inf
@@ -40,7 +41,7 @@ def _unused_cases(subject: Subject) -> Iterator[Case]:
             yield case.but(variant="huge")
 
 
-def _spoil(key: str, tensor: Tensor, variant: str) -> Tensor:
+def _poison(key: str, tensor: Tensor, variant: str) -> Tensor:
     if key.endswith("weight_scale") and tensor.dtype == torch.uint8:
         return torch.full_like(tensor, 255)  # E8M0's NaN
     if not tensor.is_floating_point() or key.endswith("input_scale"):
@@ -49,8 +50,10 @@ def _spoil(key: str, tensor: Tensor, variant: str) -> Tensor:
     return torch.full(tensor.shape, value).to(tensor.dtype)
 
 
+@check("unused_experts", _unused_cases)
 def _unused_experts(trial: Trial) -> None:
-    trial.reload(lambda expert, key, t: t if expert % 2 else _spoil(key, t, trial.case.variant))
+    """rule 4: an expert never reaches a token that did not choose it"""
+    trial.reload(lambda expert, key, t: t if expert % 2 else _poison(key, t, trial.case.variant))
     trial.verify(trial.run(trial.batch), trial.expected, "with the even experts spoilt and idle")
 
     x, ids, weights = trial.batch.on(torch.device("cpu"))
@@ -59,12 +62,14 @@ def _unused_experts(trial: Trial) -> None:
     trial.verify(result[1:], trial.expected[1:], "the other rows, when row 0 uses a spoilt expert")
 
 
+@check("scratch", lambda subject: _few_and_many(subject, "holes"))
 def _scratch(trial: Trial) -> None:
+    """rule 4: scratch memory never reaches the output, and nothing is written out of bounds"""
     with unwritten_memory_is_nan():
         layer = trial.layer
         # Whatever the unit keeps between calls is full of NaN after this.
-        soiled = make_batch(trial.case.but(ids="distinct", tokens=trial.case.tokens + 3))
-        trial.run(replace(soiled, x=torch.full_like(soiled.x, torch.nan)))
+        larger = make_batch(trial.case.but(ids="distinct", tokens=trial.case.tokens + 3))
+        trial.run(replace(larger, x=torch.full_like(larger.x, torch.nan)))
         result = trial.run(trial.batch)
     trial.verify(result, trial.expected, "with NaN in all scratch memory")
 
@@ -76,7 +81,9 @@ def _scratch(trial: Trial) -> None:
     trial.verify(result, trial.expected, "with NaN in and around each tensor")
 
 
+@check("aliasing", _few_and_many)
 def _aliasing(trial: Trial) -> None:
+    """rule 6: inputs are never written to, and a later call never changes an output"""
     batch, layer = trial.batch, trial.layer
     stored = {name: tensor.clone() for name, tensor in layer.backend.weights.items()}
     inputs = batch.on(trial.device)
@@ -90,13 +97,11 @@ def _aliasing(trial: Trial) -> None:
     require(same_bits(first, kept), "a later call changed an earlier result")
 
 
-def _require_determinism(trial: Trial) -> None:
+@check("determinism", _few_and_many)
+def _determinism(trial: Trial) -> None:
+    """rule 6: the same call gives the same bits"""
     if trial.subject.unit.capabilities.nondeterministic:
         raise Refused("it declares that it is nondeterministic")
-
-
-def _determinism(trial: Trial) -> None:
-    _require_determinism(trial)
     first = trial.run(trial.batch).clone()
     trial.run(make_batch(trial.case.but(seed=trial.case.seed + 1, tokens=trial.case.tokens + 5)))
     require(same_bits(first, trial.run(trial.batch)), "the same call gave other bits")
@@ -105,7 +110,9 @@ def _determinism(trial: Trial) -> None:
     require(same_bits(first, trial.run(trial.batch, twin)), "an equal layer gave other bits")
 
 
+@check("threads", lambda subject: subject.first)
 def _threads(trial: Trial) -> None:
+    """rule 6: two threads may call one layer"""
     if trial.subject.is_interpreted:
         raise Skipped("Triton's interpreter serves one thread at a time")
     case = trial.case
@@ -119,7 +126,9 @@ def _threads(trial: Trial) -> None:
         trial.verify(result, right, "with two threads calling")
 
 
+@check("batch_invariance", _few_and_many)
 def _batch_invariance(trial: Trial) -> None:
+    """batch_invariant: a token's bits do not depend on the other tokens"""
     if not trial.subject.unit.capabilities.batch_invariant:
         raise Refused("it does not declare batch_invariant")
     whole = trial.run(trial.batch).clone()
@@ -129,46 +138,11 @@ def _batch_invariance(trial: Trial) -> None:
 
 
 CHECKS = (
-    Check(
-        "bad_rows",
-        "rule 4: a NaN or an infinity spoils its own row alone",
-        _few_and_many,
-        _bad_rows,
-    ),
-    Check(
-        "unused_experts",
-        "rule 4: an expert never reaches a token that did not choose it",
-        _unused_cases,
-        _unused_experts,
-    ),
-    Check(
-        "scratch",
-        "rule 4: scratch memory never reaches the output, and nothing is written out of bounds",
-        lambda subject: _few_and_many(subject, "holes"),
-        _scratch,
-    ),
-    Check(
-        "aliasing",
-        "rule 6: inputs are never written to, and a later call never changes an output",
-        _few_and_many,
-        _aliasing,
-    ),
-    Check(
-        "determinism",
-        "rule 6: the same call gives the same bits",
-        _few_and_many,
-        _determinism,
-    ),
-    Check(
-        "threads",
-        "rule 6: two threads may call one layer",
-        lambda subject: subject.first,
-        _threads,
-    ),
-    Check(
-        "batch_invariance",
-        "batch_invariant: a token's bits do not depend on the other tokens",
-        _few_and_many,
-        _batch_invariance,
-    ),
+    _bad_rows,
+    _unused_experts,
+    _scratch,
+    _aliasing,
+    _determinism,
+    _threads,
+    _batch_invariance,
 )

@@ -15,7 +15,7 @@ from ..inputs import Batch, make_logits, make_routing_spec
 from ..routing_oracle import expected_routing
 from ..subject import Subject
 from ..tolerance import ROUTING_TOLERANCE
-from ..trial import Check, Refused, Trial, require, same_bits
+from ..trial import Refused, Trial, check, require, same_bits
 
 _LOGITS = ("random", "fine", "tied", "negative", "huge", "nonfinite", "nan_bias")
 _SIZES = ((8, 2, 5), (24, 6, 1), (384, 8, 9), (256, 2, 33), (8, 4, 257))  # E, K, T
@@ -55,7 +55,9 @@ def _spec_and_logits(case: Case) -> tuple[RoutingSpec, Tensor]:
     return replace(spec, selection_bias=bias), logits
 
 
+@check("route", _route_cases)
 def _route(trial: Trial) -> None:
+    """rule 3: routing is in fp32, ties go to the lower id, and every row gets K distinct ids"""
     case = trial.case
     spec, logits = _spec_and_logits(case)
     bias = None if spec.selection_bias is None else spec.selection_bias.to(trial.device, copy=True)
@@ -100,7 +102,9 @@ def _forward_cases(subject: Subject) -> Iterator[Case]:
         yield base.but(routing=routing, experts=8, top_k=min(base.top_k, 4), tokens=7)
 
 
+@check("forward", _forward_cases)
 def _forward(trial: Trial) -> None:
+    """rules 1 and 3: from logits to output, with the routed scale applied once"""
     logits = make_logits(trial.case)
     batch, decided = routed_expectation(trial, logits)
     expected = trial.expect(batch)
@@ -110,17 +114,4 @@ def _forward(trial: Trial) -> None:
     trial.verify(result[good], expected[good])
 
 
-CHECKS = (
-    Check(
-        "route",
-        "rule 3: routing is in fp32, ties go to the lower id, and every row gets K distinct ids",
-        _route_cases,
-        _route,
-    ),
-    Check(
-        "forward",
-        "rules 1 and 3: from logits to output, with the routed scale applied once",
-        _forward_cases,
-        _forward,
-    ),
-)
+CHECKS = (_route, _forward)

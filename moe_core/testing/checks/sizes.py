@@ -7,7 +7,7 @@ from ..case import Case
 from ..catalog import FORMATS
 from ..inputs import EDGE_COUNTS, make_batch
 from ..subject import Subject
-from ..trial import Check, Trial
+from ..trial import Trial, check
 from ..weights import experts_for
 from .arithmetic import matches_oracle
 
@@ -30,6 +30,12 @@ def _shape_cases(subject: Subject) -> Iterator[Case]:
         yield base.but(experts=experts, top_k=top_k, tokens=5 if subject.is_small else 11)
 
 
+@check("shapes", _shape_cases)
+def _shapes(trial: Trial) -> None:
+    """rule 2: each accepted H, I, E and K runs and is right"""
+    matches_oracle(trial)
+
+
 def _tile_cases(subject: Subject) -> Iterator[Case]:
     for base in subject.each_kernel:
         experts = len(EDGE_COUNTS) if base in subject.first and not subject.is_small else 8
@@ -40,6 +46,12 @@ def _tile_cases(subject: Subject) -> Iterator[Case]:
         yield base.but(ids="skewed", tokens=33 if subject.is_small else 300)
 
 
+@check("tiles", _tile_cases)
+def _tiles(trial: Trial) -> None:
+    """rule 5: an expert may get any number of tokens, from none to all"""
+    matches_oracle(trial)
+
+
 def _capacity_cases(subject: Subject) -> Iterator[Case]:
     """The most rows that a call gets by default. T x K is over 2^16."""
     for case in () if subject.is_small else subject.first:
@@ -48,7 +60,9 @@ def _capacity_cases(subject: Subject) -> Iterator[Case]:
         yield subject.vary(case, top_k=min(9, case.experts)).but(tokens=tokens)
 
 
+@check("capacity", _capacity_cases)
 def _capacity(trial: Trial) -> None:
+    """rule 5: a call may have as many rows as deployment.max_num_tokens"""
     few = make_batch(trial.case.but(tokens=_PERIOD))
     rows = [token % _PERIOD for token in range(trial.case.tokens)]
     trial.verify(trial.run(few[rows]), trial.expect(few)[rows])
@@ -62,7 +76,9 @@ def _offset_cases(subject: Subject) -> Iterator[Case]:
         yield case.but(experts=257, top_k=1, hidden=4096, width=1024, ids="skewed", tokens=4)
 
 
+@check("offsets", _offset_cases)
 def _offsets(trial: Trial) -> None:
+    """rule 5: offsets beyond 32 bits are right"""
     case = trial.case
     experts = experts_for(trial.problem, case.seed, 1, "plain")
     layer, chosen = trial.build(), set(trial.batch.ids.unique().tolist())
@@ -73,29 +89,4 @@ def _offsets(trial: Trial) -> None:
         trial.verify(result[rows], trial.expect(trial.batch[rows], experts))
 
 
-CHECKS = (
-    Check(
-        "shapes",
-        "rule 2: each accepted H, I, E and K runs and is right",
-        _shape_cases,
-        matches_oracle,
-    ),
-    Check(
-        "tiles",
-        "rule 5: an expert may get any number of tokens, from none to all",
-        _tile_cases,
-        matches_oracle,
-    ),
-    Check(
-        "capacity",
-        "rule 5: a call may have as many rows as deployment.max_num_tokens",
-        _capacity_cases,
-        _capacity,
-    ),
-    Check(
-        "offsets",
-        "rule 5: offsets beyond 32 bits are right",
-        _offset_cases,
-        _offsets,
-    ),
-)
+CHECKS = (_shapes, _tiles, _capacity, _offsets)

@@ -12,27 +12,23 @@ from moe_contracts.weight_owner import pack_expert
 from ..case import Case
 from ..catalog import DTYPES
 from ..subject import Subject
-from ..trial import Check, Refused, Trial, must_raise, require, same_bits
+from ..trial import Refused, Trial, check, must_raise, require, same_bits
 
 
-def _each_format(subject: Subject) -> Iterator[Case]:
-    for case in subject.each_format:
-        yield subject.vary(case, bias=True)
-
-
-def _each_kernel(subject: Subject) -> Iterator[Case]:
-    for case in subject.each_kernel:
-        yield subject.vary(case, bias=True).but(tokens=5)
+def _each_kernel(subject: Subject) -> list[Case]:
+    return subject.biased(subject.each_kernel, tokens=5)
 
 
 def _packing_cases(subject: Subject) -> Iterator[Case]:
-    for case in _each_format(subject):
+    for case in subject.biased(subject.each_format):
         yield case
         multiple = case.problem.weight_format.input_multiple
         yield subject.vary(case, activation="relu2", hidden=33 * multiple, width=5 * multiple)
 
 
+@check("packing", _packing_cases)
 def _packing(trial: Trial) -> None:
+    """rule 8: packing has an exact inverse, and leaves its argument alone"""
     unit, experts = trial.layer.backend, trial.experts
     given = {key: tensor.to(trial.device) for key, tensor in experts.read(0).items()}
     pack_expert(unit, given)
@@ -45,7 +41,9 @@ def _packing(trial: Trial) -> None:
         require(same_bits(saved[key], tensor), f"{key} is not saved as it was loaded")
 
 
+@check("loading", _each_kernel)
 def _loading(trial: Trial) -> None:
+    """rule 7: loading is all or nothing, and may be done again"""
     layer = trial.build()
     with must_raise((RuntimeError, ValueError), "running before loading"):
         trial.run(trial.batch, layer)
@@ -72,7 +70,9 @@ def _loading(trial: Trial) -> None:
     trial.verify(trial.run(trial.batch, restored), expected, "after load_state_dict")
 
 
+@check("slots", _each_kernel)
 def _slots(trial: Trial) -> None:
+    """supports_eplb: all that depends on an expert is in `weights`, and is read on each call"""
     if not trial.subject.unit.capabilities.supports_eplb:
         raise Refused("it does not declare supports_eplb")
     batch, count = trial.batch, trial.case.experts
@@ -84,7 +84,9 @@ def _slots(trial: Trial) -> None:
     trial.verify(trial.run(moved), trial.expected, "after each expert moved to the next slot")
 
 
+@check("module", lambda subject: subject.biased(subject.first, tokens=5))
 def _module(trial: Trial) -> None:
+    """rule 12: deepcopy, casts and construction on meta work, or leave the weights intact"""
     batch, expected = trial.batch, trial.expected
     twin = copy.deepcopy(trial.layer)
     other = trial.load(trial.layer, seed_offset=1)
@@ -106,29 +108,4 @@ def _module(trial: Trial) -> None:
     trial.verify(trial.run(batch), trial.expect(batch, other), when)
 
 
-CHECKS = (
-    Check(
-        "packing",
-        "rule 8: packing has an exact inverse, and leaves its argument alone",
-        _packing_cases,
-        _packing,
-    ),
-    Check(
-        "loading",
-        "rule 7: loading is all or nothing, and may be done again",
-        _each_kernel,
-        _loading,
-    ),
-    Check(
-        "slots",
-        "supports_eplb: all that depends on an expert is in `weights`, and is read on each call",
-        _each_kernel,
-        _slots,
-    ),
-    Check(
-        "module",
-        "rule 12: deepcopy, casts and construction on meta work, or leave the weights intact",
-        lambda subject: [subject.vary(case, bias=True).but(tokens=5) for case in subject.first],
-        _module,
-    ),
-)
+CHECKS = (_packing, _loading, _slots, _module)

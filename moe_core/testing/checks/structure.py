@@ -32,10 +32,10 @@ from ..case import Case
 from ..catalog import ACTIVATIONS, DTYPES, FORMATS
 from ..inputs import make_logits
 from ..subject import Subject
-from ..trial import Broken, Check, Skipped, Trial, must_raise, require
+from ..trial import Broken, Skipped, Trial, check, must_raise, require
 from .routing import routed_expectation
 
-_ELSEWHERE = (
+_OTHER_MACHINES = (
     MoEEnvironment(),
     *(MoEEnvironment(device_type="cuda", sm=sm) for sm in (None, 75, 80, 90, 100, 120)),
 )
@@ -46,7 +46,9 @@ _OPTIONAL = (
 _RECORDS = (MoEStaticCapability, MoEInputRequirement, MoESchedulerKind)
 
 
+@check("declarations", lambda subject: [Case()])
 def _declarations(trial: Trial) -> None:
+    """a unit defines its four methods, declares itself as data and inherits from no unit"""
     unit = trial.subject.unit
     missing = ", ".join(sorted(unit.__abstractmethods__))
     require(not missing, f"it does not define its abstract methods: {missing}")
@@ -58,7 +60,7 @@ def _declarations(trial: Trial) -> None:
 
 
 def _check_spelling(unit: type[MoEImplBase]) -> None:
-    """A declaration under another name is never read, and its default holds in silence."""
+    """A misspelt declaration is never read, so the default would silently apply."""
     defaults = {name: inspect.getattr_static(MoEImplBase, name) for name in _OPTIONAL}
     unset = [name for name in _OPTIONAL if inspect.getattr_static(unit, name) is defaults[name]]
     for name in sorted(set(dir(unit)) - set(dir(MoEImplBase))):
@@ -85,7 +87,7 @@ def _format_names(base: type[Any]) -> set[str]:
 
 
 @contextlib.contextmanager
-def _looks_at_the_machine() -> Iterator[set[str]]:
+def _machine_queries() -> Iterator[set[str]]:
     """Collects the calls that ask about this machine's GPUs or environment variables."""
     found: set[str] = set()
 
@@ -110,11 +112,13 @@ def _questions(subject: Subject) -> list[tuple[Subject, MoEProblem]]:
     cases = [Case(dtype=dtype, format=name) for dtype in DTYPES for name in FORMATS]
     cases += [Case(activation=name, bias=True) for name in ACTIVATIONS]
     cases += [Case(hidden=1, width=1), Case(experts=1024, top_k=32, hidden=7168, width=2048)]
-    subjects = [subject, *(replace(subject, environment=env) for env in _ELSEWHERE)]
+    subjects = [subject, *(replace(subject, environment=env) for env in _OTHER_MACHINES)]
     return [(asked, case.problem) for asked in subjects for case in cases + subject.each_kernel]
 
 
+@check("eligibility", lambda subject: [Case()])
 def _eligibility(trial: Trial) -> None:
+    """can_implement is a pure function, and answers for machines that are not here"""
     if inspect.isabstract(trial.subject.unit):
         raise Skipped("it is abstract")
     questions = _questions(trial.subject)
@@ -123,13 +127,15 @@ def _eligibility(trial: Trial) -> None:
         env = asked.environment
         broken = answer.reason is MoERejectReason.PLUGIN_BROKEN
         require(not broken, f"for {env.device_type} with sm={env.sm}, {answer.detail}")
-    with _looks_at_the_machine() as calls:
+    with _machine_queries() as calls:
         again = [asked.verdict(problem) for asked, problem in reversed(questions)]
     require(not calls, f"can_implement uses {', '.join(sorted(calls))}, not deployment.env")
     require(again[::-1] == answers, "can_implement answered the same question in two ways")
 
 
+@check("construction", lambda subject: subject.first)
 def _construction(trial: Trial) -> None:
+    """a unit is no layer: the wrapper builds it in one step"""
     unit_class, others = trial.subject.unit, set(live_layers())
     has_name = unit_class in registered_units()
     layer = trial.build(moe_backend=unit_class.__name__) if has_name else trial.build()
@@ -149,8 +155,10 @@ def _construction(trial: Trial) -> None:
         setattr(unit.binding, "slot_start", 1)  # noqa: B010
 
 
+@check("returns", lambda subject: subject.first)
 def _returns(trial: Trial) -> None:
-    """Early, because the wrapper spends no time on this, and would fail obscurely."""
+    """quantize_input returns rows and their scales or None, and run_moe returns a tensor"""
+    # The layer does not check these types, so later checks would fail with obscure errors.
     unit = trial.layer.backend
     pair: object = unit.quantize_input(trial.batch.x.to(trial.device, copy=True))
     match pair:
@@ -161,7 +169,11 @@ def _returns(trial: Trial) -> None:
             raise Broken(f"quantize_input returned a {type(pair).__name__}, not (rows, scales)")
 
 
+@check(
+    "pinned", lambda subject: [case.but(output_dtype="fp32", tokens=5) for case in subject.first]
+)
 def _pinned(trial: Trial) -> None:
+    """a subclass of ConfigurableMoE that pins the unit keeps every argument of forward"""
     layer = trial.layer  # the kit builds every layer as such a subclass
     require(type(layer.backend) is trial.subject.unit, "pinning it chose another unit")
     case, x = trial.case, trial.batch.x.to(trial.device)
@@ -178,35 +190,4 @@ def _pinned(trial: Trial) -> None:
     trial.verify(result[decided], trial.expect(batch)[decided])
 
 
-CHECKS = (
-    Check(
-        "declarations",
-        "a unit defines its four methods, declares itself as data and inherits from no unit",
-        lambda subject: [Case()],
-        _declarations,
-    ),
-    Check(
-        "eligibility",
-        "can_implement is a pure function, and answers for machines that are not here",
-        lambda subject: [Case()],
-        _eligibility,
-    ),
-    Check(
-        "construction",
-        "a unit is no layer: the wrapper builds it in one step",
-        lambda subject: subject.first,
-        _construction,
-    ),
-    Check(
-        "returns",
-        "quantize_input returns rows and their scales or None, and run_moe returns a tensor",
-        lambda subject: subject.first,
-        _returns,
-    ),
-    Check(
-        "pinned",
-        "a subclass of ConfigurableMoE that pins the unit keeps every argument of forward",
-        lambda subject: [case.but(output_dtype="fp32", tokens=5) for case in subject.first],
-        _pinned,
-    ),
-)
+CHECKS = (_declarations, _eligibility, _construction, _returns, _pinned)
