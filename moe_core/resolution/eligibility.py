@@ -1,4 +1,4 @@
-"""Whether one unit can run one problem: first by what it declares, then by its own word."""
+"""Whether one unit can run one problem: first by its capabilities, then by `can_implement`."""
 
 import math
 from collections.abc import Iterator
@@ -29,7 +29,7 @@ def judge(
         if not isinstance(verdict, MoEEligibility):
             raise TypeError(f"can_implement returned {verdict!r}, not a MoEEligibility")
         if verdict.activation_format not in (None, problem.activation_format):
-            raise ValueError(f"it would round activations to {verdict.activation_format} unasked")
+            raise ValueError(f"it would quantize x to {verdict.activation_format} unasked")
         # Last, so that nobody is told to install something that would not help.
         if verdict and (missing := missing_provider(unit, deployment.env)):
             return MoEEligibility.refuse(MoERejectReason.DEP_MISSING, missing)
@@ -58,6 +58,10 @@ def missing_provider(unit: type[MoEImplBase], env: MoEEnvironment) -> str | None
 def _undeclared(
     unit: type[MoEImplBase], problem: MoEProblem, deployment: MoEDeployment
 ) -> _Refusals:
+    """Refuses what the unit's capabilities leave out, so that `can_implement` need not know of it.
+
+    A new field of either record needs a refusal here: tests/kit/test_declarations.py enforces it.
+    """
     can, why = unit.capabilities, MoERejectReason
     device, activation = deployment.env.device_type, problem.activation
     if can.device_types is not None and device not in can.device_types:
@@ -84,10 +88,5 @@ def _undeclared(
         if deployment.tp_size > 1:
             yield why.TOPOLOGY_UNSUPPORTED, "fused communication needs moe_tp_size = 1"
         if deployment.external_comm_required:
-            yield (
-                why.OPTION_UNSUPPORTED,
-                (
-                    "it does its own exchange, so communication_method and "
-                    "use_low_precision_moe_combine cannot apply"
-                ),
-            )
+            settings = "communication_method and use_low_precision_moe_combine"
+            yield why.OPTION_UNSUPPORTED, f"it does its own exchange, so {settings} cannot apply"

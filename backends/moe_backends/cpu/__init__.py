@@ -23,6 +23,12 @@ from .packing import PanelQuantMethod
 
 __all__ = ["CpuFusedMoE"]
 
+# Those in csrc/activations.h. Listed here because the extension may not be built.
+_ACTIVATIONS = (
+    *("swiglu", "swiglu_clamp_after", "swiglu_bias", "situ", "geglu", "geglu_tanh"),
+    *("relu2", "relu", "silu", "gelu", "identity"),
+)
+
 
 class CpuFusedMoE(MoEImplBase):
     """Our own vector kernels, on one packed copy of the weights in their own format."""
@@ -33,7 +39,7 @@ class CpuFusedMoE(MoEImplBase):
         device_types={"cpu"},
         dtypes=set(FLOAT_CODECS),
         weight_formats=WEIGHT_FORMATS,
-        activations=set(ActivationType),
+        activations={ActivationType(name) for name in _ACTIVATIONS},
         supports_activation_clamp=True,
         supports_bias=True,
         supports_eplb=True,

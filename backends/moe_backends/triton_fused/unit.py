@@ -25,6 +25,11 @@ from .packing import TritonQuantMethod
 from .tiles import REGIMES, choose_regime
 
 _MOST_SLOTS = 1024
+# Those in kernels/activations.py, where swiglu runs as swiglu_bias.
+_ACTIVATIONS = (
+    *("swiglu", "swiglu_clamp_after", "swiglu_bias", "situ", "geglu", "geglu_tanh"),
+    *("relu2", "relu", "silu", "gelu", "identity"),
+)
 
 
 class TritonFusedMoE(MoEImplBase):
@@ -47,7 +52,7 @@ class TritonFusedMoE(MoEImplBase):
             *("unquantized", "fp8_tensor", "fp8_channel", "fp8_block", "mxfp8", "mxfp4", "nvfp4"),
             *("int4", "int8", "int_zero_point", "int_input_order", "int_pre_quant_scale"),
         },
-        activations=set(ActivationType),
+        activations={ActivationType(name) for name in _ACTIVATIONS},
         supports_activation_clamp=True,
         supports_bias=True,
         supports_eplb=True,
