@@ -1,14 +1,21 @@
 """Every unit of ours that runs on a CPU, through the whole kit."""
 
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import torch
 
+from moe_contracts import MoEEnvironment
 from moe_core.testing import check_unit
+from moe_core.testing.checks import CHECKS
 from moe_core.testing.evidence import shipped_evidence
 from moe_core.testing.ranks import RankPool
+from moe_core.testing.subject import Subject
 from tests.kit.defects.arithmetic import ReadsTheUnshardedWidth
+from tests.kit.defects.offsets import ScratchOffsetsWrap, WeightOffsetsWrap
+from tests.kit.defects.register import WRONG
 from tests.kit.ours import CPU_UNITS
 
 # Blocks along both axes, and every extra tensor that has to be sharded.
@@ -52,6 +59,23 @@ def test_every_layout_and_strategy(unit, size, ranks):
     report = check_unit(unit, checks=["ranks", "eplb"], formats=formats, ranks=ranks(size))
     assert report.passed, report.describe()
     assert report.evidence.ranks == size
+
+
+@pytest.mark.slow
+def test_offsets_past_32_bits():
+    """It takes about 8 GB."""
+    report = check_unit("CpuFusedMoE", checks=["offsets"], size="large")
+    assert [result.status for result in report.results] == ["passed"] * 2, report.describe()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("unit", "index"), [(ScratchOffsetsWrap, 0), (WeightOffsetsWrap, 1)])
+def test_only_a_large_case_catches_an_offset_that_wraps(unit, index):
+    subject = Subject(unit=unit, device=torch.device("cpu"), environment=MoEEnvironment())
+    case = list(CHECKS["offsets"].cases(replace(subject, size="large")))[index]
+    (result,) = check_unit(unit, checks=["offsets"], case=str(case)).results
+    assert result.status == "failed" and WRONG in result.detail, result
+    assert check_unit(unit, checks=["values", "tiles"], formats=["unquantized"]).passed
 
 
 @pytest.mark.slow
