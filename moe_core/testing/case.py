@@ -18,7 +18,7 @@ from .catalog import (
 )
 
 MAX_RANKS = 16
-_MAX_TOKENS = 1 << 20
+_MAX_TOKENS = _MAX_CALLS = 1 << 20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +45,7 @@ class Case:
     weight_on_input: bool = False
     output_dtype: str = ""
     chunk: int = 0
+    warm_up: int = 0  # calls before the check changes weights or inputs
     compiled: bool = False
     eplb: bool = False
     ranks: int = 1
@@ -75,6 +76,7 @@ class Case:
         check_size("top_k", self.top_k, 1 if self.weight_on_input else self.experts)
         check_size("tokens", self.tokens, _MAX_TOKENS, least=0)
         check_size("chunk", self.chunk, _MAX_TOKENS, least=0)
+        check_size("warm_up", self.warm_up, _MAX_CALLS, least=0)
         check_size("magnitude", self.magnitude, 1024)
         check_size("seed", self.seed, 2**31, least=0)
         multiple = FORMATS[self.format].input_multiple

@@ -26,6 +26,7 @@ FUZZED: dict[str, dict[str, Any]] = {
     "batch_invariance": {},
     "packing": {},
     "slots": {},
+    "caches": {"warm_up": 20},
     "together": {},
 }
 _SIZES = ("tokens", "experts", "top_k", "hidden", "width")

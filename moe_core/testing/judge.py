@@ -60,7 +60,7 @@ class Judge:
             status, details[simpler] = self._attempt(check, simpler)
             return status == "failed" and _kind(details[simpler]) == _kind(detail)
 
-        is_costly = self._subject.size != "normal" or case.ranks > 1
+        is_costly = self._subject.size != "normal" or case.ranks > 1 or case.warm_up
         case = shrink(case, fails, attempts=8 if is_costly else 40)
         return case, details[case]
 

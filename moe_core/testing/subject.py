@@ -3,7 +3,7 @@
 import functools
 import inspect
 import itertools
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -66,6 +66,20 @@ class Subject:
     def biased(self, cases: Iterable[Case], **changes: Any) -> list[Case]:
         """`cases` with these changes, and with expert biases where the unit accepts them."""
         return [self.vary(case, bias=True).but(**changes) for case in cases]
+
+    def warmed(self, cases: Sequence[Case]) -> Iterator[Case]:
+        """Cases for a cache that starts late: after many decode or prefill calls, or on big layers.
+
+        All tokens choose the same experts, so each of those is used in every call.
+        """
+        for case in (self.vary(case, top_k=2).but(ids="skewed") for case in cases):
+            yield case.but(tokens=1, warm_up=20 if self.is_small else 300)
+            if not self.is_small:
+                yield case.but(tokens=300, warm_up=20)
+        for case in () if self.is_small else cases[:1]:
+            case = case.but(ids="skewed", tokens=8)
+            yield case.but(warm_up=300)
+            yield self.vary(case, top_k=2, experts=2, hidden=1024, width=1024).but(warm_up=20)
 
     @functools.cached_property
     def searches(self) -> list[tuple[Case, MoEEligibility]]:

@@ -174,6 +174,10 @@ class Trial:
         layer = self.layer if layer is None else layer
         return layer.forward_routed(*batch.on(self.device), output_dtype=self.output_dtype)
 
+    def warm_up(self, call: Callable[[], object]) -> None:
+        for _ in range(self.case.warm_up):
+            call()
+
     def context(self, unit: MoEImplBase | None, batch: Batch) -> MoERunContext:
         """What the layer would pass to `run_moe`. With no unit, x is not quantized."""
         x, ids, weights = (tensor.contiguous() for tensor in batch.on(self.device))

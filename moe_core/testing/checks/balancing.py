@@ -18,7 +18,7 @@ _MOVES = 3
 
 
 def _cases(subject: Subject) -> Iterator[Case]:
-    """Each format on one rank, where experts trade slots; and on several, where they change ranks."""
+    """Each format on one rank, where experts change slots, and on several."""
     bases = subject.each_kernel if subject.is_small else subject.each_format
     for case in subject.biased(bases, eplb=True):
         yield case

@@ -124,6 +124,7 @@ def _borrowed_cases(subject: Subject) -> Iterator[Case]:
         awkward = case.but(variant=variant, hidden=33, width=17, ids="repeated", tokens=6)
         activation = "relu2" if variant == "offset" else "swiglu_bias-clamp"
         yield subject.vary(awkward, bias=True, activation=activation)
+    yield from subject.warmed(subject.biased(plain[:1], variant="contiguous"))
     if not subject.is_small:
         for case in plain[:1]:
             yield from (case.but(variant=variant, tokens=150) for variant in _LAYOUTS)
@@ -163,6 +164,7 @@ def _borrowed(trial: Trial) -> None:
     result = run(problem, weights, context)
     require(same_bits(context.x, trial.batch.x), "it wrote to its input x")
     trial.verify(result, trial.expect(trial.batch, first))
+    trial.warm_up(lambda: run(problem, weights, context))
     for key, stack in _stacks(trial, first).items():
         require(same_bits(stacks[key], stack), f"it wrote to the borrowed {key}")
     for key, stack in _stacks(trial, second).items():

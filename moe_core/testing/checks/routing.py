@@ -1,8 +1,10 @@
 """Rule 3: a unit's own `route`, and the layer from logits to output."""
 
+import contextlib
 import itertools
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -32,6 +34,7 @@ def _route_cases(subject: Subject) -> Iterator[Case]:
             tokens = max(tokens, 5) if variant == "nonfinite" else tokens
             shape = {"experts": experts, "top_k": top_k, "tokens": tokens}
             yield base.but(routing=routing, variant=variant, **shape)
+    yield from (case.but(routing="sigmoid-biased") for case in subject.warmed(subject.first))
 
 
 def _spec_and_logits(case: Case) -> tuple[RoutingSpec, Tensor]:
@@ -55,6 +58,17 @@ def _spec_and_logits(case: Case) -> tuple[RoutingSpec, Tensor]:
     return replace(spec, selection_bias=bias), logits
 
 
+@contextlib.contextmanager
+def _other_values(*tensors: Tensor | None) -> Iterator[None]:
+    """Negates the tensors for a while, through `.data`, which bumps no version counter."""
+    originals = [(tensor.data, tensor.clone()) for tensor in tensors if tensor is not None]
+    for tensor, _ in originals:
+        tensor.neg_()
+    yield
+    for tensor, original in originals:
+        tensor.copy_(original)
+
+
 @check("route", _route_cases)
 def _route(trial: Trial) -> None:
     """rule 3: routing is in fp32, ties go to the lower id, and every row gets K distinct ids"""
@@ -62,9 +76,11 @@ def _route(trial: Trial) -> None:
     spec, logits = _spec_and_logits(case)
     bias = None if spec.selection_bias is None else spec.selection_bias.to(trial.device, copy=True)
     given = logits.to(trial.device, copy=True)
-    routed = trial.build().backend.route(replace(spec, selection_bias=bias), given)
-    if routed is None:
-        raise Refused("it leaves this routing to the wrapper")
+    route = partial(trial.build().backend.route, replace(spec, selection_bias=bias), given)
+    with _other_values(given, bias):
+        trial.warm_up(route)
+    if (routed := route()) is None:
+        raise Refused("it leaves this routing to the layer")
     ids, weights = (tensor.cpu() for tensor in routed)
     require(same_bits(given, logits), "it wrote to the logits")
     if bias is not None and spec.selection_bias is not None:

@@ -11,6 +11,7 @@ from moe_contracts.weight_owner import pack_expert
 
 from ..case import Case
 from ..catalog import DTYPES
+from ..inputs import Batch, make_batch
 from ..subject import Subject
 from ..trial import Refused, Trial, check, must_raise, require, same_bits
 
@@ -75,13 +76,40 @@ def _slots(trial: Trial) -> None:
     """supports_eplb: all that depends on an expert is in `weights`, and is read on each call"""
     if not trial.subject.unit.capabilities.supports_eplb:
         raise Refused("it does not declare supports_eplb")
-    batch, count = trial.batch, trial.case.experts
-    trial.run(batch)
+    trial.run(trial.batch)
+    expected = trial.expect(_rotate_slots(trial, trial.batch))
+    trial.verify(trial.run(trial.batch), expected, "after each expert moved to the next slot")
+
+
+def _rotate_slots(trial: Trial, batch: Batch) -> Batch:
+    """Moves each expert to the next slot. Returns `batch` with the experts that its slots hold."""
     for tensor in trial.layer.backend.weights.values():
-        # Through `.data`, as a copy from another rank is: no version counter tells of it.
+        # Through `.data`: like a copy from another rank, this bumps no version counter.
         tensor.data.copy_(torch.cat((tensor[-1:], tensor[:-1])))
-    moved = replace(batch, ids=torch.where(batch.ids < 0, -1, (batch.ids + 1) % count))
-    trial.verify(trial.run(moved), trial.expected, "after each expert moved to the next slot")
+    return replace(batch, ids=torch.where(batch.ids < 0, -1, (batch.ids - 1) % trial.case.experts))
+
+
+@check("caches", lambda subject: subject.warmed(subject.biased(subject.each_kernel)))
+def _caches(trial: Trial) -> None:
+    """rule 7: however often a unit has run, it uses the present weights and inputs"""
+    case, inputs = trial.case, trial.batch.on(trial.device)
+    rows = slice(None, None, case.tokens // 4 + 1)  # a few, because the oracle is slow
+
+    def run() -> torch.Tensor:
+        return trial.layer.forward_routed(*inputs, output_dtype=trial.output_dtype)[rows]
+
+    trial.warm_up(run)
+    batch = make_batch(case.but(seed=case.seed + 1))
+    batch = replace(batch, ids=batch.ids.roll(1, dims=1))  # a skewed batch's ids ignore the seed
+    for tensor, values in zip(inputs, batch.on(trial.device), strict=True):
+        tensor.data.copy_(values)
+    batch = batch[rows]
+    trial.verify(run(), trial.expect(batch), "after the inputs changed in place")
+    if trial.subject.unit.capabilities.supports_eplb:
+        expected = trial.expect(_rotate_slots(trial, batch))
+        trial.verify(run(), expected, "after each expert moved to the next slot")
+    expected = trial.expect(batch, trial.load(trial.layer, seed_offset=1))
+    trial.verify(run(), expected, "after loading other weights")
 
 
 @check("module", lambda subject: subject.biased(subject.first, tokens=5))
@@ -108,4 +136,4 @@ def _module(trial: Trial) -> None:
     trial.verify(trial.run(batch), trial.expect(batch, other), when)
 
 
-CHECKS = (_packing, _loading, _slots, _module)
+CHECKS = (_packing, _loading, _slots, _caches, _module)
