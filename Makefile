@@ -14,7 +14,7 @@ ONE_THREAD := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive
 NATIVE_SOURCES := CMakeLists.txt $(wildcard backends/moe_backends/cpu/csrc/*)
 
 .PHONY: install demo lint test test-slow test-granite test-kernels test-providers test-sanitizers \
-	test-cpu-paths test-peers test-package clean
+	test-cpu-paths test-peers test-package evidence support clean
 
 install: $(VENV)/.installed
 
@@ -60,6 +60,14 @@ test-peers: install
 
 test-package: install
 	bash tests/package/run.sh
+
+# ONLY names groups: cpu, interpreted, compiled, providers.
+evidence: install
+	$(ONE_THREAD) "$(PYTHON)" -m scripts.renew_evidence $(ONLY)
+
+# After a change to a unit or to the kit, this marks their records as stale. It runs nothing.
+support: install
+	"$(PYTHON)" -m scripts.support_page
 
 clean:
 	rm -rf "$(VENV)" build dist

@@ -28,9 +28,15 @@ from moe_core.bench import BenchSettings, run_benchmark  # noqa: E402
 from moe_core.resolution import all_units, detect_environment  # noqa: E402
 from moe_core.resolution.eligibility import missing_provider  # noqa: E402
 from moe_core.testing import UnitReport, check_unit  # noqa: E402
+from moe_core.testing.case import Case  # noqa: E402
 from moe_core.testing.catalog import DTYPES, FORMATS, base_name  # noqa: E402
 from moe_core.testing.checks import CHECKS  # noqa: E402
+from moe_core.testing.hashing import source_hashes  # noqa: E402
+from moe_core.testing.judge import Judge  # noqa: E402
+from moe_core.testing.records import Record  # noqa: E402
 from moe_core.testing.report import verdict as report_verdict  # noqa: E402
+from moe_core.testing.runner import planned_cases, run_cases, units_named  # noqa: E402
+from moe_core.testing.subject import Size, Subject  # noqa: E402
 
 TRITON = "TritonFusedMoE"
 OURS = (TRITON, "CutlassFusedMoE", "DenseGEMMFusedMoE")
@@ -85,6 +91,27 @@ def run_kit(unit: str, device: str, **filters: Any) -> UnitReport:
     return check_unit(unit, device=device, **filters)
 
 
+def part_of(check: str, case: Case) -> str:
+    """Which job has this case of the Triton unit. Cases that share kernels go together."""
+    name = base_name(case.format)
+    if name == "unquantized":
+        if check == "activations":
+            return f"activations {case.dtype}"
+        return f"part {list(CHECKS).index(check) % 3 + 1}"
+    if check in FORMAT_CHECKS:
+        return name
+    return f"{name} {'activations' if check == 'activations' else 'rest'}"
+
+
+def run_part(part: str, device: str, size: Size = "normal") -> UnitReport:
+    """A slice of the unfiltered kit. A filtered run has other cases, so those would not add up."""
+    place = torch.zeros(1, device=device).device
+    (unit,) = units_named(TRITON)
+    subject = Subject(unit=unit, device=place, environment=detect_environment(place), size=size)
+    plan = [(c, case) for c, case in planned_cases(subject) if part_of(c.name, case) == part]
+    return run_cases(Judge(subject), plan)
+
+
 def run_tests(*arguments: str) -> None:
     import pytest
 
@@ -112,8 +139,12 @@ def other_units() -> list[str]:
 
 
 def checking_jobs(device: str, rehearse: bool) -> Iterator[Job]:
-    def kit(unit: str, label: str, **filters: Any) -> Job:
-        return Job(f"kit {unit} {label}".strip(), partial(run_kit, unit, device, **filters))
+    def kit(unit: str, **filters: Any) -> Job:
+        return Job(f"kit {unit}", partial(run_kit, unit, device, **filters))
+
+    def part(name: str) -> Job:
+        size: Size = "small" if rehearse else "normal"
+        return Job(f"kit {TRITON} {name}", partial(run_part, name, device, size))
 
     def tests(file: str, selection: str) -> Job:
         return Job(
@@ -126,26 +157,24 @@ def checking_jobs(device: str, rehearse: bool) -> Iterator[Job]:
         return Job(f"warm-up {' '.join(formats)}", partial(run_bench, formats=formats, **settings))
 
     if rehearse:
-        yield from (kit(unit, "", checks=["values"], formats=["unquantized"]) for unit in OURS)
-        yield kit(TRITON, "mxfp4", checks=["values"], formats=["mxfp4"])
+        yield from (kit(unit, checks=["values"], formats=["unquantized"]) for unit in OURS)
+        yield part("mxfp4")
         yield tests("test_triton_kernels.py", "rounding")
         yield warm_up(FP8[1])
         return
-    plain, checks = {"formats": ["unquantized"]}, [c for c in CHECKS if c != "activations"]
-    yield from (kit(unit, "") for unit in OURS[1:])
-    for part in range(3):
-        yield kit(TRITON, f"part {part + 1}", checks=checks[part::3], **plain)
+    quantized = [name for name in dict.fromkeys(map(base_name, FORMATS)) if name != "unquantized"]
+    yield from (kit(unit) for unit in OURS[1:])
+    yield from (part(f"part {number}") for number in (1, 2, 3))
     yield tests("test_cuda.py", "not compiled")
     yield tests("test_triton_kernels.py", "every_tile")
     yield from (warm_up("unquantized", *FP8), warm_up(*FOUR_BIT))
-    for name in dict.fromkeys(map(base_name, FORMATS)):
-        if name != "unquantized":
-            yield kit(TRITON, name, checks=FORMAT_CHECKS, formats=[name])
-    for dtype in DTYPES:
-        yield kit(TRITON, f"activations {dtype}", checks=["activations"], dtypes=[dtype], **plain)
+    yield from map(part, quantized)
+    yield from (part(f"activations {dtype}") for dtype in DTYPES)
     yield tests("test_cuda.py", "compiled")
     yield tests("test_triton_kernels.py", "not every_tile")
-    yield from (kit(unit, "") for unit in other_units())
+    yield from (kit(unit) for unit in other_units())
+    # Last, because they compile the most kernels. The Triton unit's record needs them too.
+    yield from (part(f"{name} {rest}") for rest in ("rest", "activations") for name in quantized)
 
 
 def benchmark_jobs(device: str, rehearse: bool, folder: Path) -> Iterator[Job]:
@@ -241,17 +270,17 @@ def targets(folder: Path) -> Iterator[dict[str, Any]]:
             yield target(f"{name}, {tokens} tokens, times bf16", 2.5, ratio)
 
 
-def save_evidence(outcomes: dict[str, tuple[str, Any]], folder: Path) -> None:
-    """A unit earns a record only if every one of its jobs came to an end."""
-    by_unit: dict[str, list[UnitReport | None]] = {}
-    for name, (_, report) in outcomes.items():
-        if name.startswith("kit "):
-            by_unit.setdefault(name.split()[1], []).append(report)
-    for reports in by_unit.values():
-        if ran := [report for report in reports if report and not report.not_run]:
-            whole = replace(ran[0], results=tuple(r for report in ran for r in report.results))
-            if whole.failures or None not in reports:
-                print("wrote", whole.evidence.save(folder))
+def save_evidence(
+    reports: list[UnitReport], hashes: dict[str, dict[str, str]], folder: Path
+) -> None:
+    """A unit earns a record only if its reports together have every case of the kit."""
+    for unit in all_units():
+        if ran := [r for r in reports if r.unit == unit.__name__ and not r.not_run]:
+            merged = replace(ran[0], results=tuple(r for report in ran for r in report.results))
+            try:
+                print("wrote", Record.of(unit, merged, hashes[merged.unit]).save(folder))
+            except ValueError as error:
+                print(f"no record for {merged.unit}: {error}")
 
 
 def main() -> int:
@@ -296,12 +325,14 @@ def main() -> int:
 
     if arguments.only != "benchmarks":
         deadline = started + arguments.seconds * (1 if arguments.only else CHECKING_SHARE)
+        hashes = {unit.__name__: source_hashes(unit) for unit in all_units()}
         with ThreadPoolExecutor(min(MOST_JOBS, os.cpu_count() or 1)) as pool:
             jobs = checking_jobs(device, rehearse)
             running = {pool.submit(run_job, job, logs, deadline): job for job in jobs}
             for future in as_completed(running):
                 record(running[future], future.result())
-        save_evidence(outcomes, output / "moe_core/testing/recorded")
+        reports = [result for _, result in outcomes.values() if isinstance(result, UnitReport)]
+        save_evidence(reports, hashes, output / "moe_core/testing/recorded")
     if arguments.only != "checks":
         for name in BENCHMARKS:  # an earlier run's figure must not pass for this one's
             (folder / f"{name}.json").unlink(missing_ok=True)

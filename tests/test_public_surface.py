@@ -37,7 +37,7 @@ from moe_core.hf.packed import PackedExperts
 from moe_core.resolution import MoERejection, MoEResolutionReport, all_units
 from moe_core.resolution.report import CommunicationReport
 from moe_core.routing import BaseMoeRoutingMethod
-from moe_core.testing.evidence import Evidence
+from moe_core.testing.report import Evidence
 from tests.bench.small import LIMIT
 
 STORED = Path(__file__).parent / "stored"

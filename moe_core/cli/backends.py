@@ -35,7 +35,8 @@ def backends(
     for row in rows:
         places: dict[str, list[str]] = {}
         for record in row["evidence"]:
-            places.setdefault(record["claim"], []).append(record["architecture"])
+            claim = f"stale ({record['claim']})" if record["stale"] else record["claim"]
+            places.setdefault(claim, []).append(record["architecture"])
         evidence = "\n".join(f"{claim}: {', '.join(where)}" for claim, where in places.items())
         available = "yes" if row["available"] else f"no: {row['reason']}"
         table.add_row(*map(Text, (row["name"], row["family"], available, evidence or "none")))
@@ -45,14 +46,14 @@ def backends(
 def _describe_units(device: str | None) -> list[dict[str, Any]]:
     from moe_core.resolution import all_units, detect_environment
     from moe_core.resolution.discovery import broken_plugins
-    from moe_core.testing.evidence import shipped_evidence
+    from moe_core.testing.records import shipped_records
     from moe_core.testing.subject import Subject
 
     from ._launch import present_device
 
     devices = present_device(device), present_device(device or "cpu")
     machines = {place: detect_environment(place) for place in devices}
-    records = shipped_evidence()
+    records = shipped_records()
     rows = []
     for unit in all_units():
         reasons = [Subject(unit=unit, device=d, environment=e).refusal for d, e in machines.items()]
@@ -62,6 +63,7 @@ def _describe_units(device: str | None) -> list[dict[str, Any]]:
                 "label": r.label,
                 "architecture": r.architecture,
                 "formats": r.formats,
+                "stale": r.is_stale(unit),
             }
             for r in records
             if r.unit == unit.__name__ and r.formats

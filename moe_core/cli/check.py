@@ -46,7 +46,7 @@ def check(
     ] = 0,
     seed: Annotated[int, typer.Option(min=0, help="Seeds the data and the fuzzer.")] = 0,
     record: Annotated[
-        Path | None, typer.Option(file_okay=False, help="Save the evidence in this folder.")
+        Path | None, typer.Option(file_okay=False, help="Save an unfiltered run's evidence here.")
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print every result as JSON.")] = False,
 ) -> None:
@@ -54,11 +54,17 @@ def check(
 
     Exits with 1 if a case failed, and with 3 if a unit that was named could not run here.
     """
+    if record and (checks or formats or dtypes or case is not None or fuzz):
+        raise ValueError(
+            "--record needs the whole kit: leave out --check, --format, --dtype, --case and --fuzz"
+        )
     from rich.console import Console
 
     from moe_core.resolution import all_units
     from moe_core.testing import check_unit
+    from moe_core.testing.hashing import source_hashes
     from moe_core.testing.ranks import RankPool
+    from moe_core.testing.records import Record
     from moe_core.testing.report import verdict
     from moe_core.testing.runner import units_named
 
@@ -70,6 +76,8 @@ def check(
         # First, as `python -m` has it: an installed copy would hide the one that is being edited.
         sys.path.insert(0, str(Path.cwd()))
     named = [units_named(name) for name in units] if units else [all_units()]
+    # Before any run, so that an edit made meanwhile leaves the record stale.
+    hashes = {unit: source_hashes(unit) for group in named for unit in group if record}
 
     reports = {}
     with RankPool(ranks) as pool:
@@ -92,7 +100,7 @@ def check(
                 ran = report.failures or not report.not_run
                 typer.echo(report.describe() if ran else verdict(report))
             if record and (report.failures or report.evidence.formats):
-                typer.echo(f"wrote {report.evidence.save(record)}", err=True)
+                typer.echo(f"wrote {Record.of(unit, report, hashes[unit]).save(record)}", err=True)
 
     if as_json:
         typer.echo(json.dumps([report.to_dict() for report in reports.values()], indent=1))

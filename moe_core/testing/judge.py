@@ -3,6 +3,7 @@
 import shlex
 import traceback
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
@@ -15,18 +16,19 @@ from .subject import Subject
 from .trial import Broken, Check, Refused, Skipped, Trial
 
 
+@dataclass
 class Judge:
-    """Judges cases, and shrinks the first failure of each check."""
+    """Runs cases, and shrinks the first failure of each check."""
 
-    def __init__(self, subject: Subject, pool: RankPool, *, has_double: bool) -> None:
-        self._subject = subject
-        self._has_double = has_double
-        self._pool = pool
-        self._failed_checks: set[str] = set()
+    subject: Subject
+    pool: RankPool | None = None
+    has_double: bool = False  # a test double stands in for the unit's provider
+    shrinks: bool = True
+    _failed_checks: set[str] = field(default_factory=set)
 
-    def __call__(self, check: Check, case: Case, *, shrinking: bool) -> CaseResult:
+    def __call__(self, check: Check, case: Case) -> CaseResult:
         status, detail = self._attempt(check, case)
-        if status == "failed" and shrinking and check.name not in self._failed_checks:
+        if status == "failed" and self.shrinks and check.name not in self._failed_checks:
             self._failed_checks.add(check.name)
             case, detail = self._shrink(check, case, detail)
         return CaseResult(
@@ -41,7 +43,7 @@ class Judge:
 
     def _attempt(self, check: Check, case: Case) -> tuple[Status, str]:
         try:
-            trial = Trial(self._subject, case, self._pool if case.ranks > 1 else None)
+            trial = Trial(self.subject, case, self.pool if case.ranks > 1 else None)
             _call_as(f"replay: {self._replay(check, case)}", lambda: check.run(trial))
         except (Broken, RankFailure) as error:
             return "failed", str(error)
@@ -60,19 +62,19 @@ class Judge:
             status, details[simpler] = self._attempt(check, simpler)
             return status == "failed" and _kind(details[simpler]) == _kind(detail)
 
-        is_costly = self._subject.size != "normal" or case.ranks > 1 or case.warm_up
+        is_costly = self.subject.size != "normal" or case.ranks > 1 or case.warm_up
         case = shrink(case, fails, attempts=8 if is_costly else 40)
         return case, details[case]
 
     def _replay(self, check: Check, case: Case) -> str:
-        unit, device = self._subject.unit, self._subject.device
+        unit, device = self.subject.unit, self.subject.device
         is_ours = unit.__module__.startswith("moe_backends.")
         name = unit.__name__ if is_ours else f"{unit.__module__}:{unit.__qualname__}"
-        if self._has_double:  # the command line cannot install a test double
+        if self.has_double:  # the command line cannot install a test double
             return f"check_unit({name!r}, checks=[{check.name!r}], case='{case}', environment=...)"
         words = ["moe-core", "check", name, "--check", check.name, "--case", str(case)]
         words += ["--device", str(device)] if device.type != "cpu" else []
-        prefix = "TRITON_INTERPRET=1 " if self._subject.environment.triton_interpreter else ""
+        prefix = "TRITON_INTERPRET=1 " if self.subject.environment.triton_interpreter else ""
         return prefix + shlex.join(words)
 
 

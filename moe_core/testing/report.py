@@ -1,12 +1,12 @@
 """What a run of the kit found."""
 
 from collections import Counter
-from dataclasses import asdict, dataclass
-from typing import Any, Literal
-
-from .evidence import Evidence, Label
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal, get_args
 
 Status = Literal["passed", "failed", "refused", "skipped"]
+Label = Literal["ran", "interpreted", "compiled", "interface checked", "source read"]
+LABELS: tuple[Label, ...] = get_args(Label)  # the strongest first
 
 _VERSION = 1
 _FAILURES_SHOWN = 2  # for each check
@@ -21,6 +21,30 @@ class CaseResult:
     status: Status
     detail: str = ""
     replay: str = ""  # for a failure
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evidence:
+    """What a run, filtered or not, shows of one unit on one architecture."""
+
+    unit: str
+    label: Label
+    architecture: str  # "cpu", or such as "sm_90"
+    formats: tuple[str, ...]  # such as "int4", or "fp8_block+fp8" with quantized activations
+    device: str = ""  # what it ran on
+    versions: dict[str, str] = field(default_factory=dict)
+    passed: dict[str, int] = field(default_factory=dict)  # cases, by check
+    ranks: int = 1
+
+    def __post_init__(self) -> None:
+        if self.label not in LABELS:
+            raise ValueError(f"label is one of {', '.join(LABELS)}, not {self.label!r}")
+        if not (self.unit.isidentifier() and self.architecture.isidentifier()):
+            raise ValueError(f"{self.unit!r} and {self.architecture!r} must be plain names")
+
+    @property
+    def claim(self) -> str:
+        return f"ran on {self.device}" if self.label == "ran" else self.label
 
 
 @dataclass(frozen=True, kw_only=True)

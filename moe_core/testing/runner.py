@@ -6,7 +6,7 @@ import pkgutil
 import platform
 import random
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 from importlib import metadata
 from typing import get_args
@@ -24,15 +24,15 @@ from moe_core.resolution.resolve import find_units
 from .case import MAX_RANKS, Case
 from .catalog import ACTIVATION_FORMATS, FORMATS, base_name
 from .checks import CHECKS
-from .evidence import Label
 from .fuzz import FUZZED, draw_case, draw_together
 from .judge import Judge
 from .ranks import RankPool
-from .report import CaseResult, UnitReport
+from .report import CaseResult, Label, UnitReport
 from .subject import Size, Subject
 from .trial import Check
 
 Unit = type[MoEImplBase]
+Plan = Iterable[tuple[Check, Case]]
 
 
 def check_unit(
@@ -57,7 +57,6 @@ def check_unit(
     `environment` stands in for this machine, so that a unit can run against a test double of its
     provider; such a run earns only "interface checked". `on_result` sees each case as it ends.
     """
-    started = time.perf_counter()
     _check_arguments(checks, formats, dtypes, size)
     replayed = None if case is None else Case.parse(case)
     if replayed and (len(checks) != 1 or fuzz_seconds):
@@ -81,32 +80,43 @@ def check_unit(
     subject = replace(subject, size=size or ("small" if subject.is_interpreted else "normal"))
 
     selected = [check for name, check in CHECKS.items() if name in checks or not checks]
-    plan: Iterable[tuple[Check, Case]]
+    plan: Plan
     if replayed:
         plan = [(selected[0], replayed)]
     elif fuzz_seconds:
         plan = _drawn(subject, selected, fuzz_seconds)
     else:
-        plan = ((check, c) for check in selected for c in dict.fromkeys(check.cases(subject)))
-    judge, results = Judge(subject, pool, has_double=environment is not None), []
+        plan = planned_cases(subject, selected)
+    judge = Judge(subject, pool, has_double=environment is not None, shrinks=not replayed)
     with contextlib.nullcontext() if pool is ranks else pool:
-        for check, planned in plan:
-            results.append(judge(check, planned, shrinking=not replayed))
-            if on_result:
-                on_result(results[-1])
+        return run_cases(judge, plan, on_result)
 
-    env = subject.environment
+
+def planned_cases(subject: Subject, checks: Iterable[Check] = CHECKS.values()) -> Plan:
+    return ((check, case) for check in checks for case in dict.fromkeys(check.cases(subject)))
+
+
+def run_cases(
+    judge: Judge, plan: Plan, on_result: Callable[[CaseResult], None] | None = None
+) -> UnitReport:
+    started, results = time.perf_counter(), []
+    for check, case in plan:
+        results.append(judge(check, case))
+        if on_result:
+            on_result(results[-1])
+
+    subject, env = judge.subject, judge.subject.environment
     label: Label = "interpreted" if subject.is_interpreted else "ran"
     return UnitReport(
         unit=subject.unit.__name__,
         family=subject.unit.family,
-        label="interface checked" if environment else label,
+        label="interface checked" if judge.has_double else label,
         architecture=f"sm_{env.sm}" if env.sm else env.device_type,
-        device=describe_hardware(device),
+        device=describe_hardware(subject.device),
         versions=_versions(subject),
         size=subject.size,
-        ranks=pool.size,
-        seed=seed,
+        ranks=subject.ranks,
+        seed=subject.seed,
         not_run=subject.refusal,
         seconds=time.perf_counter() - started,
         results=tuple(results),
@@ -133,7 +143,7 @@ def units_named(name: str | Unit) -> tuple[Unit, ...]:
     return (found,)
 
 
-def _drawn(subject: Subject, checks: list[Check], seconds: float) -> Iterator[tuple[Check, Case]]:
+def _drawn(subject: Subject, checks: list[Check], seconds: float) -> Plan:
     if not (checks := [check for check in checks if check.name in FUZZED]):
         raise ValueError(f"the checks that can be fuzzed are {', '.join(FUZZED)}")
     rng, deadline = random.Random(subject.seed), time.monotonic() + seconds

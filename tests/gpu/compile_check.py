@@ -21,7 +21,9 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
-from moe_core.testing.evidence import SHIPPED, Evidence
+from moe_backends.triton_fused import TritonFusedMoE
+from moe_core.testing.hashing import source_hashes
+from moe_core.testing.records import SHIPPED, Record
 from tests.gpu.reachable import formats, launches
 
 SHARED_KIB = {80: 163, 90: 227, 100: 227, 120: 99}  # the most that one block may ask for
@@ -112,7 +114,7 @@ def main():
 
     if arguments.record and arguments.match:
         parser.error("--record needs every configuration, so it takes no --match")
-    started, failures = time.monotonic(), 0
+    started, failures, hashes = time.monotonic(), 0, source_hashes(TritonFusedMoE)
     reachable = [configuration for sm in arguments.sm for configuration in configurations(sm)]
     _chosen.extend(c for c in reachable if re.search(arguments.match, c.label))
     with multiprocessing.get_context("fork").Pool(arguments.jobs) as pool:
@@ -128,12 +130,13 @@ def main():
         f"of {len(reachable)} reachable in {time.monotonic() - started:.0f} s; {failures} failed"
     )
     for sm in arguments.sm if arguments.record and not failures else ():
-        Evidence(
-            unit="TritonFusedMoE",
+        Record(
+            unit=TritonFusedMoE.__name__,
             label="compiled",
             architecture=f"sm_{sm}",
             formats=formats(sm),
             versions={"triton": triton.__version__},
+            hashes=hashes,
         ).save(SHIPPED)
     return 1 if failures or not _chosen else 0
 

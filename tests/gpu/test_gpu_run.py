@@ -1,9 +1,9 @@
 """The GPU script's real jobs, which its rehearsal swaps for tiny ones, name things that exist."""
 
-import inspect
 import runpy
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -11,29 +11,46 @@ import torch
 
 from moe_core.bench import BenchSettings
 from moe_core.bench.model import open_model, parse_format
+from moe_core.resolution.resolve import find_units
 from moe_core.testing import check_unit
-from moe_core.testing.checks import CHECKS
+from moe_core.testing.hashing import source_hashes
+from moe_core.testing.records import Record, subject_for
+from moe_core.testing.runner import planned_cases
 
 SCRIPT = Path(__file__).parents[2] / "scripts/gpu_run.py"
 
 
 @pytest.fixture
-def jobs(tmp_path, monkeypatch):
+def script(monkeypatch):
     monkeypatch.setattr(sys, "path", sys.path.copy())
-    script = runpy.run_path(str(SCRIPT))
+    return runpy.run_path(str(SCRIPT))
+
+
+@pytest.fixture
+def jobs(script, tmp_path):
     every = [*script["checking_jobs"]("cuda", False)]
     every += script["benchmark_jobs"]("cuda", False, tmp_path)
     return lambda function: [job.run for job in every if job.run.func is script[function]]
 
 
-def test_the_triton_unit_gets_every_check(jobs):
-    asked = set()
-    for run in jobs("run_kit"):
-        unit, device = run.args
-        inspect.signature(check_unit).bind(unit, device=device, **run.keywords)
-        if unit == "TritonFusedMoE":
-            asked |= set(run.keywords["checks"])
-    assert asked == set(CHECKS)
+def test_the_jobs_together_have_every_case_of_the_kit(script, jobs):
+    assert jobs("run_kit") and not any(run.keywords for run in jobs("run_kit"))
+    plan = planned_cases(subject_for(*find_units("TritonFusedMoE"), "sm_90"))
+    needed = {script["part_of"](check.name, case) for check, case in plan}
+    assert sorted(run.args[0] for run in jobs("run_part")) == sorted(needed)
+
+
+def test_reports_earn_a_record_only_if_together_they_cover_the_kit(script, tmp_path, capsys):
+    (unit,) = find_units("DenseGEMMFusedMoE")
+    whole = check_unit(unit, size="small")
+    halves = [replace(whole, results=whole.results[start::2]) for start in (0, 1)]
+    hashes = {unit.__name__: source_hashes(unit)}
+    script["save_evidence"]([halves[0], halves[0]], hashes, tmp_path)
+    assert "no record for DenseGEMMFusedMoE" in capsys.readouterr().out
+    assert not list(tmp_path.iterdir())
+    script["save_evidence"](halves, hashes, tmp_path)
+    (record,) = map(Record.load, tmp_path.iterdir())
+    assert record.passed == whole.evidence.passed and not record.is_stale(unit)
 
 
 def test_every_selection_of_tests_names_one(jobs):

@@ -20,9 +20,11 @@ from moe_contracts import (
     UnquantizedFormat,
 )
 from moe_core.cli import main
-from moe_core.testing import check_unit
+from moe_core.resolution.resolve import find_units
+from moe_core.testing import check_unit, records
 from moe_core.testing.case import Case
-from moe_core.testing.evidence import Evidence
+from moe_core.testing.hashing import source_hashes
+from moe_core.testing.records import Record, shipped_records
 from moe_core.testing.suite import UnitConformance
 from tests.kit.defects.arithmetic import DroppedRepeatedId, SwappedHalves
 from tests.kit.sound import Sound, Steps, unlisted
@@ -87,18 +89,37 @@ def test_a_seed_decides_the_case_and_the_shortest_fuzz_draws_one():
     assert drawn(5) == drawn(5) != drawn(6)
 
 
-def test_json_has_the_device_the_versions_and_every_case(run, tmp_path):
-    code, output = run(
-        f"moe-core check vanilla {QUICK_FLAGS} --check capture --json --record {tmp_path}"
-    )
+def test_json_has_the_device_the_versions_and_every_case(run):
+    code, output = run(f"moe-core check vanilla {QUICK_FLAGS} --check capture --json")
     (report,) = json.loads(output)
     assert (code, report["version"], report["unit"], report["passed"]) == (0, 1, "VanillaMoE", True)
     assert report["device"] and "torch" in report["versions"]
     outcomes = [(result["check"], result["status"]) for result in report["results"]]
     assert outcomes == [("values", "passed"), ("capture", "skipped")]
-    evidence = Evidence.load(tmp_path / "VanillaMoE.cpu.ran.json")
-    assert (evidence.formats, evidence.passed) == (("unquantized",), {"values": 1})
-    assert evidence.claim == f"ran on {report['device']}"
+    evidence = report["evidence"]
+    assert (evidence["formats"], evidence["passed"]) == (["unquantized"], {"values": 1})
+
+
+def test_a_whole_run_is_recorded_with_its_size_and_hashes(run, tmp_path):
+    code, output = run(f"moe-core check DenseGEMMFusedMoE --size small --json --record {tmp_path}")
+    record = Record.load(tmp_path / "DenseGEMMFusedMoE.cpu.ran.json")
+    assert (code, record.size, record.formats) == (0, "small", ("unquantized",))
+    assert record.claim == f"ran on {json.loads(output)[0]['device']}"
+    assert not record.is_stale(*find_units("DenseGEMMFusedMoE"))
+
+
+@pytest.mark.parametrize(
+    "flags", ["--check values", "--format int4", "--dtype bf16", "--case tokens=1", "--fuzz 600"]
+)
+def test_a_filtered_run_is_refused_a_record_before_it_starts(run, tmp_path, flags):
+    message, output = run(f"moe-core check vanilla {flags} --record {tmp_path}")
+    assert "--record needs the whole kit" in message
+    assert not output and not list(tmp_path.iterdir())
+
+
+def test_a_filtered_report_makes_no_record_from_python_either():
+    with pytest.raises(ValueError, match="cases did not run"):
+        Record.of(Sound, check_unit(Sound, size="small", **QUICK), source_hashes(Sound))
 
 
 def test_what_could_not_run_is_no_pass(run, tmp_path):
@@ -217,6 +238,17 @@ def test_backends(run):
     assert vanilla["evidence"][0]["claim"].startswith("ran on ")
     assert (marlin["available"], marlin["reason"]) == (False, "it runs on cuda, not cpu")
     assert all(name in run("moe-core backends")[1] for name in ("VanillaMoE", "MarlinFusedMoE"))
+
+
+@pytest.mark.parametrize("is_stale", [False, True])
+def test_backends_says_which_evidence_is_stale(run, tmp_path, monkeypatch, is_stale):
+    record = next(record for record in shipped_records() if record.unit == "VanillaMoE")
+    hashes = source_hashes(*find_units("CpuFusedMoE" if is_stale else "VanillaMoE"))
+    replace(record, hashes=hashes).save(tmp_path)
+    monkeypatch.setattr(records, "SHIPPED", tmp_path)
+    rows = json.loads(run("moe-core backends --device cpu --json")[1])
+    assert [e["stale"] for row in rows for e in row["evidence"]] == [is_stale]
+    assert ("stale" in run("moe-core backends --device cpu")[1]) == is_stale
 
 
 def test_the_pytest_base_class_passes_fails_and_skips():

@@ -8,10 +8,11 @@ import pytest
 import torch
 
 from moe_contracts import MoEEnvironment
+from moe_core.resolution.resolve import find_units
 from moe_core.testing import check_unit
 from moe_core.testing.checks import CHECKS
-from moe_core.testing.evidence import shipped_evidence
 from moe_core.testing.ranks import RankPool
+from moe_core.testing.records import shipped_records
 from moe_core.testing.subject import Subject
 from tests.kit.defects.arithmetic import ReadsTheUnshardedWidth
 from tests.kit.defects.offsets import ScratchOffsetsWrap, WeightOffsetsWrap
@@ -27,12 +28,14 @@ def test_a_unit_conforms_and_earns_the_evidence_that_is_shipped(unit):
     report = check_unit(unit)
     assert report.passed, report.describe()
     shipped = [
-        record.formats
-        for record in shipped_evidence()
+        record
+        for record in shipped_records()
         if (record.unit, record.architecture, record.label) == (unit, "cpu", "ran")
     ]
-    renew = f"run: moe-core check {unit} --ranks 2 --record moe_core/testing/recorded"
-    assert shipped == [report.evidence.formats], renew
+    renew = "run: make evidence ONLY=cpu"
+    assert len(shipped) == 1, renew
+    if not shipped[0].is_stale(*find_units(unit)):
+        assert shipped[0].formats == report.evidence.formats, renew
 
 
 @pytest.mark.parametrize("unit", CPU_UNITS)

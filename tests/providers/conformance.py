@@ -1,11 +1,13 @@
-"""The kit's runs against the doubles. `python -m tests.providers.conformance` records them."""
+"""The kit's runs against the doubles. To record them: make evidence ONLY=providers"""
 
+import sys
 from dataclasses import replace
 
 from moe_contracts import MoEEnvironment
 from moe_core.resolution.resolve import find_units
 from moe_core.testing import check_unit
-from moe_core.testing.evidence import SHIPPED
+from moe_core.testing.hashing import source_hashes
+from moe_core.testing.records import SHIPPED, Record
 from tests.providers.kernels import alone_in_a_group, double_for
 
 RUNS = {
@@ -29,17 +31,21 @@ def run_kit(name, **options):
         return check_unit(unit, environment=MoEEnvironment(device_type="cuda", sm=sm), **options)
 
 
-def evidence_of(report):
-    provider = find_units(report.unit)[0].providers[0]
-    evidence = replace(report.evidence, device="", versions={provider.module: provider.versions})
-    # Its calls cannot be bound to anything: there is only a stub of it to install.
-    is_read_only = provider.module == "tensorrt_llm"
-    return replace(evidence, label="source read") if is_read_only else evidence
+def record_of(report, hashes):
+    (unit,) = find_units(report.unit)
+    provider = unit.providers[0]
+    record = Record.of(unit, report, hashes)
+    record = replace(record, device="", versions={provider.module: provider.versions})
+    # Only a stub of it can be installed, so nothing ties its double to it, and no case counts.
+    if provider.module == "tensorrt_llm":
+        return replace(record, label="source read", passed={}, declined={}, size=None)
+    return record
 
 
 if __name__ == "__main__":
-    for name in RUNS:
+    for name in sys.argv[1:] or RUNS:
+        hashes = source_hashes(*find_units(RUNS[name][0]))
         report = run_kit(name)
         if not report.passed:
             raise SystemExit(report.describe())
-        print(evidence_of(report).save(SHIPPED))
+        print("wrote", record_of(report, hashes).save(SHIPPED))

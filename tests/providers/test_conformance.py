@@ -10,8 +10,9 @@ from moe_backends.shared.rearrange import Permute
 from moe_contracts import Int4Format, MoERunContext, SimpleActivation
 from moe_contracts.weight_owner import load_slots
 from moe_core.layer.probe import probe
-from moe_core.testing.evidence import shipped_evidence
-from tests.providers.conformance import RUNS, evidence_of, run_kit
+from moe_core.resolution.resolve import find_units
+from moe_core.testing.records import shipped_records
+from tests.providers.conformance import RUNS, record_of, run_kit
 from tests.providers.kernels import KERNELS, RIGHT, double_for
 
 pytestmark = pytest.mark.providers
@@ -21,14 +22,15 @@ pytestmark = pytest.mark.providers
 def test_the_kit_passes_and_earns_what_is_recorded(name):
     report = run_kit(name)
     assert report.passed, report.describe()
-    earned = evidence_of(report)
+    earned = record_of(report, hashes={})
     (recorded,) = (
         record
-        for record in shipped_evidence()
+        for record in shipped_records()
         if (record.unit, record.architecture, record.label)
         == (earned.unit, earned.architecture, earned.label)
     )
-    assert (recorded.formats, recorded.versions) == (earned.formats, earned.versions)
+    if not recorded.is_stale(*find_units(report.unit)):
+        assert (recorded.formats, recorded.versions) == (earned.formats, earned.versions)
 
 
 @pytest.mark.usefixtures("one_rank_group")
