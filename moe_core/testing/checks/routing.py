@@ -1,8 +1,10 @@
 """Rule 3: a unit's own `route`, and the layer from logits to output."""
 
+import contextlib
 import itertools
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -15,7 +17,7 @@ from ..inputs import Batch, make_logits, make_routing_spec
 from ..routing_oracle import expected_routing
 from ..subject import Subject
 from ..tolerance import ROUTING_TOLERANCE
-from ..trial import Check, Refused, Trial, require, same_bits
+from ..trial import Refused, Trial, check, require, same_bits
 
 _LOGITS = ("random", "fine", "tied", "negative", "huge", "nonfinite", "nan_bias")
 _SIZES = ((8, 2, 5), (24, 6, 1), (384, 8, 9), (256, 2, 33), (8, 4, 257))  # E, K, T
@@ -32,6 +34,7 @@ def _route_cases(subject: Subject) -> Iterator[Case]:
             tokens = max(tokens, 5) if variant == "nonfinite" else tokens
             shape = {"experts": experts, "top_k": top_k, "tokens": tokens}
             yield base.but(routing=routing, variant=variant, **shape)
+    yield from (case.but(routing="sigmoid-biased") for case in subject.warmed(subject.first))
 
 
 def _spec_and_logits(case: Case) -> tuple[RoutingSpec, Tensor]:
@@ -55,14 +58,29 @@ def _spec_and_logits(case: Case) -> tuple[RoutingSpec, Tensor]:
     return replace(spec, selection_bias=bias), logits
 
 
+@contextlib.contextmanager
+def _other_values(*tensors: Tensor | None) -> Iterator[None]:
+    """Negates the tensors for a while, through `.data`, which bumps no version counter."""
+    originals = [(tensor.data, tensor.clone()) for tensor in tensors if tensor is not None]
+    for tensor, _ in originals:
+        tensor.neg_()
+    yield
+    for tensor, original in originals:
+        tensor.copy_(original)
+
+
+@check("route", _route_cases)
 def _route(trial: Trial) -> None:
+    """rule 3: routing is in fp32, ties go to the lower id, and every row gets K distinct ids"""
     case = trial.case
     spec, logits = _spec_and_logits(case)
     bias = None if spec.selection_bias is None else spec.selection_bias.to(trial.device, copy=True)
     given = logits.to(trial.device, copy=True)
-    routed = trial.build().backend.route(replace(spec, selection_bias=bias), given)
-    if routed is None:
-        raise Refused("it leaves this routing to the wrapper")
+    route = partial(trial.build().backend.route, replace(spec, selection_bias=bias), given)
+    with _other_values(given, bias):
+        trial.warm_up(route)
+    if (routed := route()) is None:
+        raise Refused("it leaves this routing to the layer")
     ids, weights = (tensor.cpu() for tensor in routed)
     require(same_bits(given, logits), "it wrote to the logits")
     if bias is not None and spec.selection_bias is not None:
@@ -100,7 +118,9 @@ def _forward_cases(subject: Subject) -> Iterator[Case]:
         yield base.but(routing=routing, experts=8, top_k=min(base.top_k, 4), tokens=7)
 
 
+@check("forward", _forward_cases)
 def _forward(trial: Trial) -> None:
+    """rules 1 and 3: from logits to output, with the routed scale applied once"""
     logits = make_logits(trial.case)
     batch, decided = routed_expectation(trial, logits)
     expected = trial.expect(batch)
@@ -110,17 +130,4 @@ def _forward(trial: Trial) -> None:
     trial.verify(result[good], expected[good])
 
 
-CHECKS = (
-    Check(
-        "route",
-        "rule 3: routing is in fp32, ties go to the lower id, and every row gets K distinct ids",
-        _route_cases,
-        _route,
-    ),
-    Check(
-        "forward",
-        "rules 1 and 3: from logits to output, with the routed scale applied once",
-        _forward_cases,
-        _forward,
-    ),
-)
+CHECKS = (_route, _forward)
