@@ -31,19 +31,4 @@ def create_moe(
     dtype and device are torch's defaults. With several ranks, all must call this together, and
     `reduce_results` must be stated unless each has its own tokens.
     """
-    return ConfigurableMoE(
-        routing_method,
-        num_experts,
-        hidden_size,
-        intermediate_size,
-        dtype,
-        device=device,
-        model_config=model_config,
-        activation=activation,
-        bias=bias,
-        layer_idx=layer_idx,
-        apply_router_weight_on_input=apply_router_weight_on_input,
-        override_quant_config=override_quant_config,
-        communication_method=communication_method,
-        reduce_results=reduce_results,
-    )
+    return ConfigurableMoE(**locals())

@@ -11,16 +11,10 @@ from moe_contracts import Activation, MoEProblem
 from moe_core.config import Mapping, ModelConfig, QuantConfig
 from moe_core.config.dtypes import checked_dtype
 from moe_core.config.limits import MAX_EXPERTS, MAX_WIDTH, check_size
+from moe_core.config.model import CONFIG_KEYS
 from moe_core.resolution.plan import LayerSpec
 from moe_core.resolution.report import plain_fields
 from moe_core.routing.base import BaseMoeRoutingMethod, check_num_experts, settings_of
-
-_CONFIG_KEYS = {
-    "num_experts": ("num_experts", "n_routed_experts", "num_local_experts", "moe_num_experts"),
-    "hidden_size": ("hidden_size",),
-    "intermediate_size": ("moe_intermediate_size", "intermediate_size"),
-    "dtype": ("dtype", "torch_dtype"),
-}
 
 
 def checked_config(model_config: ModelConfig | None) -> ModelConfig:
@@ -131,7 +125,7 @@ def shared_settings(
 
 def _from_pretrained(config: ModelConfig, name: str) -> Any:
     source = config.pretrained_config
-    for key in _CONFIG_KEYS[name]:
+    for key in CONFIG_KEYS[name]:
         value = source.get(key) if isinstance(source, abc.Mapping) else getattr(source, key, None)
         if value is not None:
             return value

@@ -7,10 +7,10 @@ from moe_core.runtime.batch import Batch
 from moe_core.runtime.pipeline import Pipeline, Result
 
 
-def has_dtensors(batch: Batch) -> bool:
+def is_dtensor(x: object) -> bool:
     from torch.distributed.tensor import DTensor  # importing it takes a second
 
-    return isinstance(batch.x, DTensor)
+    return isinstance(x, DTensor)
 
 
 def call_with_dtensors(call: Callable[[Batch], Result], batch: Batch, pipeline: Pipeline) -> Result:

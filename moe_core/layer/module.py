@@ -32,7 +32,7 @@ from moe_core.tensors import concrete_device, plain
 
 from .arguments import build_problem, check_layout, checked_config, shared_settings
 from .build import build
-from .dtensor import call_with_dtensors, has_dtensors
+from .dtensor import call_with_dtensors, is_dtensor
 from .handles import drop_handle, new_handle
 from .ops import call_op, is_traced
 
@@ -177,15 +177,8 @@ class ConfigurableMoE(nn.Module):
         output_dtype: torch.dtype | None = None,
     ) -> Tensor:
         """x [..., H] and logits [..., E] to the weighted sum of the chosen experts, [..., H]."""
-        batch = Batch(
-            x,
-            router_logits=router_logits,
-            input_ids=input_ids,
-            counts=all_rank_num_tokens,
-            padded=bool(use_dp_padding),
-            output_dtype=output_dtype,
-        )
-        return self._call(batch)[0]
+        options = all_rank_num_tokens, use_dp_padding, output_dtype
+        return self._call(Batch(x, *options, router_logits, input_ids))[0]
 
     def forward_routed(
         self,
@@ -198,15 +191,8 @@ class ConfigurableMoE(nn.Module):
         output_dtype: torch.dtype | None = None,
     ) -> Tensor:
         """As `forward`, for a caller that has routed. Ids may repeat; -1 is "no expert"."""
-        batch = Batch(
-            x,
-            expert_ids=expert_ids,
-            weights=expert_weights,
-            counts=all_rank_num_tokens,
-            padded=bool(use_dp_padding),
-            output_dtype=output_dtype,
-        )
-        return self._call(batch)[0]
+        options = all_rank_num_tokens, use_dp_padding, output_dtype
+        return self._call(Batch(x, *options, expert_ids=expert_ids, weights=expert_weights))[0]
 
     def forward_unfinalized(
         self,
@@ -219,15 +205,8 @@ class ConfigurableMoE(nn.Module):
         output_dtype: torch.dtype | None = None,
     ) -> tuple[Tensor, Tensor]:
         """Rows [..., K, H] and fp32 weights [..., K], whose weighted sum is `forward`'s result."""
-        batch = Batch(
-            x,
-            router_logits=router_logits,
-            input_ids=input_ids,
-            counts=all_rank_num_tokens,
-            padded=bool(use_dp_padding),
-            output_dtype=output_dtype,
-            unfinalized=True,
-        )
+        options = all_rank_num_tokens, use_dp_padding, output_dtype
+        batch = Batch(x, *options, router_logits, input_ids, unfinalized=True)
         return cast(tuple[Tensor, Tensor], self._call(batch))
 
     def load_weights(self, weights: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
@@ -255,7 +234,7 @@ class ConfigurableMoE(nn.Module):
 
     def _call(self, batch: Batch) -> Result:
         parts = self._parts
-        if type(batch.x) is not Tensor and has_dtensors(batch):
+        if type(batch.x) is not Tensor and is_dtensor(batch.x):
             return call_with_dtensors(self._call, batch, parts.pipeline)
         if is_traced() or parts.pipeline.is_meta:
             watched = tensors_of(self.routing_method) if torch.is_grad_enabled() else []

@@ -38,7 +38,7 @@ def call_op(handle: Tensor, pipeline: Pipeline, batch: Batch, watched: list[Tens
         [*tensors.values(), *watched],
         " ".join(tensors),
         None if batch.counts is None else listed_counts(batch.counts),
-        batch.padded,
+        bool(batch.padded),
         batch.output_dtype or batch.x.dtype,
         pipeline.setup.problem.top_k if batch.unfinalized else 0,
     )

@@ -19,15 +19,15 @@ class Batch(NamedTuple):
     """
 
     x: Tensor  # [..., H] from the caller, and [T, H] once it is checked
+    counts: Any = None  # T on each rank that has tokens of its own; the caller's may be None
+    padded: bool | None = False  # every rank has as many rows as the one with the most tokens
+    output_dtype: Any = None  # None stands for the dtype of `x`, until the call is routed
     router_logits: Tensor | None = None  # [..., E]
     input_ids: Tensor | None = None
     expert_ids: Tensor = _LATER  # [..., K]
     weights: Tensor = _LATER  # [..., K]
     slot_ids: Tensor = _LATER  # int32 [T, K]
     x_sf: Tensor | None = None  # the scales of `x`, once the unit has quantized it
-    counts: Any = None  # T on each rank that has tokens of its own
-    padded: bool = False  # every rank has as many rows as the one with the most tokens
-    output_dtype: Any = None
     unfinalized: bool = False  # the result is each expert's row, not their weighted sum
     phase_hooks: Sequence[PhaseHook] = ()
 

@@ -51,6 +51,7 @@ class Pipeline:
         self._sends_rows = not isinstance(comm, LocalCommunication)
         self._senders = ranks.size if self._sends_rows or self.is_fused else 1
         self.reduces = reduce_results and ranks.size > 1 and not deployment.use_dp
+        self._communicates, self._use_dp = self._senders > 1 or self.reduces, deployment.use_dp
         self._slots_are_collective = slots.is_collective
         self._least_k = problem.top_k if unit_class.input_requirement.fixed_top_k else 1
         self.is_meta = setup.device.type == "meta"
@@ -82,21 +83,16 @@ class Pipeline:
         if self._gpu_index is not None and self._gpu_index != torch.cuda.current_device():
             with as_current(self.setup.device):
                 return self.run(store, batch, method, routing_hooks)
-        if not self._needs_sync(batch):
+        # On a GPU a message would make the host wait, so counts that are known are trusted.
+        is_unknown = self._use_dp and not batch.padded and batch.counts is None
+        if not (self._communicates and (self._on_host or is_unknown)):
             return self._run(store, self._no_sync, batch, method, routing_hooks)
-        sync = CallSync(self.ranks, self.setup.deployment.use_dp, is_active=True)
+        sync = CallSync(self.ranks, self._use_dp, is_active=True)
         with self.ranks.uninterrupted():
             try:
                 return self._run(store, sync, batch, method, routing_hooks)
             except Exception as error:
                 sync.fail(error)
-
-    def _needs_sync(self, batch: Batch) -> bool:
-        if self._senders == 1 and not self.reduces:
-            return False
-        # On a GPU a message would make the host wait, so counts that are known are trusted.
-        is_unknown = self.setup.deployment.use_dp and not batch.padded and batch.counts is None
-        return self._on_host or is_unknown
 
     def _run(
         self,
@@ -152,7 +148,7 @@ class Pipeline:
         if is_usual and 0 < tokens <= self._fast_rows:
             # The fast path: nothing is cut or sent, and Python's overhead matters at batch 1.
             if batch.counts is not None:
-                sync.begin(x, ids, batch.counts, batch.padded, False, {})
+                sync.begin(x, ids, batch.counts, False, False, {})
             rows, x_sf = store.quantize(x)
             ctx = MoERunContext(
                 x=rows, x_sf=x_sf, slot_ids=store.to_slots(ids), weights=weights, output_dtype=dtype
@@ -172,17 +168,17 @@ class Pipeline:
 
     def _find_slots(self, store: Store, sync: CallSync, batch: Batch, ids: Tensor) -> Batch:
         """The batch with its slots and every rank's count, and without what only routing needed."""
-        use_dp = self.setup.deployment.use_dp
         same = {
             "the version of its weights and placement": store.version,
             "experts per token": ids.shape[1],
             "forward_unfinalized": batch.unfinalized,
-            "output_dtype": None if use_dp else str(batch.output_dtype),
+            "output_dtype": None if self._use_dp else str(batch.output_dtype),
         }
-        counts = sync.begin(batch.x, ids, batch.counts, batch.padded, bool(batch.phase_hooks), same)
-        if batch.padded and batch.counts is not None:
+        padded, has_hooks = bool(batch.padded), bool(batch.phase_hooks)
+        counts = sync.begin(batch.x, ids, batch.counts, padded, has_hooks, same)
+        if padded and batch.counts is not None:
             ids = ids.clone()
-            ids[batch.counts[self.ranks.index if use_dp else 0] :] = -1
+            ids[batch.counts[self.ranks.index if self._use_dp else 0] :] = -1
         find = sync.collective if self._slots_are_collective else operator.call
         slot_ids = find(store.to_slots, ids)
         batch.finished("route")
@@ -197,7 +193,7 @@ class Pipeline:
             return batch.x.new_empty(0, dtype=dtype)
         if self.reduces:
             batch = batch.but(output_dtype=_partial_sum_dtype(dtype))
-        if self._senders == 1 or self.setup.deployment.use_dp:
+        if self._senders == 1 or self._use_dp:
             y = self._run_chunks(store, sync, batch)
         else:  # scatter: each rank sends its share of the rows, and has zeros for the others
             counts = [len(range(rank, tokens, ranks.size)) for rank in range(ranks.size)]
@@ -230,7 +226,7 @@ class Pipeline:
             x, x_sf = store.quantize(chunk.x)
             chunk = chunk.but(x=x, x_sf=x_sf)
             sent = TokenBatch(**{name: getattr(chunk, name) for name in _SENT})
-            return chunk, start(self.comm.dispatch, sent, list(chunk.counts), chunk.padded)
+            return chunk, start(self.comm.dispatch, sent, chunk.counts, bool(chunk.padded))
 
         def receive(combining: Transfer[Tensor]) -> Tensor:
             rows = combining.wait()

@@ -23,6 +23,7 @@ CONTRACTS = {
 PLANTED = {
     "packages": ("moe_contracts", "moe_core.config"),
     "core": ("moe_core.routing", "moe_core.layer"),
+    "cycles": ("moe_core.store", "moe_core.store.packed"),
     "discovery": ("moe_core.layer", "moe_backends.vanilla"),
     "units": ("moe_backends.marlin", "moe_backends.vanilla"),
     "transformers": ("moe_core.checkpoint", "transformers"),
@@ -46,6 +47,8 @@ def complaints(tmp_path_factory):
         copy.joinpath(*package.split("."), f"planted_{contract}.py").write_text(
             f"import {imported}\n"
         )
+    with copy.joinpath("moe_core", "store", "packed.py").open("a") as file:
+        file.write("import moe_core.store.planted_cycles\n")
     # Without site (-S), an editable install cannot redirect the packages to the checkout.
     command = "from importlinter.cli import lint_imports; raise SystemExit(lint_imports())"
     result = subprocess.run(
@@ -65,4 +68,8 @@ def complaints(tmp_path_factory):
 def test_a_planted_import_is_refused(complaints, contract):
     assert contract in PLANTED, "plant an import against this new contract"
     package, imported = PLANTED[contract]
-    assert f"{package}.planted_{contract} -> {imported}" in complaints[CONTRACTS[contract]]
+    complaint = complaints[CONTRACTS[contract]]
+    if contract == "cycles":  # it names one import of the cycle, relative to the package
+        assert f"No cycles are allowed in {package}" in complaint and ".planted_cycles" in complaint
+    else:
+        assert f"{package}.planted_{contract} -> {imported}" in complaint
