@@ -24,9 +24,9 @@ class _TextLoader(yaml.SafeLoader):
     def __init__(self, data: bytes) -> None:
         super().__init__(data)
         self._depth = self._values = 0
-        self._size_of: dict[yaml.Node | None, int] = {}
+        self._size_of: dict[yaml.Node, int] = {}
 
-    def compose_node(self, parent: yaml.Node | None, index: int) -> yaml.Node | None:
+    def compose_node(self, parent: yaml.Node | None, index: yaml.Node | int | None) -> yaml.Node:
         """Counts while it reads, so that neither deep nesting nor an alias bomb is ever built."""
         if self._depth > MAX_YAML_DEPTH:
             raise ValueError(f"it nests deeper than the limit of {MAX_YAML_DEPTH}")
