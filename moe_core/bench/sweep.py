@@ -125,7 +125,7 @@ class _Sweep:
         trace, origin = plan.routing.trace, f"replayed from {settings.replay_file}"
         if trace is None:
             # One rank runs the model, and shares what it got.
-            with Ranks(plan.mapping).together("getting the routing"):
+            with Ranks(plan.mapping).all_or_none("getting the routing"):
                 first = self._own_routing() if plan.ranks.rank == 0 else (None, "")
             trace, origin = plan.ranks.gather(first)[0]
         if settings.balance_method != "NotModified":

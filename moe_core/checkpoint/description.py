@@ -15,7 +15,7 @@ from moe_core.dialects.experts import MODULE_NAMES
 from moe_core.dialects.methods import read_scheme
 from moe_core.dialects.scheme import QuantScheme
 from moe_core.dialects.settings import Settings
-from moe_core.routing import BaseMoeRoutingMethod
+from moe_core.routing.base import BaseMoeRoutingMethod, check_num_experts
 
 from .families import get_family
 from .family import LayerInfo, MoEFamily, TensorReader
@@ -83,7 +83,7 @@ class ModelDescription:
             )
         )
         with errors_about(self.config.origin):
-            method._check_num_experts(problem.num_experts)
+            check_num_experts(method, problem.num_experts)
         return method
 
     def check_layer(self, layer_idx: int | None) -> int:

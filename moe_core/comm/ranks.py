@@ -90,8 +90,6 @@ class Ranks:
             raise
         self.gather(action, same=same)
 
-    together = all_or_none
-
     @contextlib.contextmanager
     def uninterrupted(self) -> Iterator[None]:
         """Holds back one Ctrl-C until the block ends, so that no rank leaves it half-way."""

@@ -16,10 +16,10 @@ from moe_core.dialects.scheme import QuantScheme
 from moe_core.dialects.settings import Settings
 from moe_core.dialects.stored import in_memory
 from moe_core.layer.arguments import checked_config
+from moe_core.layer.dense import upcast_dense_products
 from moe_core.tensors import without_autocast
 
 from . import plugin
-from .cpu import widen_dense_products
 from .packed import InputWeightedBlock, PackedExperts
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -54,7 +54,7 @@ def _pack(model: PreTrainedModel, model_config: ModelConfig) -> None:
         layer = _as_stored(model, description, layer_idx, paths[layer_idx])
         device = next(model.get_submodule(paths[layer_idx]).parameters()).device
         install(model, paths[layer_idx], layer, device, model_config)
-    widen_dense_products(model)
+    upcast_dense_products(model)
 
 
 def progress(layers: Sequence[object]) -> Any:

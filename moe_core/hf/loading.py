@@ -17,9 +17,9 @@ from moe_core.config import ModelConfig, QuantConfig
 from moe_core.config.dtypes import checked_dtype
 from moe_core.config.quant import QUANTIZE_FORMATS
 from moe_core.config.schema import match_choice
+from moe_core.layer.dense import upcast_dense_products
 
 from .conversion import check_model_config, find_experts, install, progress, router_of
-from .cpu import widen_dense_products
 from .dense_weights import read_dense_weights
 
 
@@ -39,12 +39,12 @@ def load_model(
     if quantize is not None:
         model_config = _with_quantization(model_config, quantize)
     device = torch.get_default_device() if device is None else torch.device(device)
-    with Ranks(model_config.mapping).together("reading the checkpoint"):
+    with Ranks(model_config.mapping).all_or_none("reading the checkpoint"):
         model, layers = _load_all_but_experts(name, dtype)
     for path, layer in progress(layers):
         install(model, path, layer, device, model_config)
     model.to(device)
-    widen_dense_products(model)
+    upcast_dense_products(model)
     return model
 
 

@@ -43,3 +43,10 @@ class UpcastingLinear(nn.Linear):
             bias = None if self.bias is None else self.bias[start : start + step].float()
             parts.append(F.linear(rows, weight, bias).to(input.dtype))
         return parts[0] if len(parts) == 1 else torch.cat(parts, dim=-1)
+
+
+def upcast_dense_products(model: nn.Module) -> None:
+    for module in model.modules():
+        if type(module) is nn.Linear and is_emulated(module.weight):
+            # Only `forward` differs, so hooks, tied weights and references all stay valid.
+            module.__class__ = UpcastingLinear
