@@ -54,6 +54,9 @@ class ModelFiles:
         except errors.EntryNotFoundError:
             return None
 
+    def has_tokenizer(self) -> bool:
+        return any(map(self.find, ("tokenizer_config.json", "tokenizer.json")))
+
     def paths(self) -> list[Path]:
         """The model's own files on disk. Others in its folder, such as results, are left out."""
         paths = [path for pattern in _MODEL_FILES for path in self.folder.glob(pattern)]

@@ -41,17 +41,12 @@ def load_moe_block(
 
 
 def _router(layer: StoredLayer) -> Router:
-    config, family = layer.description.config, layer.description.family
-    hidden_size, input_scale = config.integer("hidden_size"), None
+    config, family, input_scale = layer.config, layer.family, None
     if family.has_branch_norms:
-        scale = layer.tensor(("router.scale",), (hidden_size,), torch.float32)
-        input_scale = scale * hidden_size**-0.5
-    weight, bias = layer.matrix(
-        family.router, layer.problem.num_experts, hidden_size, bias=family.router_has_bias
-    )
+        size = config.integer("hidden_size")
+        input_scale = layer.tensor(("router.scale",), (size,), torch.float32) * size**-0.5
     return Router(
-        weight,
-        bias,
+        *layer.router(),
         softcap=config.number(family.router_softcap, 0.0) if family.router_softcap else 0.0,
         input_scale=input_scale,
         norm_epsilon=config.number("rms_norm_eps", 1e-6),
@@ -59,7 +54,7 @@ def _router(layer: StoredLayer) -> Router:
 
 
 def _shared_expert(layer: StoredLayer) -> nn.Module | None:
-    config, family = layer.description.config, layer.description.family
+    config, family = layer.config, layer.family
     hidden_size, width = config.integer("hidden_size"), family.shared_width(config)
     gate = _linear(layer, family.shared_gate, 1, hidden_size) if family.shared_gate else None
     if not width:
@@ -89,7 +84,7 @@ def _shared_expert(layer: StoredLayer) -> nn.Module | None:
 
 
 def _around_experts(layer: StoredLayer) -> tuple[nn.Module | None, nn.Module | None]:
-    config, family = layer.description.config, layer.description.family
+    config, family = layer.config, layer.family
     if family.has_branch_norms:
         before = _norm(layer, "pre_feedforward_layernorm_2")
         return before, _norm(layer, "post_feedforward_layernorm_2")
@@ -101,8 +96,7 @@ def _around_experts(layer: StoredLayer) -> tuple[nn.Module | None, nn.Module | N
 
 
 def _linear(layer: StoredLayer, names: Sequence[str], n: int, k: int) -> nn.Linear:
-    config, family = layer.description.config, layer.description.family
-    has_bias = any(config.flag(key, False) for key in family.dense_bias)
+    has_bias = any(layer.config.flag(key, False) for key in layer.family.dense_bias)
     return _module(*layer.matrix(names, n, k, bias=has_bias), layer.problem.dtype)
 
 
@@ -115,8 +109,7 @@ def _module(weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> nn.Linea
 
 
 def _norm(layer: StoredLayer, name: str) -> nn.Module:
-    config = layer.description.config
-    shape = (config.integer("hidden_size"),)
-    norm = nn.RMSNorm(shape[0], config.number("rms_norm_eps", 1e-6), device="meta")
+    shape = (layer.config.integer("hidden_size"),)
+    norm = nn.RMSNorm(shape[0], layer.config.number("rms_norm_eps", 1e-6), device="meta")
     norm.weight = nn.Parameter(layer.tensor((f"{name}.weight",), shape, layer.problem.dtype))
     return norm

@@ -3,7 +3,7 @@
 import re
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import torch
@@ -71,6 +71,7 @@ class StoredLayer:
         self, checkpoint: Checkpoint, layer_idx: int, dtype: torch.dtype | None = None
     ) -> None:
         self.description = description = checkpoint.description
+        self.config, self.family = description.config, description.family
         self.layer_idx = layer_idx = description.check_layer(layer_idx)
         self._checkpoint = checkpoint
         self._where = f"{checkpoint.where}, layer {layer_idx}"
@@ -85,7 +86,7 @@ class StoredLayer:
         self._experts = StoredExperts(
             {name: self._take(name) for name in names},
             problem,
-            description.family.fused_layout,
+            self.family.fused_layout,
             self._expert_encoding,
             self._where,
         )
@@ -102,7 +103,7 @@ class StoredLayer:
         problem = self.problem
         tensors = self._experts.read(expert, problem.weight_format)
         specs = problem.canonical_specs(problem.intermediate_size)
-        absent = torch.zeros(())  # only input_scale may be, and 0 says that there is none
+        absent = torch.zeros(())  # only input_scale can be missing, and 0 stands for none
         return {key: tensors.get(key, absent).to(spec.dtype) for key, spec in specs.items()}
 
     def create_experts(
@@ -112,11 +113,16 @@ class StoredLayer:
         problem = self.problem
         quant = model_config.quant_config or QuantConfig()
         weight_format, activations = quant.formats()
-        if quant.quant_algo or quant.weight_format:  # "W4A16_NVFP4" forbids NVFP4 activations
-            weight_format = self._target(weight_format)
-        else:
+        # A named format decides the activations too: "W4A16_NVFP4" forbids NVFP4 ones.
+        if not (quant.quant_algo or quant.weight_format):
             weight_format = problem.weight_format
             activations = activations or problem.activation_format
+        is_quantizing = weight_format not in (problem.weight_format, UnquantizedFormat())
+        if is_quantizing and self._experts.formats != {UnquantizedFormat()}:
+            raise ValueError(
+                f"{self._where}: the experts are quantized already, as {problem.weight_format}, "
+                f"and would lose more if they were quantized again to {weight_format}"
+            )
         moe = create_moe(
             self.routing_method,
             num_experts=problem.num_experts,
@@ -152,10 +158,9 @@ class StoredLayer:
         return stored.read().to(dtype, copy=True).reshape(shape)
 
     def matrix(
-        self, modules: Iterable[str], n: int, k: int, *, bias: bool
+        self, modules: Sequence[str], n: int, k: int, *, bias: bool
     ) -> tuple[Tensor, Tensor | None]:
         """The fp32 weight and bias of the block's linear layer that has one of these names."""
-        modules = list(modules)
         for module in modules:
             names = [name for name in self._unread if name.rpartition(".")[0] == module]
             if not names:
@@ -174,6 +179,10 @@ class StoredLayer:
             return weight, tensors["bias"].float() if bias else None
         raise ValueError(f"{self._where}: {modules[0]}.weight is missing")
 
+    def router(self) -> tuple[Tensor, Tensor | None]:
+        shape = (self.problem.num_experts, self.config.integer("hidden_size"))
+        return self.matrix(self.family.router, *shape, bias=self.family.router_has_bias)
+
     def has_module(self, module: str) -> bool:
         return any(name.startswith(f"{module}.") for name in self._unread)
 
@@ -189,16 +198,6 @@ class StoredLayer:
     def _take(self, name: str) -> StoredTensor:
         return self._checkpoint.tensors[self._unread.pop(name)]
 
-    def _target(self, wanted: WeightFormat) -> WeightFormat:
-        stored = self.problem.weight_format
-        is_quantizing = wanted not in (stored, UnquantizedFormat())
-        if is_quantizing and self._experts.formats != {UnquantizedFormat()}:
-            raise ValueError(
-                f"{self._where}: the experts are quantized already, as {stored}, "
-                f"and would lose more if they were quantized again to {wanted}"
-            )
-        return wanted
-
     def _expert_encoding(
         self, module: str, stored: Mapping[str, StoredTensor], is_stacked: bool
     ) -> Encoding:
@@ -209,7 +208,7 @@ class StoredLayer:
         rule = scheme.rule_for_stored(names, stored)
         self._activation_formats.add(rule.activation_format)
         if rule.encoding == PLAIN and (claim := scheme.rule_for(names)):
-            # Quantizers pass over experts that are no linear layers, and need not say so.
+            # Quantizers silently skip experts that are not nn.Linear modules.
             may_be_skipped = is_stacked or not claim.is_binding
             if not (may_be_skipped and self._checkpoint.has_quantized_tensors()):
                 raise ValueError(

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from transformers import AutoTokenizer, TextStreamer
 from transformers.generation.streamers import BaseStreamer
@@ -17,6 +16,7 @@ from transformers.utils import logging
 from moe_contracts import UnquantizedFormat
 from moe_core.checkpoint.description import describe_files
 from moe_core.checkpoint.files import ModelFiles
+from moe_core.comm.ranks import Ranks
 from moe_core.config import ModelConfig, QuantConfig
 from moe_core.config.dtypes import dtype_name
 from moe_core.eplb import MoeLoadBalancer
@@ -85,9 +85,8 @@ def generate_text(
     tokenizer = load_tokenizer(files)
     inputs = _encode(tokenizer, prompt, use_chat_template)
     prompt_tokens = inputs["input_ids"].shape[1]
-    if prompt_tokens >= (
-        limit := description.config.integer("max_position_embeddings", sys.maxsize)
-    ):
+    limit = description.config.integer("max_position_embeddings", sys.maxsize)
+    if prompt_tokens >= limit:
         raise ValueError(
             f"the prompt has {prompt_tokens} tokens, and the model takes {limit} in all"
         )
@@ -118,20 +117,21 @@ def generate_text(
 
     token_ids = output[0, prompt_tokens:].tolist()
     layers = list(layers_of(model).values())
+    own_bytes = sum(tensor.nbytes for layer in layers for tensor in layer.backend.weights.values())
     start, first, last = steps.times[0], steps.times[1], steps.times[-1]
     return GenerationReport(
         text=tokenizer.decode(token_ids, **_DECODING),
         token_ids=token_ids,
         prompt_tokens=prompt_tokens,
         units=list(dict.fromkeys(map(_describe_unit, layers))),
-        expert_bytes=_expert_bytes(layers, model_config.mapping.world_size),
+        expert_bytes=Ranks(model_config.mapping).gather("counting the experts' bytes", own_bytes),
         prompt_tokens_per_s=prompt_tokens / (first - start),
         tokens_per_s=(len(token_ids) - 1) / (last - first) if last > first else None,
     )
 
 
 def load_tokenizer(files: ModelFiles) -> Any:
-    if not any(map(files.find, ("tokenizer_config.json", "tokenizer.json"))):
+    if not files.has_tokenizer():
         raise files.missing("tokenizer.json", "generating text needs the model's tokenizer")
     try:
         return AutoTokenizer.from_pretrained(
@@ -160,13 +160,3 @@ def _describe_unit(layer: ConfigurableMoE) -> str:
     weights = setup.problem.weight_format.name.replace("unquantized", dtype)
     activations = setup.activation_format or dtype
     return f"{type(layer.backend).__name__} ({weights} weights, {activations} activations)"
-
-
-def _expert_bytes(layers: list[ConfigurableMoE], world_size: int) -> list[int]:
-    own = sum(tensor.nbytes for layer in layers for tensor in layer.backend.weights.values())
-    if world_size == 1:
-        return [own]
-    sizes = torch.zeros(world_size, dtype=torch.int64, device=layers[0].device)
-    sizes[dist.get_rank()] = own
-    dist.all_reduce(sizes)
-    return sizes.tolist()

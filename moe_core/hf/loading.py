@@ -40,7 +40,7 @@ def load_model(
         model_config = _with_quantization(model_config, quantize)
     device = torch.get_default_device() if device is None else torch.device(device)
     with Ranks(model_config.mapping).all_or_none("reading the checkpoint"):
-        model, layers = _load_all_but_experts(name, dtype)
+        model, layers = _load_without_experts(name, dtype)
     for path, layer in progress(layers):
         install(model, path, layer, device, model_config)
     model.to(device)
@@ -57,14 +57,15 @@ def _with_quantization(model_config: ModelConfig, quantize: str) -> ModelConfig:
     return replace(model_config, quant_config=quant)
 
 
-def _load_all_but_experts(
+def _load_without_experts(
     name: ModelName, dtype: torch.dtype | None
 ) -> tuple[PreTrainedModel, list[tuple[str, StoredLayer]]]:
     """The model, and the path of each experts module with what is to go there."""
     files = ModelFiles(name)
     checkpoint = Checkpoint.open(files)
     description = checkpoint.description
-    _check_no_adapter(files)
+    if adapter := files.find("adapter_config.json"):
+        raise ValueError(f"{adapter}: load_model would drop this adapter, so merge it first")
     dtype = checked_dtype(dtype or checkpoint.default_dtype(description.layer_indices[0]))
     layers = {i: StoredLayer(checkpoint, i, dtype) for i in description.layer_indices}
     expert_keys = {key for layer in layers.values() for key in layer.expert_keys}
@@ -83,11 +84,6 @@ def _load_all_but_experts(
     for layer_idx, path in paths.items():
         _restore_router(model.get_submodule(path.removesuffix(".experts")), layers[layer_idx])
     return model, [(paths[layer_idx], layer) for layer_idx, layer in layers.items()]
-
-
-def _check_no_adapter(files: ModelFiles) -> None:
-    if path := files.find("adapter_config.json"):
-        raise ValueError(f"{path}: load_model would drop this adapter, so merge it first")
 
 
 def _architecture(files: ModelFiles) -> tuple[Any, PreTrainedConfig]:
@@ -169,12 +165,10 @@ def _from_state(
 
 
 def _restore_router(block: nn.Module, layer: StoredLayer) -> None:
-    """transformers has rounded the router to the model's dtype; the file may hold more."""
-    config, family = layer.description.config, layer.description.family
-    shape = (layer.problem.num_experts, config.integer("hidden_size"))
-    weight, logit_bias = layer.matrix(family.router, *shape, bias=family.router_has_bias)
+    """transformers has cast the router to the model's dtype. Restore the stored precision."""
+    weight, logit_bias = layer.router()
     for name, parameter in router_of(block, layer.description).named_parameters():
-        if name.endswith("weight") and parameter.shape == shape:
+        if name.endswith("weight") and parameter.shape == weight.shape:
             parameter.data = weight.clone()
         elif name == "bias" and logit_bias is not None:
             parameter.data = logit_bias.clone()

@@ -27,7 +27,7 @@ class PackedExperts(nn.Module):
         super().__init__()
         self.layer = layer
         self.layout = layout
-        # PEFT passes over a target that it cannot find. It finds these, and fails to read them.
+        # PEFT silently skips a missing target. These placeholders make it raise, in __getattr__.
         for name in parameter_names:
             marker = torch.empty(0, dtype=layer.dtype, device=layer.device)
             self._parameters[name] = nn.Parameter(marker, requires_grad=False)
@@ -82,10 +82,8 @@ class PackedExperts(nn.Module):
 
     def _original_tensors(self) -> dict[str, Tensor]:
         problem, state = self.layer.problem, self.layer.state_dict()
-        first = (
-            ("gate_up_proj", ("w1", "w3")) if problem.activation.is_gated else ("up_proj", ("w1",))
-        )
-        tensors = {}
+        is_gated, tensors = problem.activation.is_gated, {}
+        first = ("gate_up_proj", ("w1", "w3")) if is_gated else ("up_proj", ("w1",))
         for name, projections in (first, ("down_proj", ("w2",))):
             for suffix in ("weight", "bias") if problem.bias else ("weight",):
                 parts = [
