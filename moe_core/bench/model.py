@@ -18,7 +18,7 @@ from ..config.limits import MAX_EXPERTS, MAX_WIDTH, check_size
 from ..config.quant import QUANTIZE_FORMATS
 from ..config.schema import errors_about
 from ..routing import BaseMoeRoutingMethod, DeepSeekV3MoeRoutingMethod, RenormalizeMoeRoutingMethod
-from .peers import GPT_OSS_ACTIVATION
+from .peers.base import GPT_OSS_ACTIVATION
 from .routing import MethodOfLayer
 from .weights import CheckpointWeights, DummyWeights, ExpertWeights, Tensors
 

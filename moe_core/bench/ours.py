@@ -19,7 +19,7 @@ from ..routing import RenormalizeMoeRoutingMethod
 from .candidate import Batch, Call, Candidate
 from .machine import now
 from .routing import MethodOfLayer
-from .settings import EplbMode
+from .settings import BenchSettings, EplbMode
 from .weights import ExpertWeights
 
 
@@ -27,25 +27,22 @@ from .weights import ExpertWeights
 class LayerRecipe:
     """How one candidate's layers are built."""
 
+    settings: BenchSettings
     config: ModelConfig
     device: torch.device
     format_label: str
     routing_method: MethodOfLayer
-    activation_format: ActivationFormat | None = None
-    communication_method: str | None = None
-    eplb: EplbMode = "off"
-    compile: bool = False
-    cuda_graph: bool = False
-    routed: bool = False  # call `forward_routed`, for ids that no logits can stand for
+    activation_format: ActivationFormat | None
+    eplb: EplbMode
 
     def create(self, problem: MoEProblem, layer: int) -> ConfigurableMoE:
         quant = QuantConfig(
             weight_format=problem.weight_format, activation_format=self.activation_format
         )
-        # A rank's share has too few experts for the model's own method, and never calls one.
+        # An imitated rank never routes, and has too few experts for the model's own method.
         share = RenormalizeMoeRoutingMethod(problem.top_k)
         return create_moe(
-            share if self.routed else self.routing_method(layer).to(self.device),
+            share if self.settings.scaled_from else self.routing_method(layer).to(self.device),
             problem.num_experts,
             problem.hidden_size,
             problem.intermediate_size,
@@ -56,7 +53,7 @@ class LayerRecipe:
             bias=problem.bias,
             layer_idx=layer,
             apply_router_weight_on_input=problem.apply_router_weight_on_input,
-            communication_method=self.communication_method,
+            communication_method=self.settings.communication_method,
             reduce_results=None if self.config.mapping.enable_attention_dp else True,
         )
 
@@ -88,8 +85,8 @@ class OurCandidate(Candidate):
     balancer: MoeLoadBalancer | None
 
     def prepare(self, batches: Sequence[Batch]) -> list[Call]:
-        calls = [self._bind(batch, compiled=self.recipe.compile) for batch in batches]
-        if self.recipe.compile:
+        calls = [self._bind(batch, compiled=self.recipe.settings.compile) for batch in batches]
+        if self.recipe.settings.compile:
             calls[0]()  # so that the compiler's memory is not taken for the layer's
         if self.balancer is not None and self.recipe.eplb == "on":
             self._rebalance(self.balancer, calls)
@@ -119,16 +116,16 @@ class OurCandidate(Candidate):
             self.balancer.close()
 
     def _bind(self, batch: Batch, *, compiled: bool) -> Call:
-        moe = self.layers[batch.layer]
-        run: Callable[..., Tensor] = moe.forward_routed if self.recipe.routed else moe
+        moe, is_routed = self.layers[batch.layer], batch.logits is None
+        run: Callable[..., Tensor] = moe.forward_routed if is_routed else moe
         if compiled:
             run = torch.compile(run, fullgraph=True, dynamic=True)
-        if self.recipe.routed:
+        if is_routed:
             return partial(run, batch.x, batch.ids, batch.weights)
         call = partial(run, batch.x, batch.logits)
         counts = [len(batch.x)] * self.recipe.config.mapping.dp_size
         if len(counts) > 1:
-            padded = self.recipe.cuda_graph  # a graph needs the exchange to have a fixed shape
+            padded = self.recipe.settings.cuda_graph  # a graph needs an exchange of fixed shape
             call = partial(call, all_rank_num_tokens=counts, use_dp_padding=padded)
         if not batch.is_forced:
             return call

@@ -3,30 +3,22 @@
 Shapes: N ranks, T tokens on each, K experts per token, S slots, L slots on one rank.
 """
 
-from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
-
-from moe_contracts import MoEProblem
 
 from ..config import Mapping, MoeLoadBalancerConfig
 from ..eplb import plan_placement
 from ..store.slots import SlotTable
 from .candidate import Batch
+from .plan import Case, Group, Plan
 from .report import Projection
-from .routing import RoutingSource
 from .weights import CheckpointWeights, ExpertWeights, Tensors
-from .workload import Case, random_rows
+from .workload import random_rows
 
 _PLANNING_TOKENS = 8192
-
-
-def count_slots(num_experts: int, ranks: int, eplb: bool, asked: int | None = None) -> int:
-    """With EPLB, an eighth more than the experts unless `asked`; rounded up to fill all ranks."""
-    least = (asked or num_experts + max(num_experts // 8, 1)) if eplb else num_experts
-    return least + -least % ranks
 
 
 class RankShare(CheckpointWeights):
@@ -42,35 +34,16 @@ class RankShare(CheckpointWeights):
 
 
 def imitate(
-    case: Case,
-    problem: MoEProblem,
-    layers: Sequence[int],
-    routing: RoutingSource,
-    device: torch.device,
-    *,
-    ranks: int,
-    slots: int,
-    eplb: bool,
-    combine_itemsize: int,
+    plan: Plan, group: Group, case: Case, *, ranks: int, slots: int, eplb: bool
 ) -> tuple[Case, list[Batch]]:
     """For each layer, the rows that reach its busiest rank. The case gains the counted bytes."""
-
-    def draw(layer: int, seed: int) -> tuple[Tensor, Tensor]:
-        return routing.draw(
-            layer,
-            sequences=case.batch_size,
-            seq_len=case.seq_len,
-            seed=seed,
-            ratio=case.balance_ratio,
-            token_ranks=ranks,
-            ep_size=ranks,
-        )
-
+    problem, layers, device = group.problem, group.layers, plan.device
+    draw = partial(plan.draw, case, token_ranks=ranks, ep_size=ranks)
     mapping, balancer = Mapping(ranks, tp_size=ranks, moe_ep_size=ranks), None
     batches, balances, link_rows = [], [], []
     for layer in layers:
         if eplb:
-            # The plan comes from other batches than the one that is timed, as in service.
+            # As in serving, the placement is planned on other batches than the timed one.
             earlier = range(1, 2 + _PLANNING_TOKENS // (ranks * case.tokens))
             seen = torch.cat([draw(layer, seed)[0] for seed in earlier])
             loads = seen.flatten().bincount(minlength=problem.num_experts)
@@ -83,9 +56,8 @@ def imitate(
         rank_loads = targets.flatten().bincount(minlength=ranks).double()
         balances.append(float(rank_loads.mean() / rank_loads.max()))
         link_rows.append(busiest_link_rows(targets, ranks))
-        local_ids, local_weights = _rows_of_rank(
-            slot_ids, weights, int(rank_loads.argmax()), slots // ranks
-        )
+        busiest = int(rank_loads.argmax())
+        local_ids, local_weights = _rows_of_rank(slot_ids, weights, busiest, slots // ranks)
         batch = Batch(
             layer=layer,
             x=random_rows(len(local_ids), problem, device),
@@ -97,6 +69,7 @@ def imitate(
         batches.append(batch)
 
     row_values = sum(link_rows) / len(layers) * problem.hidden_size
+    combine_itemsize = 1 if plan.settings.use_low_precision_moe_combine else problem.dtype.itemsize
     projection = Projection(
         ranks=ranks,
         eplb=eplb,
@@ -128,10 +101,9 @@ def busiest_link_rows(targets: Tensor, ranks: int) -> int:
 def _rows_of_rank(
     slot_ids: Tensor, weights: Tensor, rank: int, local_slots: int
 ) -> tuple[Tensor, Tensor]:
-    """The local ids of the tokens that reach `rank`, in at most L columns, and their weights."""
+    """The local ids of the tokens that reach `rank`, at most L each, and their weights."""
     is_here = slot_ids // local_slots == rank
     arrives = is_here.any(dim=1)
-    ids, columns = torch.where(is_here, slot_ids % local_slots, -1)[arrives].topk(
-        min(slot_ids.shape[1], local_slots)
-    )
-    return ids.int(), weights[arrives].gather(1, columns)
+    local_ids = torch.where(is_here, slot_ids % local_slots, -1)[arrives]
+    ids, positions = local_ids.topk(min(slot_ids.shape[1], local_slots))
+    return ids.int(), weights[arrives].gather(1, positions)

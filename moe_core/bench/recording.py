@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from huggingface_hub import cached_assets_path
 
-from ..checkpoint.description import describe_model
+from ..checkpoint.description import describe_files
 from ..checkpoint.files import ModelFiles
 from ..config.files import read_text
 from .machine import free_memory
@@ -28,37 +28,35 @@ def routing_text(path: Path | None) -> str:
     return "\n".join(" ".join(topics[name].split())[:1500] for name in ("objects", "for", "types"))
 
 
-def cache_path(model: str, text: str) -> Path:
+def cache_path(files: ModelFiles, text: str) -> Path:
     """Where the routing of these very files on this text is kept."""
-    folder = ModelFiles(model).folder.resolve()
-    files = [(p.name, p.stat().st_mtime_ns) for p in sorted(folder.glob("*.safetensors"))]
-    key = hashlib.sha256(repr((str(folder), files, text)).encode()).hexdigest()[:24]
+    folder = files.folder.resolve()
+    stamps = [(p.name, p.stat().st_mtime_ns) for p in sorted(folder.glob("*.safetensors"))]
+    key = hashlib.sha256(repr((str(folder), stamps, text)).encode()).hexdigest()[:24]
     return cached_assets_path("moe-core", "routing") / f"{key}.safetensors"
 
 
-def record(model: str, text: str, device: torch.device) -> RoutingTrace:
+def record(files: ModelFiles, text: str, device: torch.device) -> RoutingTrace:
     """Run the whole model over `text`, and keep the result for the next time."""
     from ..hf import load_model
     from ..hf.generation import load_tokenizer
 
-    token_ids = load_tokenizer(ModelFiles(model))(text, return_tensors="pt").input_ids.to(device)
-    loaded = load_model(model, device=device)
+    token_ids = load_tokenizer(files)(text, return_tensors="pt").input_ids.to(device)
+    loaded = load_model(files.name, device=device)
     with torch.inference_mode(), record_routing(loaded) as trace:
         for window in token_ids.split(_WINDOW, dim=1)[:_MOST_WINDOWS]:
             loaded.base_model(window, use_cache=False)
-    trace.save(cache_path(model, text))
+    trace.save(cache_path(files, text))
     return trace
 
 
-def obstacle(model: str, device: torch.device) -> str | None:
+def obstacle(files: ModelFiles, device: torch.device) -> str | None:
     """Why the whole model cannot be run here, if it cannot."""
     if find_spec("transformers") is None:
         return 'running the model needs transformers (pip install "moe-core[hf]")'
-    description, files = describe_model(model), ModelFiles(model)
+    description = describe_files(files)
     problems = map(description.problem, description.layer_indices)
     size = sum(problem.num_experts * expert_bytes(problem) for problem in problems)
     if 1.5 * size > free_memory(device):
         return f"the whole model, with {size / 1e9:.0f} GB of experts, does not fit in memory"
-    if not files.find("tokenizer_config.json") and not files.find("tokenizer.json"):
-        return "the model has no tokenizer"
-    return None
+    return None if files.has_tokenizer() else "the model has no tokenizer"

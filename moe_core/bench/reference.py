@@ -25,9 +25,9 @@ def expected_rows(weights: ExpertWeights, batches: Iterable[Batch]) -> dict[Batc
         scores = torch.cat([_sample(batch.weights) for batch in group])
         y = torch.zeros_like(x)
         for expert in ids[ids >= 0].unique().tolist():
-            rows, columns = torch.where(ids == expert)
+            rows, ks = torch.where(ids == expert)
             dense = {key: t.to(x.device) for key, t in weights.dense(layer, expert).items()}
-            score = scores[rows, columns, None]
+            score = scores[rows, ks, None]
             if weights.problem.apply_router_weight_on_input:
                 y.index_add_(0, rows, _expert(weights, dense, score * x[rows]))
             else:

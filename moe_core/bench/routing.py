@@ -1,4 +1,4 @@
-"""The routing that a benchmark runs on: recorded, synthetic, or bent to a stated balance.
+"""The routing that a benchmark runs on: recorded, synthetic, or forced to a stated balance.
 
 Shapes: T tokens of all ranks together, E experts, K experts per token.
 """
@@ -78,7 +78,7 @@ class RoutingSource:
 
 
 def routed_tokens(layer: LayerTrace) -> LayerTrace:
-    """Without padding and spoiled rows, on which no output could be checked."""
+    """Without padding and rows with NaN or infinity, on which no output could be checked."""
     kept = ((layer.ids >= 0) & layer.weights.isfinite()).all(dim=1)
     if not kept.any():
         raise ValueError("a layer of the recorded routing has no token with all of its experts")
@@ -104,14 +104,14 @@ def balance(
 ) -> Tensor:
     """ids [token_ranks * tokens, K]. Of each rank's tokens, a share by `ratio` is balanced."""
     most = len(experts_of_rank[0])
-    # One expert of each rank in turn, so that any run of them is level over the ranks too.
+    # One expert of each rank in turn, so that any run of them is balanced over the ranks too.
     in_turn = [held[i] for i in range(most) for held in experts_of_rank if i < len(held)]
     if method == "Balanced":
-        level, favoured = tokens, in_turn
+        balanced, favoured = tokens, in_turn
     else:
         # The fewest tokens that reach every expert.
         least = min(tokens, -(-len(in_turn) // (token_ranks * top_k)))
-        level = least + round((tokens - least) * ratio) if ratio else 0
+        balanced = least + round((tokens - least) * ratio) if ratio else 0
         ep_size = len(experts_of_rank)
         first_of_each = in_turn[: -(-top_k // ep_size) * ep_size]
         favoured = experts_of_rank[0] if method == "ImbalancedRanks" else first_of_each
@@ -124,4 +124,5 @@ def balance(
         picks = (start + torch.arange(token_ranks * count * top_k)) % len(experts)
         return torch.tensor(experts)[picks].view(token_ranks, count, top_k)
 
-    return torch.cat((cycle(in_turn, level), cycle(favoured, tokens - level)), dim=1).flatten(0, 1)
+    parts = cycle(in_turn, balanced), cycle(favoured, tokens - balanced)
+    return torch.cat(parts, dim=1).flatten(0, 1)

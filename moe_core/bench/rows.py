@@ -5,12 +5,11 @@ from statistics import fmean, median, quantiles
 
 from .candidate import Batch
 from .limit import Limit
-from .plan import Plan
+from .plan import Case, Plan
 from .projection import project
 from .report import BenchRow, Phase
 from .timing import Measurement
 from .weights import expert_parameters
-from .workload import Case
 
 
 def make_rows(

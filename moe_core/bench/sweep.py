@@ -1,15 +1,16 @@
 """Running a plan: every format, case and candidate in turn."""
 
-import functools
 import json
+import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, replace
-from itertools import chain, product
+from itertools import product
 from pathlib import Path
 from typing import Any, TypeGuard
 
 import torch
+from torch.profiler import profile, record_function
 
 from moe_contracts import UnquantizedFormat
 
@@ -19,19 +20,17 @@ from ..config.hardware import describe_hardware
 from . import output, recording
 from .candidate import Batch, Candidate, CannotRunError
 from .limit import Limit, limit_meter, median_limit
-from .peers import PeerInput, build_peer
-from .plan import Group, Plan, make_plan
-from .profiling import trace_events
-from .projection import RankShare, count_slots, imitate
-from .reference import expected_rows
+from .peers import build_peer
+from .peers.base import PeerInput
+from .plan import Case, Group, Plan, count_slots
+from .projection import RankShare, imitate
 from .report import BenchReport
-from .routing import RoutingSource
 from .rows import make_rows
 from .settings import BenchSettings, eplb_modes, output_files
 from .timing import Measurement, Timer, WrongOutputError
 from .trace import RoutingTrace
 from .weights import ExpertWeights
-from .workload import Case, choose_layers, make_batches
+from .workload import make_batches
 
 OnProgress = Callable[[BenchReport, str], None]
 
@@ -44,7 +43,7 @@ def run_benchmark(settings: BenchSettings, *, on_progress: OnProgress | None = N
     file that existed before is replaced only by a finished run.
     """
     with using_threads(settings.threads), torch.no_grad():
-        sweep = _Sweep(make_plan(settings), on_progress)
+        sweep = _Sweep(Plan(settings), on_progress)
         try:
             sweep.run()
         finally:
@@ -66,13 +65,6 @@ class _Sweep:
     def __init__(self, plan: Plan, on_progress: OnProgress | None) -> None:
         self._plan, self._on_progress = plan, on_progress
         self._settings = settings = plan.settings
-        self._timer = Timer(
-            device=plan.device,
-            ranks=plan.ranks,
-            cuda_graph=settings.cuda_graph,
-            run_times=settings.run_times,
-            max_seconds=settings.max_seconds,
-        )
         self._profile_events: list[Any] = []
         self._recorded: RoutingTrace | None = None
         self._earlier_files = {path for path in output_files(settings) if path.is_file()}
@@ -88,18 +80,15 @@ class _Sweep:
         )
 
     def run(self) -> None:
-        routing = self._routing()
-        for group in self._plan.groups:
-            weights = self._plan.model.weights.in_format(group.problem.weight_format)
+        plan = self._plan
+        self._choose_routing()
+        for group in plan.groups:
+            weights = plan.model.weights.in_format(group.problem.weight_format)
             if self._settings.scaled_from:
-                self._imitate(group, weights, routing)
-                continue
-            where = (self._plan.mapping, self._plan.device, self._plan.cache_flush)
-            cases = {
-                case: make_batches(case, group.problem, group.layers, routing, *where)
-                for case in self._plan.cases
-            }
-            self._measure(group, weights, cases)
+                self._imitate(group, weights)
+            else:
+                cases = {case: make_batches(plan, group, case) for case in plan.cases}
+                self._measure(group, weights, cases)
         self.report.complete = True
 
     def save(self, *, is_last: bool) -> None:
@@ -120,7 +109,7 @@ class _Sweep:
             return False
         return path not in self._earlier_files or (self.report.complete and bool(self.report.rows))
 
-    def _routing(self) -> RoutingSource:
+    def _choose_routing(self) -> None:
         plan, settings = self._plan, self._settings
         trace, origin = plan.routing.trace, f"replayed from {settings.replay_file}"
         if trace is None:
@@ -131,52 +120,49 @@ class _Sweep:
         if settings.balance_method != "NotModified":
             origin = f"{settings.balance_method} ids; their weights are {origin}"
         self.report.conditions["routing"] = origin
-        return replace(plan.routing, trace=trace)
+        plan.routing = replace(plan.routing, trace=trace)
 
     def _own_routing(self) -> tuple[RoutingTrace | None, str]:
         model, settings = self._plan.model, self._settings
-        if not model.has_real_weights:
+        if model.files is None or not model.has_real_weights:
             return None, "synthetic and skewed"
         text_file = settings.text_file
         text = recording.routing_text(text_file)
-        if (cached := recording.cache_path(model.name, text)).exists():
+        if (cached := recording.cache_path(model.files, text)).exists():
             trace = RoutingTrace.load(cached)
-        elif obstacle := recording.obstacle(model.name, self._plan.device):
+        elif obstacle := recording.obstacle(model.files, self._plan.device):
             if text_file or settings.record_file:
                 raise ValueError(f"the routing cannot be recorded: {obstacle}")
             return None, f"synthetic and skewed, since {obstacle}"
         else:
             self._announce("Running the model once for its routing")
-            trace = recording.record(model.name, text, self._plan.device)
+            trace = recording.record(model.files, text, self._plan.device)
         self._recorded = trace
         return trace, f"the model's own, on {text_file or 'built-in text'}"
 
-    def _imitate(self, group: Group, weights: ExpertWeights, routing: RoutingSource) -> None:
-        plan, settings, problem = self._plan, self._settings, group.problem
-        itemsize = 1 if settings.use_low_precision_moe_combine else problem.dtype.itemsize
+    def _imitate(self, group: Group, weights: ExpertWeights) -> None:
+        plan, settings, experts = self._plan, self._settings, group.problem.num_experts
         for ranks, mode in product(settings.scaled_from or (), eplb_modes(settings)):
             # A smaller share needs more layers to outgrow the caches.
-            held = -(-problem.num_experts // ranks) * weights.expert_bytes
-            layers = settings.layer_indices or choose_layers(
-                plan.model.layers, held, plan.cache_flush
+            layers = plan.layers_for(-(-experts // ranks) * weights.expert_bytes)
+            share, eplb = replace(group, layers=layers), mode == "on"
+            slots = count_slots(experts, ranks, eplb, settings.num_slots)
+            cases = dict(
+                imitate(plan, share, case, ranks=ranks, slots=slots, eplb=eplb)
+                for case in plan.cases
             )
-            slots = count_slots(problem.num_experts, ranks, mode == "on", settings.num_slots)
-            share = functools.partial(
-                imitate, ranks=ranks, slots=slots, eplb=mode == "on", combine_itemsize=itemsize
-            )
-            cases = dict(share(case, problem, layers, routing, plan.device) for case in plan.cases)
-            self._measure(group, RankShare(weights, slots // ranks), cases)
+            self._measure(share, RankShare(weights, slots // ranks), cases)
 
     def _measure(
         self, group: Group, weights: ExpertWeights, cases: Mapping[Case, Sequence[Batch]]
     ) -> None:
-        every_batch = list(chain.from_iterable(cases.values()))
+        every_batch = [batch for batches in cases.values() for batch in batches]
         layers = tuple(dict.fromkeys(batch.layer for batch in every_batch))
         self._layer_lists[" ".join(map(str, layers))] = None
         self.report.conditions["layers"] = "; ".join(self._layer_lists)
         if not self._settings.scaled_from:
             self._note_method(every_batch)
-        expected = functools.cache(lambda source: expected_rows(source, every_batch))
+        timer = Timer(self._plan, cases.values(), self._settings.max_seconds)
         with ExitStack() as built:
             candidates = []
             for candidate in self._candidates(group, weights, layers):
@@ -187,19 +173,19 @@ class _Sweep:
                 measurements = []
                 for candidate in candidates:
                     name = f"{candidate.name}, {candidate.format_label}, {case}"
-                    with self._noting(name, is_peer=candidate.is_peer):
-                        measurements.append(self._timer.check(candidate, batches, expected))
-                limit = self._time(measurements, len(batches))
+                    with self._reporting_errors(name, is_peer=candidate.is_peer):
+                        measurements.append(timer.check(candidate, batches))
+                limit = self._time(timer, measurements, len(batches))
                 self.report.rows += make_rows(self._plan, limit, case, batches, measurements)
                 if self._settings.profile:
                     self._profile_events += trace_events(measurements, str(case))
                 self._cases_done += 1
                 self.save(is_last=False)
 
-    def _time(self, measurements: Sequence[Measurement], calls: int) -> Limit:
+    def _time(self, timer: Timer, measurements: Sequence[Measurement], calls: int) -> Limit:
         """Time one case, and return the limit that held meanwhile."""
         limits = [self._read_limit()]
-        self._timer.time(measurements, calls, lambda: limits.append(self._read_limit()))
+        timer.time(measurements, calls, lambda: limits.append(self._read_limit()))
         self._limits += limits
         self.report.limit = median_limit(self._limits)
         return median_limit(limits)
@@ -229,19 +215,20 @@ class _Sweep:
         for name in group.peers:
             self._announce(f"Loading {name}")
             peer, kind = None, group.problem.weight_format.name
-            with self._noting(name if is_unquantized else f"{name}, {kind}", is_peer=True):
+            label = name if is_unquantized else f"{name}, {kind}"
+            with self._reporting_errors(label, is_peer=True):
                 peer = build_peer(name, kind, source)
             if peer:
                 yield peer
 
     @contextmanager
-    def _noting(self, name: str, *, is_peer: bool) -> Iterator[None]:
+    def _reporting_errors(self, name: str, *, is_peer: bool) -> Iterator[None]:
         try:
             yield
         except CannotRunError as reason:
             self.report.skipped[name] = str(reason)
-        except WrongOutputError as fault:
-            self.report.failed[name] = str(fault)
+        except WrongOutputError as error:
+            self.report.failed[name] = str(error)
         except Exception as error:
             if not is_peer:
                 raise
@@ -253,6 +240,19 @@ class _Sweep:
         total = len(plan.groups) * len(plan.cases) * jobs
         if self._on_progress:
             self._on_progress(self.report, f"[{self._cases_done}/{total}] {step}")
+
+
+def trace_events(measurements: Sequence[Measurement], case: str) -> list[Any]:
+    """A profile of one more pass of every candidate, for Perfetto or chrome://tracing."""
+    with profile(acc_events=True) as profiler:
+        for measurement in measurements:
+            candidate = measurement.candidate
+            with record_function(f"{candidate.name}, {candidate.format_label}, {case}"):
+                measurement.run_pass()
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "trace.json")
+        profiler.export_chrome_trace(str(path))
+        return list(json.loads(path.read_bytes())["traceEvents"])
 
 
 def _conditions(plan: Plan) -> dict[str, str]:
@@ -273,7 +273,7 @@ def _conditions(plan: Plan) -> dict[str, str]:
     exchanges = {r.communication.strategy: None for r in plan.resolutions if r.communication}
     if mapping.world_size > 1 or exchanges.keys() - {"LOCAL"}:
         conditions["exchange"] = ", ".join(exchanges)
-    # Among them, whether a tuning file was followed.
+    # The notes say, for one, whether a tuning file was followed.
     if notes := {note: None for report in plan.resolutions for note in report.notes}:
         conditions["notes"] = "; ".join(notes)
     return conditions

@@ -8,10 +8,10 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from .report import BenchReport, BenchRow, Projection, is_grid
+from .report import BenchReport, BenchRow, is_grid
 from .tuning import TuningReport
 
-_Columns = dict[str, Callable[[BenchRow], str]]
+_Cells = dict[str, str]  # one row of a table, by column
 _TEXT_COLUMNS = ("Candidate", "Format")
 _WIDEST = 400
 
@@ -22,28 +22,27 @@ def print_report(report: BenchReport) -> None:
     for name, text in (report.conditions | {"limit": f"{rates}, by {limit.method}"}).items():
         print(f"{name.capitalize() + ':':<10}{text}")
     rows, show = report.rows, partial(_print_table, with_shapes=is_grid(report))
-    show("Milliseconds per layer", rows, _speed_columns())
+    show("Milliseconds per layer", rows, _speed_cells)
     compared = [row for row in rows if row.ratios and not row.is_peer]
-    show("Times as fast as each peer", compared, _ratio_columns(compared))
+    show("Times as fast as each peer", compared, _ratio_cells)
     phased = [row for row in rows if row.phases and not row.projection]
-    show("Phases, from a pass of their own", phased, _phase_columns(phased))
-    projected = [row for row in rows if row.projection]
+    phases = dict.fromkeys(phase for row in phased for phase in row.phases)
+    show("Phases, from a pass of their own", phased, partial(_phase_cells, phases))
     title = "PROJECTION, not a measurement: measured compute + counted bytes / link speed"
-    show(title, projected, _projection_columns())
+    show(title, [row for row in rows if row.projection], _projection_cells)
     _print_left_out(report)
     if not report.complete:
         print("The sweep was cut short; these are the cases that it finished.")
 
 
 def print_tuning(report: TuningReport, path: Path) -> None:
-    counts = sorted({trial.tokens for trial in report.trials})
-    times = {(f"{t.unit} {t.choice}", t.tokens): _figure(t.ms) for t in report.trials}
-    table = _new_table(["Candidate", *map(str, counts)])
-    for name in dict.fromkeys(name for name, _ in times):
-        table.add_row(name, *(times.get((name, count), "") for count in counts))
+    lines: dict[str, _Cells] = {}
+    for trial in report.trials:  # the untuned layer's come first, at every count, ascending
+        name = f"{trial.unit} {trial.choice}"
+        lines.setdefault(name, {"Candidate": name})[str(trial.tokens)] = _figure(trial.ms)
     entry = report.entry
     print(f"{entry.layer} on {report.hardware}\n\nMilliseconds per layer, by tokens")
-    _show(table)
+    _print_cells(list(lines.values()))
     _print_left_out(report)
     steps = [f"{choice or 'its own choice'} up to {most} tokens" for most, choice in entry.choices]
     print(f"\nWrote {path}: {', '.join([entry.unit, *steps])}")
@@ -55,94 +54,78 @@ def _print_left_out(report: BenchReport | TuningReport) -> None:
             print(f"{label}: {name}: {reason}")
 
 
-def _new_table(columns: Iterable[str]) -> Table:
+def _print_cells(lines: Sequence[_Cells]) -> None:
+    """A column that is empty in every line is left out."""
+    names = dict.fromkeys(name for line in lines for name in line)
+    columns = [name for name in names if any(line.get(name) for line in lines)]
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for name in columns:
         table.add_column(name, justify="left" if name in _TEXT_COLUMNS else "right", no_wrap=True)
-    return table
-
-
-def _show(table: Table) -> None:
+    for line in lines:
+        table.add_row(*(line.get(name, "") for name in columns))
     # A figure that was cut to fit a narrow terminal would mislead.
     Console(markup=False, highlight=False, emoji=False, width=_WIDEST).print(table)
 
 
-def _print_table(title: str, rows: Sequence[BenchRow], own: _Columns, *, with_shapes: bool) -> None:
-    if not rows:
-        return
-    case: _Columns = {
-        "Ranks": partial(_projected, lambda p: str(p.ranks)),
-        "EPLB": partial(_projected, lambda p: "on" if p.eplb else "off"),
-        "Tokens": partial(_tokens, with_shapes),
-        "Balance": lambda row: "" if row.balance_ratio is None else f"{row.balance_ratio:g}",
+def _print_table(
+    title: str, rows: Sequence[BenchRow], cells: Callable[[BenchRow], _Cells], *, with_shapes: bool
+) -> None:
+    """A case is named only in the first of its lines."""
+    lines, previous = [], None
+    for row in rows:
+        case = _case_cells(row, with_shapes)
+        names = {"Candidate": row.candidate, "Format": row.format}
+        lines.append(({} if case == previous else case) | names | cells(row))
+        previous = case
+    if lines:
+        print(f"\n{title}")
+        _print_cells(lines)
+
+
+def _case_cells(row: BenchRow, with_shapes: bool) -> _Cells:
+    job, is_plain = row.projection, not with_shapes and 1 in (row.batch_size, row.seq_len)
+    return ({"Ranks": str(job.ranks), "EPLB": "on" if job.eplb else "off"} if job else {}) | {
+        "Tokens": str(row.tokens) if is_plain else f"{row.batch_size} x {row.seq_len}",
+        "Balance": "" if row.balance_ratio is None else f"{row.balance_ratio:g}",
     }
-    names: _Columns = {"Candidate": lambda row: row.candidate, "Format": lambda row: row.format}
-    columns = {k: cell for k, cell in (case | names | own).items() if any(map(cell, rows))}
-    table = _new_table(columns)
-    for before, row in zip([None, *rows], rows, strict=False):
-        repeats = before is not None and all(c(before) == c(row) for c in case.values())
-        table.add_row(*("" if repeats and k in case else cell(row) for k, cell in columns.items()))
-    print(f"\n{title}")
-    _show(table)
 
 
-def _speed_columns() -> _Columns:
+def _speed_cells(row: BenchRow) -> _Cells:
     return {
-        "ms": lambda row: _figure(row.ms),
-        "±": lambda row: f"{row.spread_ms / row.ms:.0%}",
-        "Limit": lambda row: _figure(row.limit_ms),
-        "Share": lambda row: f"{row.share_of_limit:.0%}",
-        "TFLOP/s": lambda row: _figure(row.tflops),
-        "GB/s": lambda row: _figure(row.gbps),
-        "Peak MB": lambda row: _megabytes(row.peak_memory_bytes),
+        "ms": _figure(row.ms),
+        "±": f"{row.spread_ms / row.ms:.0%}",
+        "Limit": _figure(row.limit_ms),
+        "Share": f"{row.share_of_limit:.0%}",
+        "TFLOP/s": _figure(row.tflops),
+        "GB/s": _figure(row.gbps),
+        "Peak MB": "" if row.peak_memory_bytes is None else f"{row.peak_memory_bytes / 1e6:.1f}",
     }
 
 
-def _ratio_columns(rows: Sequence[BenchRow]) -> _Columns:
-    def ratio(peer: str, row: BenchRow) -> str:
-        return f"{row.ratios[peer]:.2f}" if peer in row.ratios else ""
-
-    return {peer: partial(ratio, peer) for row in rows for peer in row.ratios}
+def _ratio_cells(row: BenchRow) -> _Cells:
+    return {peer: f"{ratio:.2f}" for peer, ratio in row.ratios.items()}
 
 
-def _phase_columns(rows: Sequence[BenchRow]) -> _Columns:
-    def ms(phase: str, row: BenchRow) -> str:
-        return _figure(row.phases[phase].ms) if phase in row.phases else ""
-
-    def sent(phase: str, row: BenchRow) -> str:
-        count = row.phases[phase].bytes if phase in row.phases else 0
-        return f"{count:,.0f}" if count else ""
-
-    phases = dict.fromkeys(phase for row in rows for phase in row.phases)
-    times: _Columns = {f"{phase} ms": partial(ms, phase) for phase in phases}
-    total: _Columns = {"Tokens/s": lambda row: f"{row.tokens_per_s:,.0f}"}
-    return times | {f"{phase} bytes": partial(sent, phase) for phase in phases} | total
+def _phase_cells(names: Iterable[str], row: BenchRow) -> _Cells:
+    """`names` are the phases of all rows, so that every time comes before any count of bytes."""
+    phases = [(name, row.phases.get(name)) for name in names]
+    times = {f"{name} ms": _figure(p.ms) if p else "" for name, p in phases}
+    sent = {f"{name} bytes": f"{p.bytes:,.0f}" if p and p.bytes else "" for name, p in phases}
+    return times | sent | {"Tokens/s": f"{row.tokens_per_s:,.0f}"}
 
 
-def _projection_columns() -> _Columns:
-    cells: dict[str, Callable[[Projection], str]] = {
-        "Slots": lambda p: str(p.slots),
-        "Rank balance": lambda p: f"{p.balance:.2f}",
-        "Dispatch MB": lambda p: _figure(p.dispatch_bytes / 1e6),
-        "Combine MB": lambda p: _figure(p.combine_bytes / 1e6),
-        "Projected ms": lambda p: _figure(p.ms) if p.ms else "",
-        "Tokens/s": lambda p: f"{p.tokens_per_s:,.0f}" if p.tokens_per_s else "",
+def _projection_cells(row: BenchRow) -> _Cells:
+    if (job := row.projection) is None:
+        return {}
+    return {
+        "Slots": str(job.slots),
+        "Rank balance": f"{job.balance:.2f}",
+        "Dispatch MB": _figure(job.dispatch_bytes / 1e6),
+        "Combine MB": _figure(job.combine_bytes / 1e6),
+        "Projected ms": _figure(job.ms) if job.ms else "",
+        "Tokens/s": f"{job.tokens_per_s:,.0f}" if job.tokens_per_s else "",
     }
-    return {name: partial(_projected, cell) for name, cell in cells.items()}
-
-
-def _projected(cell: Callable[[Projection], str], row: BenchRow) -> str:
-    return cell(row.projection) if row.projection else ""
-
-
-def _tokens(with_shapes: bool, row: BenchRow) -> str:
-    is_plain = not with_shapes and 1 in (row.batch_size, row.seq_len)
-    return str(row.tokens) if is_plain else f"{row.batch_size} x {row.seq_len}"
 
 
 def _figure(value: float) -> str:
     return f"{value:.0f}" if value >= 100 else f"{value:#.3g}".rstrip(".")
-
-
-def _megabytes(count: float | None) -> str:
-    return "" if count is None else f"{count / 1e6:.1f}"

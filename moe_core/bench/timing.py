@@ -3,8 +3,9 @@
 A pass is one call for each batch, back to back. Its mean time per call is one sample.
 """
 
+import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -12,12 +13,11 @@ from torch import Tensor
 
 from .candidate import Batch, Call, Candidate, CannotRunError
 from .machine import now, with_peak_memory
-from .reference import check_output
-from .weights import ExpertWeights
-from .world import World
+from .plan import Plan
+from .reference import check_output, expected_rows
 
 _LEAST_PASSES = 3
-# A shorter pass is repeated, or launching it and waiting for it would weigh on its time.
+# A shorter pass is repeated, so that launch and sync overhead does not dominate its time.
 _LEAST_GPU_SECONDS = 0.005
 
 
@@ -35,40 +35,36 @@ class Measurement:
     seconds: list[float] = field(default_factory=list)  # per call
 
 
-@dataclass(frozen=True, kw_only=True)
 class Timer:
-    device: torch.device
-    ranks: World
-    cuda_graph: bool
-    run_times: int
-    max_seconds: float
+    """Checks and times candidates on any of `cases`, each a list of batches."""
 
-    def check(
-        self,
-        candidate: Candidate,
-        batches: Sequence[Batch],
-        expected: Callable[[ExpertWeights], Mapping[Batch, Tensor]],
-    ) -> Measurement:
+    def __init__(self, plan: Plan, cases: Iterable[Sequence[Batch]], max_seconds: float) -> None:
+        self._device, self._ranks, self._max_seconds = plan.device, plan.ranks, max_seconds
+        self._cuda_graph, self._run_times = plan.settings.cuda_graph, plan.settings.run_times
+        every_batch = [batch for batches in cases for batch in batches]
+        self._expected = functools.cache(lambda weights: expected_rows(weights, every_batch))
+
+    def check(self, candidate: Candidate, batches: Sequence[Batch]) -> Measurement:
         """Run one pass as it will be timed, which also warms up, and check all its outputs."""
-        if self.cuda_graph and not candidate.capturable:
+        if self._cuda_graph and not candidate.capturable:
             raise CannotRunError("it waits for the device, so a CUDA graph cannot capture it")
         calls = candidate.prepare(batches)
-        first, peak_bytes = with_peak_memory(calls[0], self.device)
+        first, peak_bytes = with_peak_memory(calls[0], self._device)
         outputs = [first, *(call() for call in calls[1:])]
-        run_pass = _captured(calls) if self.cuda_graph else lambda: [call() for call in calls]
-        if self.cuda_graph:
+        run_pass = _captured(calls) if self._cuda_graph else lambda: [call() for call in calls]
+        if self._cuda_graph:
             outputs = run_pass()
-        rows = expected(candidate.weights)
+        rows = self._expected(candidate.weights)
         results = [
             check_output(output, batch, rows[batch], candidate.tolerance)
             for output, batch in zip(outputs, batches, strict=True)
         ]
-        if fault := self.ranks.first_fault(next((f for _, f in results if f), None)):
-            raise WrongOutputError(fault)
+        if wrong := self._ranks.first_error(next((why for _, why in results if why), None)):
+            raise WrongOutputError(wrong)
         return Measurement(
             candidate=candidate,
             run_pass=run_pass,
-            error=max(self.ranks.gather(max(error for error, _ in results))),
+            error=max(self._ranks.gather(max(error for error, _ in results))),
             peak_bytes=peak_bytes,
         )
 
@@ -78,15 +74,15 @@ class Timer:
         calls: int,
         after_round: Callable[[], None] = lambda: None,
     ) -> None:
-        """Let the candidates take turns, so that a slow spell of the machine meets them all."""
-        if self.device.type == "cuda":
+        """Interleave the candidates' passes, so that noise on the machine affects them alike."""
+        if self._device.type == "cuda":
             for measurement in measurements:
                 measurement.repeats = math.ceil(_LEAST_GPU_SECONDS / self._seconds(measurement))
-        for _ in range(self.run_times):
+        for _ in range(self._run_times):
             due = [
                 m
                 for m in measurements
-                if len(m.seconds) < _LEAST_PASSES or calls * sum(m.seconds) < self.max_seconds
+                if len(m.seconds) < _LEAST_PASSES or calls * sum(m.seconds) < self._max_seconds
             ]
             if not due:
                 return
@@ -96,11 +92,11 @@ class Timer:
 
     def _seconds(self, measurement: Measurement) -> float:
         """Of one pass, on the slowest rank."""
-        self.ranks.barrier()
-        start = now(self.device)
+        self._ranks.barrier()
+        start = now(self._device)
         for _ in range(measurement.repeats):
             measurement.run_pass()
-        return max(self.ranks.gather(now(self.device) - start)) / measurement.repeats
+        return max(self._ranks.gather(now(self._device) - start)) / measurement.repeats
 
 
 def _captured(calls: Sequence[Call]) -> Callable[[], list[Tensor]]:

@@ -1,11 +1,10 @@
 """Finding the fastest unit for a layer, and its fastest way to run at each token count."""
 
-import functools
 import math
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from itertools import chain, pairwise
+from itertools import pairwise
 from pathlib import Path
 from statistics import geometric_mean, median
 from time import monotonic
@@ -23,8 +22,7 @@ from ..resolution.eligibility import judge
 from ..resolution.resolve import AUTO, find_units, winner_of
 from .candidate import CannotRunError
 from .ours import LayerRecipe
-from .plan import Group, Plan, make_plan
-from .reference import expected_rows
+from .plan import Plan
 from .settings import BenchSettings, changed_settings
 from .sweep import using_threads
 from .timing import Measurement, Timer, WrongOutputError
@@ -33,7 +31,7 @@ from .workload import make_batches
 _OWN_CHOICE = ""
 _LEAST_GAIN = 0.03  # less than this is taken for noise
 _HOPELESS = 4  # a unit this many times slower at any token count is not timed further
-_PASSES = 4  # that a trial takes at least: one checked, and three timed
+_PASSES = 4  # the fewest in a trial: one is checked, and three are timed
 _TUNING_SETTINGS = {
     *("model", "layer_indices", "formats", "dtype", "device", "threads", "backends"),
     *("tokens", "replay_file", "cuda_graph", "moe_ep_size", "moe_tp_size", "enable_attention_dp"),
@@ -79,12 +77,12 @@ def tune(
     if len(settings.formats or ()) > 1:
         raise ValueError("tune one format at a time; the file keeps an entry for each")
     with using_threads(settings.threads), torch.no_grad(), tempfile.TemporaryDirectory() as folder:
-        plan = make_plan(replace(settings, peers=(), load_format="DUMMY"), held=2)
+        plan = Plan(replace(settings, peers=(), load_format="DUMMY"), held=2)
         hardware = describe_hardware(plan.device)
         saved = TuningFile.load(path) if path.exists() else TuningFile(hardware=hardware)
         if saved.hardware != hardware:
             raise ValueError(f"{path} holds the results of {saved.hardware}; name another file")
-        report = _Contest(plan, Path(folder), deadline, on_progress).run()
+        report = _Tuner(plan, Path(folder), deadline, on_progress).run()
     if plan.ranks.rank == 0:
         saved.with_entry(report.entry).save(path)
     plan.ranks.barrier()
@@ -112,30 +110,20 @@ def decide(layer: str, trials: Sequence[Trial]) -> TuningEntry:
     return TuningEntry(layer=layer, unit=unit, choices=choices)
 
 
-class _Contest:
-    """Each challenger takes turns with the untuned layer, so only two are ever in memory."""
+class _Tuner:
+    """Each candidate takes turns with the untuned layer, so only two are ever in memory."""
 
     def __init__(
         self, plan: Plan, folder: Path, deadline: float, on_progress: Callable[[str], None] | None
     ) -> None:
         self._plan, self._folder, self._deadline = plan, folder, deadline
         self._on_progress = on_progress
-        self._group: Group = plan.groups[0]
+        self._group = plan.groups[0]
         self._weights = plan.model.weights.in_format(self._group.problem.weight_format)
-        self._timer = Timer(
-            device=plan.device,
-            ranks=plan.ranks,
-            cuda_graph=plan.settings.cuda_graph,
-            run_times=plan.settings.run_times,
-            max_seconds=0.2,
-        )
-        where = (plan.routing, plan.mapping, plan.device, plan.cache_flush)
-        self._batches = {
-            case.tokens: make_batches(case, self._group.problem, self._group.layers, *where)
-            for case in sorted(plan.cases, key=lambda case: case.tokens)
-        }
-        every_batch = list(chain.from_iterable(self._batches.values()))
-        self._expected = functools.cache(lambda weights: expected_rows(weights, every_batch))
+        cases = sorted(plan.cases, key=lambda case: case.tokens)
+        self._batches = {case.tokens: make_batches(plan, self._group, case) for case in cases}
+        self._timer = Timer(plan, self._batches.values(), max_seconds=0.2)
+        self._baselines: dict[int, Measurement] = {}  # of the untuned layer, by token count
         self._skipped = dict(plan.skipped)
         self._failed: dict[str, str] = {}
 
@@ -144,8 +132,7 @@ class _Contest:
         untuned = recipe.create(self._group.problem, self._group.layers[0]).resolution
         problem, deployment, first = untuned.problem, untuned.deployment, winner_of(untuned)
         layer, hardware = describe_layer(problem, deployment), describe_hardware(self._plan.device)
-        baselines: dict[int, Measurement] = {}
-        trials = self._try(recipe, first.__name__, _OWN_CHOICE, baselines, is_baseline=True)
+        trials = self._try(recipe, first.__name__, _OWN_CHOICE)
         if not trials:
             causes = self._failed | self._skipped
             raise ValueError("; ".join(f"{name}: {why}" for name, why in causes.items()))
@@ -160,14 +147,13 @@ class _Contest:
                 path = self._folder / f"{len(trials)}.json"
                 TuningFile(hardware=hardware, entries=(entry,)).save(path)
                 config = replace(recipe.config, moe_backend=unit.__name__, tuning_file=path)
-                found = self._try(replace(recipe, config=config), unit.__name__, choice, baselines)
+                found = self._try(replace(recipe, config=config), unit.__name__, choice)
                 trials += found
-                if not choice and len(found) < len(baselines):
+                if not choice and len(found) < len(self._baselines):
                     break
-        entry = decide(layer, trials)
         return TuningReport(
             hardware=hardware,
-            entry=entry,
+            entry=decide(layer, trials),
             trials=trials,
             skipped=self._skipped,
             failed=self._failed,
@@ -183,15 +169,9 @@ class _Contest:
                     units.append(unit)
         return units
 
-    def _try(
-        self,
-        recipe: LayerRecipe,
-        unit: str,
-        choice: str,
-        baselines: dict[int, Measurement],
-        *,
-        is_baseline: bool = False,
-    ) -> list[Trial]:
+    def _try(self, recipe: LayerRecipe, unit: str, choice: str) -> list[Trial]:
+        """Time a candidate at each token count. The first one that is tried is the baseline."""
+        baselines, is_baseline = self._baselines, not self._baselines
         name, trials = f"{unit} {choice}".strip(), list[Trial]()
         if self._on_progress:
             self._on_progress(f"Timing {name}")
@@ -201,25 +181,22 @@ class _Contest:
             for tokens in list(self._batches if is_baseline else baselines):
                 batches = self._batches[tokens]
                 if trials:
-                    self._need_time(_PASSES * len(batches) * _guess(trials[-1], tokens, baselines))
-                own = self._timer.check(candidate, batches, self._expected)
+                    self._need_time(_PASSES * len(batches) * self._estimate(trials[-1], tokens))
+                own = self._timer.check(candidate, batches)
                 baseline = own if is_baseline else replace(baselines[tokens], seconds=[])
                 self._timer.time([own] if is_baseline else [own, baseline], len(batches))
                 baselines[tokens] = baseline
-                seconds = median(own.seconds)
-                relative = seconds / median(baseline.seconds)
-                trials.append(
-                    Trial(
-                        unit=unit, choice=choice, tokens=tokens, ms=1e3 * seconds, relative=relative
-                    )
-                )
+                ms = 1e3 * median(own.seconds)
+                relative = median(own.seconds) / median(baseline.seconds)
+                trial = Trial(unit=unit, choice=choice, tokens=tokens, ms=ms, relative=relative)
+                trials.append(trial)
                 if not choice and relative > _HOPELESS and tokens < max(baselines):
                     raise CannotRunError(f"it was {relative:.0f} times slower")
         except (CannotRunError, MoEResolutionError) as reason:
             reached = f", over {trials[-1].tokens} tokens" if trials else ""
             self._skipped[name + reached] = str(reason)
-        except WrongOutputError as fault:
-            self._failed[name] = str(fault)
+        except WrongOutputError as error:
+            self._failed[name] = str(error)
             return []
         return trials
 
@@ -227,9 +204,8 @@ class _Contest:
         if any(self._plan.ranks.gather(monotonic() + seconds > self._deadline)):
             raise CannotRunError("the time allowed would not have been enough")
 
-
-def _guess(last: Trial, tokens: int, baselines: Mapping[int, Measurement]) -> float:
-    """Seconds for one call of the challenger and one of the untuned layer."""
-    if tokens in baselines:
-        return (1 + last.relative) * median(baselines[tokens].seconds)
-    return last.ms / 1e3 * tokens / last.tokens
+    def _estimate(self, last: Trial, tokens: int) -> float:
+        """Seconds for one call of the candidate and one of the untuned layer."""
+        if tokens in self._baselines:
+            return (1 + last.relative) * median(self._baselines[tokens].seconds)
+        return last.ms / 1e3 * tokens / last.tokens

@@ -9,7 +9,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from moe_contracts import MoEProblem, UnquantizedFormat, WeightFormat, projection_tensors
+from moe_contracts import MoEProblem, WeightFormat, projection_tensors
 
 Tensors = Mapping[str, Tensor]
 
@@ -61,20 +61,17 @@ class DummyWeights(ExpertWeights):
     def __init__(self, problem: MoEProblem, device: torch.device) -> None:
         super().__init__(problem)
         self._device = device
-        self._tensors: Tensors = {}
-        self._dense: Tensors = {}
         blocks = [tensor.n_block for tensor in problem.canonical_tensors("w1").values()]
         self._step = math.lcm(*(block for block in blocks if block))
 
     def canonical(self, layer: int, expert: int) -> Tensors:
         return {
-            f"{name}.{suffix}": tensor.shard(self._all()[f"{name}.{suffix}"], rows, along_k=False)
+            f"{name}.{suffix}": tensor.shard(self._tensors[f"{name}.{suffix}"], rows, along_k=False)
             for name, rows in self._windows(layer, expert).items()
             for suffix, tensor in self.problem.canonical_tensors(name).items()
         }
 
     def dense(self, layer: int, expert: int) -> Tensors:
-        self._dense = self._dense or _dequantize(self.problem, self._all())
         return {
             f"{name}.{suffix}": tensor[rows.start : rows.stop]
             for name, rows in self._windows(layer, expert).items()
@@ -90,18 +87,21 @@ class DummyWeights(ExpertWeights):
         start = (layer + expert) % self._WINDOWS * self._step
         return {name: range(start, start + n) for name, (n, _) in _shapes(self.problem).items()}
 
-    def _all(self) -> Tensors:
-        if not self._tensors:
-            generator = torch.Generator(self._device).manual_seed(0)
-            dense = {}
-            for name, (n, k) in _shapes(self.problem).items():
-                rows = n + (self._WINDOWS - 1) * self._step
-                noise = torch.randn(rows, k, generator=generator, device=self._device)
-                dense[f"{name}.weight"] = noise.mul_(k**-0.5)
-                if self.problem.bias:
-                    dense[f"{name}.bias"] = noise[:, 0] * (0.1 * k**0.5)
-            self._tensors = _quantize(self.problem, dense)
-        return self._tensors
+    @functools.cached_property
+    def _tensors(self) -> Tensors:
+        generator = torch.Generator(self._device).manual_seed(0)
+        dense = {}
+        for name, (n, k) in _shapes(self.problem).items():
+            rows = n + (self._WINDOWS - 1) * self._step
+            noise = torch.randn(rows, k, generator=generator, device=self._device)
+            dense[f"{name}.weight"] = noise.mul_(k**-0.5)
+            if self.problem.bias:
+                dense[f"{name}.bias"] = noise[:, 0] * (0.1 * k**0.5)
+        return _quantize(self.problem, dense)
+
+    @functools.cached_property
+    def _dense(self) -> Tensors:
+        return _dequantize(self.problem, self._tensors)
 
 
 def expert_bytes(problem: MoEProblem) -> int:
@@ -111,24 +111,6 @@ def expert_bytes(problem: MoEProblem) -> int:
 
 def expert_parameters(problem: MoEProblem) -> int:
     return sum(n * k for n, k in _shapes(problem).values())
-
-
-def stack_experts(
-    weights: ExpertWeights, layer: int, keys: tuple[str, ...], device: torch.device
-) -> Tensor:
-    """[E, ...]: the unquantized tensors `keys` of each expert, joined along their rows."""
-    problem = weights.problem
-    if not isinstance(problem.weight_format, UnquantizedFormat):
-        raise ValueError(f"{problem.weight_format.name} weights cannot be stacked")
-    specs = problem.canonical_specs(problem.intermediate_size)
-    rows, *columns = specs[keys[0]].shape
-    shape = (problem.num_experts, len(keys), rows, *columns)
-    stack = torch.empty(shape, dtype=problem.dtype, device=device)
-    for expert in range(problem.num_experts):
-        tensors = weights.canonical(layer, expert)
-        for index, key in enumerate(keys):
-            stack[expert, index].copy_(tensors[key])
-    return stack.flatten(1, 2)
 
 
 def _shapes(problem: MoEProblem) -> dict[str, tuple[int, int]]:

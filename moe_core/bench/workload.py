@@ -1,88 +1,37 @@
-"""The cases of a sweep, and the batches that each is timed on."""
+"""The batches that a case is timed on.
 
-import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+Shapes: T tokens, E experts, K experts per token.
+"""
+
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from moe_contracts import MoEProblem
 
-from ..config import Mapping
+from ..routing import BaseMoeRoutingMethod
 from .candidate import Batch
-from .logits import with_logits
-from .report import Projection
-from .routing import RoutingSource
-from .settings import BenchSettings, batch_shapes
+from .plan import Case, Group, Plan
 from .weights import expert_bytes
 
-_MOST_LAYERS = 24
 _MOST_CALLS = 64
 # Past this many tokens arithmetic sets the time, and no more calls are needed to empty the caches.
 _MOST_TOKENS_IN_PASS = 1024
+# Unchosen logits are this much lower, so two of their scores sum to less than a chosen one's.
+_MARGIN = 2.0
 
 
-@dataclass(frozen=True, kw_only=True)
-class Case:
-    batch_size: int
-    seq_len: int
-    balance_ratio: float | None = None
-    projection: Projection | None = None
-
-    @property
-    def tokens(self) -> int:
-        return self.batch_size * self.seq_len
-
-    def __str__(self) -> str:
-        is_plain = 1 in (self.batch_size, self.seq_len)
-        text = f"{self.tokens if is_plain else f'{self.batch_size} x {self.seq_len}'} tokens"
-        if self.balance_ratio is not None:
-            text += f", balance {self.balance_ratio:g}"
-        if job := self.projection:
-            text += f", 1 of {job.ranks} ranks, EPLB {'on' if job.eplb else 'off'}"
-        return text
-
-
-def list_cases(settings: BenchSettings) -> list[Case]:
-    return [
-        Case(batch_size=batch_size, seq_len=seq_len, balance_ratio=ratio)
-        for batch_size, seq_len in batch_shapes(settings)
-        for ratio in settings.balance_ratio or (None,)
-    ]
-
-
-def choose_layers(available: Sequence[int], layer_bytes: int, cache_flush: int) -> tuple[int, ...]:
-    """Evenly spaced layers, enough of them that going round empties the caches."""
-    wanted = min(math.ceil(3 * cache_flush / layer_bytes), len(available), _MOST_LAYERS)
-    return tuple(available[(2 * i + 1) * len(available) // (2 * wanted)] for i in range(wanted))
-
-
-def make_batches(
-    case: Case,
-    problem: MoEProblem,
-    layers: Sequence[int],
-    routing: RoutingSource,
-    mapping: Mapping,
-    device: torch.device,
-    cache_flush: int,
-) -> list[Batch]:
+def make_batches(plan: Plan, group: Group, case: Case) -> list[Batch]:
     """One pass: calls on each layer in turn. Every rank draws all tokens, and keeps its own."""
+    mapping, device, problem, layers = plan.mapping, plan.device, group.problem, group.layers
     own = mapping.rank if mapping.enable_attention_dp else 0
     rows = slice(own * case.tokens, (own + 1) * case.tokens)
     x = random_rows(case.tokens, problem, device, seed=own)
     batches: list[Batch] = []
     for call in range(_MOST_CALLS):
         layer = layers[call % len(layers)]
-        ids, weights = routing.draw(
-            layer,
-            sequences=case.batch_size,
-            seq_len=case.seq_len,
-            seed=call,
-            ratio=case.balance_ratio,
-            token_ranks=mapping.dp_size,
-            ep_size=mapping.moe_ep_size,
-        )
+        ids, weights = plan.draw(case, layer, call, mapping.dp_size, mapping.moe_ep_size)
         batch = Batch(
             layer=layer,
             x=x,
@@ -91,9 +40,10 @@ def make_batches(
             pairs=ids.numel() / mapping.world_size,
             experts=len(ids.unique()) / mapping.world_size,
         )
-        batches.append(with_logits(batch, routing.routing_method(layer), problem.num_experts, call))
+        method = plan.model.routing_method(layer)
+        batches.append(_with_logits(batch, method, problem.num_experts, seed=call))
         read = sum(batch.experts for batch in batches) * expert_bytes(problem)
-        is_enough = read >= cache_flush and len(batches) >= len(layers)
+        is_enough = read >= plan.cache_flush and len(batches) >= len(layers)
         if is_enough or len(batches) * case.tokens >= _MOST_TOKENS_IN_PASS:
             break
     return batches
@@ -103,3 +53,23 @@ def random_rows(tokens: int, problem: MoEProblem, device: torch.device, seed: in
     generator = torch.Generator(device).manual_seed(seed + 1)
     shape = (tokens, problem.hidden_size)
     return torch.randn(shape, generator=generator, device=device, dtype=problem.dtype)
+
+
+def _with_logits(batch: Batch, method: BaseMoeRoutingMethod, num_experts: int, seed: int) -> Batch:
+    """The batch with logits on which `method` chooses its ids, and the weights that it gives.
+
+    Some ids are out of a method's reach, such as those of more groups than it keeps. The batch is
+    then marked as forced, and keeps its weights.
+    """
+    ids, chosen = batch.ids.cpu(), batch.weights.cpu().log()
+    # Unchosen logits get noise, because a top-k over equal values is unrealistically fast.
+    noise = torch.rand(len(ids), num_experts, generator=torch.Generator().manual_seed(seed))
+    logits = chosen.amin(dim=1, keepdim=True) - _MARGIN - noise
+    logits.scatter_(1, ids.long(), chosen)
+    own_ids, own_weights = method.apply(logits, torch.zeros(len(ids), dtype=torch.int64))
+    device = batch.x.device
+    if not torch.equal(own_ids.sort().values, ids.sort().values):
+        return replace(batch, logits=logits.to(device), is_forced=True)
+    return replace(
+        batch, logits=logits.to(device), ids=own_ids.to(device), weights=own_weights.to(device)
+    )

@@ -1,6 +1,6 @@
-"""The processes of a run. Whatever steers the run is agreed on, so no rank is left waiting.
+"""The processes of a run. Every decision is gathered first, so that no rank is left waiting.
 
-Unlike a layer's `Ranks`, which trade JSON within one stage, these trade the run's own objects.
+A layer's `Ranks` exchange JSON within one stage. These exchange Python objects among all ranks.
 """
 
 from dataclasses import dataclass
@@ -27,8 +27,8 @@ class World:
         dist.all_gather_object(values, value)
         return values
 
-    def first_fault(self, fault: str | None) -> str | None:
-        return next(filter(None, self.gather(fault)), None)
+    def first_error(self, error: str | None) -> str | None:
+        return next(filter(None, self.gather(error)), None)
 
     def barrier(self) -> None:
         if self.size > 1:

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from moe_core.bench import BenchSettings, sweep, tune
-from moe_core.bench.plan import make_plan
+from moe_core.bench.plan import Plan
 from moe_core.bench.settings import read_settings
 from tests.bench.small import SMALL
 from tests.support.layers import unit_class
@@ -75,4 +75,4 @@ def test_a_run_with_only_wrong_outputs_keeps_earlier_files(bench, earlier):
 
 def test_slots_are_not_counted_without_eplb():
     settings = SMALL | {"model": "E=60000,K=1,H=1,I=1", "tokens": 1, "backends": "VANILLA"}
-    assert make_plan(BenchSettings(**settings)).groups[0].recipes
+    assert Plan(BenchSettings(**settings)).groups[0].recipes

@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from moe_core.bench.projection import busiest_link_rows, count_slots
+from moe_core.bench.plan import count_slots
+from moe_core.bench.projection import busiest_link_rows
 from tests.bench.small import H, I
 
 

@@ -2,9 +2,9 @@ import pytest
 import torch
 
 from moe_core.bench.model import open_model
+from moe_core.bench.plan import choose_layers
 from moe_core.bench.routing import RoutingSource, balance, deal_experts
 from moe_core.bench.trace import LayerTrace, RoutingTrace
-from moe_core.bench.workload import choose_layers
 from moe_core.routing import RenormalizeMoeRoutingMethod
 
 

@@ -2,16 +2,7 @@
 
 from ..candidate import Candidate, CannotRunError
 from . import cuda, ggml, transformers_experts, vllm_cpu
-from .base import GPT_OSS_ACTIVATION, PeerInput
-
-__all__ = [
-    "DEFAULT_PEERS",
-    "GPT_OSS_ACTIVATION",
-    "PEER_NAMES",
-    "PeerInput",
-    "build_peer",
-    "has_format",
-]
+from .base import PeerInput
 
 # "plugin" is no peer but our own in-place plug-in, timed in transformers' module.
 DEFAULT_PEERS = {
@@ -21,18 +12,18 @@ DEFAULT_PEERS = {
 PEER_NAMES = tuple(dict.fromkeys(DEFAULT_PEERS["cpu"] + DEFAULT_PEERS["cuda"]))
 
 
-def has_format(name: str, group: str) -> bool:
-    """Whether a peer has a counterpart of the weight format named `group`."""
-    if group == "unquantized":
+def has_format(name: str, format_name: str) -> bool:
+    """Whether a peer has a counterpart of this weight format."""
+    if format_name == "unquantized":
         return name != "ggml_repacked"
-    return name.startswith("ggml") and group in ggml.QUANTIZED_TYPES
+    return name.startswith("ggml") and format_name in ggml.QUANTIZED_TYPES
 
 
-def build_peer(name: str, group: str, source: PeerInput) -> Candidate:
+def build_peer(name: str, format_name: str, source: PeerInput) -> Candidate:
     try:
         match name:
             case "ggml" | "ggml_repacked":
-                return ggml.build(source, group, repack=name == "ggml_repacked")
+                return ggml.build(source, format_name, repack=name == "ggml_repacked")
             case "vllm":
                 on_cpu = source.device.type == "cpu"
                 return vllm_cpu.build(source) if on_cpu else cuda.build_vllm(source)

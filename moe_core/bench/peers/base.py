@@ -7,11 +7,11 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from moe_contracts import MoEProblem, SwigluActivation, SwigluBiasActivation
+from moe_contracts import MoEProblem, SwigluActivation, SwigluBiasActivation, UnquantizedFormat
 
 from ...config.dtypes import dtype_name
 from ..candidate import Batch, Call, Candidate, CannotRunError
-from ..weights import ExpertWeights, stack_experts
+from ..weights import ExpertWeights
 
 GPT_OSS_ACTIVATION = SwigluBiasActivation(1.702, 1.0, clamp=7.0)
 
@@ -33,8 +33,19 @@ class PeerInput:
         return self.weights.problem
 
     def stack(self, layer: int, *keys: str) -> Tensor:
-        """A new [E, ...] tensor, for a peer that repacks it."""
-        return stack_experts(self.weights, layer, keys, self.device)
+        """A new [E, ...] tensor: each expert's `keys`, joined along their rows."""
+        problem = self.problem
+        if problem.weight_format != UnquantizedFormat():
+            raise ValueError(f"{problem.weight_format.name} weights cannot be stacked")
+        shape = problem.canonical_specs(problem.intermediate_size)[keys[0]].shape
+        stack = torch.empty(
+            problem.num_experts, len(keys), *shape, dtype=problem.dtype, device=self.device
+        )
+        for expert in range(problem.num_experts):
+            tensors = self.weights.canonical(layer, expert)
+            for index, key in enumerate(keys):
+                stack[expert, index].copy_(tensors[key])
+        return stack.flatten(1, 2)
 
     def shared_stack(self, layer: int, *keys: str) -> Tensor:
         """The same, made once for all peers that read it as it is."""
@@ -54,31 +65,22 @@ class PeerInput:
         if self.device.type != device_type:
             raise CannotRunError(f"it runs on {device_type} only")
 
-    def peer(
-        self,
-        name: str,
-        bind: Callable[[Batch], Call],
-        *,
-        is_peer: bool = True,
-        capturable: bool = True,
-    ) -> Candidate:
-        label = dtype_name(self.problem.dtype)
-        return _Peer(
+    def peer(self, name: str, bind: Callable[[Batch], Call]) -> "Peer":
+        """A peer on these weights as they are, which binds each batch on its own."""
+        return Peer(
             name=name,
             weights=self.weights,
-            format_label=label,
-            bind=bind,
-            is_peer=is_peer,
-            capturable=capturable,
+            format_label=dtype_name(self.problem.dtype),
+            bind=lambda batches: [bind(batch) for batch in batches],
         )
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class _Peer(Candidate):
-    bind: Callable[[Batch], Call]
+class Peer(Candidate):
+    bind: Callable[[Sequence[Batch]], list[Call]]
 
     def prepare(self, batches: Sequence[Batch]) -> list[Call]:
-        return [self.bind(batch) for batch in batches]
+        return self.bind(batches)
 
 
 def interleave(gate_then_up: Tensor) -> Tensor:

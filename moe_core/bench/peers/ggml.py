@@ -16,7 +16,7 @@ from torch import Tensor
 from ..candidate import Batch, Call, Candidate, CannotRunError
 from ..weights import ExpertWeights, Tensors
 from . import ggml_library
-from .base import GPT_OSS_ACTIVATION, PeerInput
+from .base import GPT_OSS_ACTIVATION, Peer, PeerInput
 from .ggml_library import TYPES
 
 _FLOAT_TYPES = {torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16"}
@@ -25,35 +25,32 @@ _BLOCK = 32
 _MOST_TENSORS = 32  # and two for each expert of a token
 
 
-def build(source: PeerInput, group: str, *, repack: bool) -> Candidate:
-    """`group` names our weight format, whose counterpart this peer is to run."""
+def build(source: PeerInput, format_name: str, *, repack: bool) -> Candidate:
+    """A peer on ggml's counterpart of our weight format."""
     source.require_device("cpu")
     if source.ggml_library is None:
         raise CannotRunError("no --ggml-library was given")
-    source.is_gpt_oss()
+    source.is_gpt_oss()  # it refuses other kinds of expert
     library = ggml_library.load(source.ggml_library)
-    if (
-        torch.backends.cpu.get_cpu_capability().startswith("AVX")
-        and not library.ggml_cpu_has_avx2()
-    ):
+    cpu_has_avx = torch.backends.cpu.get_cpu_capability().startswith("AVX")
+    if cpu_has_avx and not library.ggml_cpu_has_avx2():
         raise CannotRunError("this build leaves out AVX2; build it with -DGGML_NATIVE=ON")
 
     problem = source.problem
-    is_quantized = group in QUANTIZED_TYPES
+    is_quantized = format_name in QUANTIZED_TYPES
     if is_quantized and (problem.hidden_size % _BLOCK or problem.intermediate_size % _BLOCK):
         raise CannotRunError(f"it needs both widths to be multiples of {_BLOCK}")
-    type_name = QUANTIZED_TYPES[group] if is_quantized else _FLOAT_TYPES[problem.dtype]
+    type_name = QUANTIZED_TYPES[format_name] if is_quantized else _FLOAT_TYPES[problem.dtype]
     weights = source.weights
     if is_quantized:
         weights = source.quantized.setdefault(type_name, _Blocks(library, weights, type_name))
     runtime = _Runtime(library, weights, type_name, repack)
-    return _GgmlPeer(
+    return Peer(
         name="ggml_repacked" if repack else "ggml",
         weights=weights,
         format_label=type_name,
         activation_formats=("int8",) if is_quantized else (),
-        runtime=runtime,
-        layers={layer: runtime.load(layer) for layer in source.layers},
+        bind=partial(runtime.prepare, {layer: runtime.load(layer) for layer in source.layers}),
     )
 
 
@@ -136,10 +133,8 @@ class _Runtime:
         context = self._context(self._owned)
         shape = (k, n * len(names), problem.num_experts)
         matrix = ggml.ggml_new_tensor_3d(context, TYPES[self._type], *shape)
-        buffer_type = (
-            self._repacking(shape) if self._repack else ggml.ggml_backend_cpu_buffer_type()
-        )
-        buffer = ggml.ggml_backend_alloc_ctx_tensors_from_buft(context, buffer_type)
+        kind = self._repacking(shape) if self._repack else ggml.ggml_backend_cpu_buffer_type()
+        buffer = ggml.ggml_backend_alloc_ctx_tensors_from_buft(context, kind)
         if not buffer:
             raise CannotRunError("it could not allocate its weights")
         self._owned.callback(ggml.ggml_backend_buffer_free, buffer)
@@ -240,12 +235,3 @@ class _Runtime:
         buffer = ggml.ggml_backend_cpu_buffer_from_ptr(values.data_ptr(), values.nbytes)
         ggml.ggml_backend_tensor_alloc(buffer, tensor, values.data_ptr())
         owner.callback(lambda kept_alive: ggml.ggml_backend_buffer_free(buffer), values)
-
-
-@dataclass(frozen=True, kw_only=True, eq=False)
-class _GgmlPeer(Candidate):
-    runtime: _Runtime
-    layers: dict[int, _Layer]
-
-    def prepare(self, batches: Sequence[Batch]) -> list[Call]:
-        return self.runtime.prepare(self.layers, batches)

@@ -1,10 +1,11 @@
 """transformers' own experts module, under each of its `experts_implementation`s."""
 
+from dataclasses import replace
 from functools import partial
 from importlib import import_module
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from ..candidate import Batch, Call, Candidate, CannotRunError
 from ..machine import free_memory
@@ -32,7 +33,7 @@ def build(implementation: str, source: PeerInput) -> Candidate:
     )
     syncs = implementation == "eager" or (implementation == "grouped_mm" and not has_grouped_kernel)
     name = "plugin" if is_ours else implementation
-    return source.peer(name, bind, is_peer=not is_ours, capturable=not syncs)
+    return replace(source.peer(name, bind), is_peer=not is_ours, capturable=not syncs)
 
 
 def _experts(source: PeerInput, layer: int, implementation: str) -> nn.Module:
@@ -48,29 +49,21 @@ def _experts(source: PeerInput, layer: int, implementation: str) -> nn.Module:
         "intermediate_size": problem.intermediate_size,
         "experts_implementation": implementation,
     }
-    is_gpt_oss = source.is_gpt_oss()
-    with torch.device("meta"):
-        module: nn.Module = (
-            GptOssExperts(GptOssConfig.from_dict(options))
-            if is_gpt_oss
-            else MixtralExperts(MixtralConfig.from_dict(options))
-        )
-    tensors = _gpt_oss_tensors(source, layer) if is_gpt_oss else _mixtral_tensors(source, layer)
+    module: nn.Module
+    if source.is_gpt_oss():
+        with torch.device("meta"):
+            module = GptOssExperts(GptOssConfig.from_dict(options))
+        stack = partial(source.stack, layer)
+        tensors = {
+            "gate_up_proj": interleave(stack("w1.weight", "w3.weight")).mT.contiguous(),
+            "gate_up_proj_bias": interleave(stack("w1.bias", "w3.bias")),
+            "down_proj": stack("w2.weight").mT.contiguous(),
+            "down_proj_bias": stack("w2.bias"),
+        }
+    else:
+        with torch.device("meta"):
+            module = MixtralExperts(MixtralConfig.from_dict(options))
+        stack = partial(source.shared_stack, layer)
+        tensors = {"gate_up_proj": stack("w1.weight", "w3.weight"), "down_proj": stack("w2.weight")}
     module.load_state_dict(tensors, assign=True)
     return module.requires_grad_(False)
-
-
-def _mixtral_tensors(source: PeerInput, layer: int) -> dict[str, Tensor]:
-    return {
-        "gate_up_proj": source.shared_stack(layer, "w1.weight", "w3.weight"),
-        "down_proj": source.shared_stack(layer, "w2.weight"),
-    }
-
-
-def _gpt_oss_tensors(source: PeerInput, layer: int) -> dict[str, Tensor]:
-    return {
-        "gate_up_proj": interleave(source.stack(layer, "w1.weight", "w3.weight")).mT.contiguous(),
-        "gate_up_proj_bias": interleave(source.stack(layer, "w1.bias", "w3.bias")),
-        "down_proj": source.stack(layer, "w2.weight").mT.contiguous(),
-        "down_proj_bias": source.stack(layer, "w2.bias"),
-    }
