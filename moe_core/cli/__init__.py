@@ -6,7 +6,7 @@ import typer
 
 from . import backends, bench, check, eplb, explain, generate, tune
 
-# Faults of the input or the installation. Anything else is a bug, and keeps its traceback.
+# Errors in the input or the installation. Anything else is a bug, and keeps its traceback.
 _USER_ERRORS = (ValueError, OSError, ImportError)
 
 

@@ -10,18 +10,18 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from rich.console import Console
 
+from ._launch import choose_device, torchrun_ranks
+
 if TYPE_CHECKING:
     from moe_core.bench import BenchReport
 
 app = typer.Typer()
 
 
-def _flag(metavar: str | None, text: str, *names: str) -> Any:
-    return typer.Option(*names, help=text, metavar=metavar)
+def _flag(metavar: str | None, text: str) -> Any:
+    return typer.Option(None, help=text, metavar=metavar)
 
 
-_Text = str | None
-_Switch = bool | None
 MODEL_HELP = (
     "A hub name, a folder, a config.json, a built-in shape such as qwen3-30b-a3b, or sizes such as "
     "E=32,K=8,H=1024,I=512."
@@ -32,67 +32,56 @@ OPTIONAL_MODEL_HELP = f"{MODEL_HELP} Default: Granite 3.1 1B."
 @app.command()
 def bench(
     context: typer.Context,
-    model: Annotated[_Text, typer.Argument(help=OPTIONAL_MODEL_HELP)] = None,
+    model: Annotated[str | None, typer.Argument(help=OPTIONAL_MODEL_HELP)] = None,
     config: Annotated[Path | None, typer.Option(help="These settings in YAML. Flags win.")] = None,
-    layer_indices: Annotated[
-        _Text, _flag("LIST", "Default: enough layers to outgrow the caches.")
-    ] = None,
-    load_format: Annotated[_Text, _flag("AUTO|DUMMY", "DUMMY reads no weights.")] = None,
-    formats: Annotated[
-        _Text, _flag("LIST", "Such as unquantized,int4,int4:int8. Default: as stored.")
-    ] = None,
-    dtype: Annotated[_Text, _flag("NAME", "bfloat16 (default), float16, float32.")] = None,
-    device: Annotated[_Text, _flag("cpu|cuda", "Default: cuda if there is one.")] = None,
-    threads: Annotated[_Text, _flag("N", "CPU threads. Default: torch's.")] = None,
-    run_type: Annotated[
-        _Text, _flag("CTX|GEN", "Tokens of one sequence (default), or one of each.")
-    ] = None,
-    tokens: Annotated[_Text, _flag("LIST", "On each rank. Default: 1,8,64,512.")] = None,
-    batch_size: Annotated[_Text, _flag("LIST", "Sequences, in place of --tokens.")] = None,
-    seq_len: Annotated[_Text, _flag("LIST", "New tokens in each sequence.")] = None,
-    balance_method: Annotated[
-        _Text, _flag("NAME", "NotModified, Balanced, ImbalancedRanks, ImbalancedExperts.")
-    ] = None,
-    balance_ratio: Annotated[_Text, _flag("LIST", "From 0 (all skewed) to 1.")] = None,
-    replay_file: Annotated[_Text, _flag("FILE", "Run on this recorded routing.")] = None,
-    record_file: Annotated[_Text, _flag("FILE", "Save the model's routing here.")] = None,
-    text_file: Annotated[_Text, _flag("FILE", "The text to get the routing from.")] = None,
-    backends: Annotated[_Text, _flag("LIST", "AUTO (default), families or units.")] = None,
-    tuning_file: Annotated[_Text, _flag("FILE", "From moe-core tune.")] = None,
-    moe_max_num_tokens: Annotated[_Text, _flag("N", "The chunk size.")] = None,
-    cuda_graph: Annotated[_Switch, _flag(None, "Time replays of a CUDA graph.")] = None,
-    compile: Annotated[_Switch, _flag(None, "Put our layers through torch.compile.")] = None,
-    peers: Annotated[
-        _Text,
-        _flag(
-            "LIST",
-            "none, or of plugin, eager, grouped_mm, batched_mm, vllm, ggml, ggml_repacked, "
-            "flashinfer, sonicmoe. Default: those for the device.",
-        ),
-    ] = None,
-    vllm_library: Annotated[_Text, _flag("FILE", "vLLM's _C*.so for CPUs.")] = None,
-    ggml_library: Annotated[_Text, _flag("FILE", "A native libggml-cpu.")] = None,
-    moe_ep_size: Annotated[_Text, _flag("N", "Default: all of torchrun's ranks.")] = None,
-    moe_tp_size: Annotated[_Text, _flag("N", "Ranks that split each expert.")] = None,
-    enable_attention_dp: Annotated[_Switch, _flag(None, "Each rank has its own tokens.")] = None,
-    communication_method: Annotated[_Text, _flag("NAME", "ALLGATHER, ALLTOALL.")] = None,
-    use_low_precision_moe_combine: Annotated[_Switch, _flag(None, "Rows return in FP8.")] = None,
-    eplb: Annotated[_Text, _flag("LIST", "Of off (default), count, on.")] = None,
-    num_slots: Annotated[_Text, _flag("N", "With EPLB. Default: experts + 1/8.")] = None,
-    scaled_from: Annotated[
-        _Text, _flag("LIST", "Imitate the busiest rank of a job on this many.")
-    ] = None,
-    link_speed: Annotated[_Text, _flag("GB/S", "Project that job's time.")] = None,
-    run_times: Annotated[_Text, _flag("N", "The most timed passes. Default: 20.")] = None,
-    max_seconds: Annotated[
-        _Text, _flag("S", "After 3 passes, a candidate stops at this. Default: 1.")
-    ] = None,
+    layer_indices: str | None = _flag("LIST", "Default: enough layers to outgrow the caches."),
+    load_format: str | None = _flag("AUTO|DUMMY", "DUMMY reads no weights."),
+    formats: str | None = _flag("LIST", "Such as unquantized,int4,int4:int8. Default: as stored."),
+    dtype: str | None = _flag("NAME", "bfloat16 (default), float16, float32."),
+    device: str | None = _flag("cpu|cuda", "Default: cuda if there is one."),
+    threads: str | None = _flag("N", "CPU threads. Default: torch's."),
+    run_type: str | None = _flag("CTX|GEN", "Tokens of one sequence (default), or one of each."),
+    tokens: str | None = _flag("LIST", "On each rank. Default: 1,8,64,512."),
+    batch_size: str | None = _flag("LIST", "Sequences, in place of --tokens."),
+    seq_len: str | None = _flag("LIST", "New tokens in each sequence."),
+    balance_method: str | None = _flag(
+        "NAME", "NotModified, Balanced, ImbalancedRanks, ImbalancedExperts."
+    ),
+    balance_ratio: str | None = _flag("LIST", "From 0 (all skewed) to 1."),
+    replay_file: str | None = _flag("FILE", "Run on this recorded routing."),
+    record_file: str | None = _flag("FILE", "Save the model's routing here."),
+    text_file: str | None = _flag("FILE", "The text to get the routing from."),
+    backends: str | None = _flag("LIST", "AUTO (default), families or units."),
+    tuning_file: str | None = _flag("FILE", "From moe-core tune."),
+    moe_max_num_tokens: str | None = _flag("N", "The chunk size."),
+    cuda_graph: bool | None = _flag(None, "Time replays of a CUDA graph."),
+    compile: bool | None = _flag(None, "Put our layers through torch.compile."),
+    peers: str | None = _flag(
+        "LIST",
+        "none, or of plugin, eager, grouped_mm, batched_mm, vllm, ggml, ggml_repacked, "
+        "flashinfer, sonicmoe. Default: those for the device.",
+    ),
+    vllm_library: str | None = _flag("FILE", "vLLM's _C*.so for CPUs."),
+    ggml_library: str | None = _flag("FILE", "A native libggml-cpu."),
+    moe_ep_size: str | None = _flag("N", "Default: all of torchrun's ranks."),
+    moe_tp_size: str | None = _flag("N", "Ranks that split each expert."),
+    enable_attention_dp: bool | None = _flag(None, "Each rank has its own tokens."),
+    communication_method: str | None = _flag("NAME", "ALLGATHER, ALLTOALL."),
+    use_low_precision_moe_combine: bool | None = _flag(None, "Rows return in FP8."),
+    eplb: str | None = _flag("LIST", "Of off (default), count, on."),
+    num_slots: str | None = _flag("N", "With EPLB. Default: experts + 1/8."),
+    scaled_from: str | None = _flag("LIST", "Imitate the busiest rank of a job on this many."),
+    link_speed: str | None = _flag("GB/S", "Project that job's time."),
+    run_times: str | None = _flag("N", "The most timed passes. Default: 20."),
+    max_seconds: str | None = _flag("S", "After 3 passes, a candidate stops at this. Default: 1."),
     output: Annotated[
         list[str] | None,
-        _flag("FILE", "A .json, .csv, .png, .svg or .pdf. May repeat.", "--output", "-o"),
+        typer.Option(
+            "--output", "-o", metavar="FILE", help="A .json, .csv, .png, .svg or .pdf. May repeat."
+        ),
     ] = None,
-    profile: Annotated[_Text, _flag("FILE", "Write a profiler trace.")] = None,
-    as_json: Annotated[bool, _flag(None, "Print JSON, not tables.", "--json")] = False,
+    profile: str | None = _flag("FILE", "Write a profiler trace."),
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not tables.")] = False,
 ) -> None:
     """Time MoE layers beside their peers and the machine's limit. A LIST has commas.
 
@@ -103,11 +92,7 @@ def bench(
     from moe_core.bench.settings import read_settings
     from moe_core.bench.table import print_report
 
-    from ._launch import choose_device, torchrun_ranks
-
-    flags = {
-        key: value for key, value in context.params.items() if key not in ("config", "as_json")
-    }
+    flags = {k: v for k, v in context.params.items() if k not in ("config", "as_json")}
     settings = read_settings(config, flags | {"output": output or None})
     print_out = (lambda report: print(to_json(report), end="")) if as_json else print_report
     latest: list[BenchReport] = []

@@ -5,7 +5,7 @@ from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from statistics import fmean
-from typing import Annotated, Any
+from typing import Annotated
 
 import torch
 import typer
@@ -64,13 +64,9 @@ def record(
     write_whole(output, loads.to_bytes())
     _, layers, experts = loads.counts.shape
     tokens = sum(ids.numel() for ids in batches)
-    _tell(
-        as_json,
-        asdict(
-            RecordingSummary(tokens=tokens, batches=len(batches), layers=layers, experts=experts)
-        ),
-        f"{output}: {tokens} tokens in {len(batches)} batches; {layers} layers, {experts} experts",
-    )
+    summary = RecordingSummary(tokens=tokens, batches=len(batches), layers=layers, experts=experts)
+    text = f"{tokens} tokens in {len(batches)} batches; {layers} layers, {experts} experts"
+    typer.echo(json.dumps(asdict(summary)) if as_json else f"{output}: {text}")
 
 
 @_commands.command()
@@ -115,25 +111,24 @@ def plan(
         num_groups=groups,
         num_nodes=nodes,
     ).numpy()
-    assignments = dict(zip(recorded.layer_indices, new.tolist(), strict=True))
     config = in_use or MoeLoadBalancerConfig(new.shape[1])
-    unrecorded = config.initial_global_assignments or {}
-    config = replace(config, initial_global_assignments={**unrecorded, **assignments})
+    assignments = dict(config.initial_global_assignments or {})  # unrecorded layers keep theirs
+    assignments.update(zip(recorded.layer_indices, new.tolist(), strict=True))
+    config = replace(config, initial_global_assignments=assignments)
     if layer_updates_per_iter is not None:
         config = replace(config, layer_updates_per_iter=layer_updates_per_iter)
     # A layer's key and its list count as values too, as do up to nine for the other settings.
-    if len({**unrecorded, **assignments}) * (config.num_slots + 2) + 9 > MAX_YAML_VALUES:
+    if len(assignments) * (config.num_slots + 2) + 9 > MAX_YAML_VALUES:
         raise ValueError(f"the placement is over a YAML file's limit of {MAX_YAML_VALUES} values")
     write_whole(output, placement_yaml(config, ranks).encode())
 
     before, after = (balance(rank_loads(recorded.totals, p, ranks)).mean() for p in (old, new))
     moved = None if in_use is None else moved_share(old, new, ranks).mean()
-    _tell(
-        as_json,
-        {"num_slots": config.num_slots, "before": before, "after": after, "moved": moved},
-        f"{output}: {config.num_slots} slots on {ranks} ranks, balance {before:.3f} -> {after:.3f}"
-        + ("" if moved is None else f", {moved:.0%} of the slots move"),
-    )
+    summary = {"num_slots": config.num_slots, "before": before, "after": after, "moved": moved}
+    text = f"{config.num_slots} slots on {ranks} ranks, balance {before:.3f} -> {after:.3f}"
+    if moved is not None:
+        text += f", {moved:.0%} of the slots move"
+    typer.echo(json.dumps(summary) if as_json else f"{output}: {text}")
 
 
 @_commands.command()
@@ -176,7 +171,3 @@ def report(
         "Balance is mean rank load / highest rank load: of all the loads together, then of one\n"
         "batch at a time. The last column divides each batch with split_tokens."
     )
-
-
-def _tell(as_json: bool, values: dict[str, Any], sentence: str) -> None:
-    typer.echo(json.dumps(values) if as_json else sentence)

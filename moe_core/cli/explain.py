@@ -17,7 +17,7 @@ from moe_core.resolution import detect_environment
 from moe_core.resolution.plan import LayerSpec, SimulatedConfig, plan
 from moe_core.store.sharding import width_span
 
-from ._launch import present_device
+from ._launch import DeviceOption, present_device
 from .bench import MODEL_HELP
 
 app = typer.Typer()
@@ -35,7 +35,7 @@ def explain(
         str | None, typer.Option("--format", help="As for bench, such as int4 or W4A16_NVFP4.")
     ] = None,
     backend: Annotated[str, typer.Option(help="AUTO, a family or a unit.")] = "AUTO",
-    device: Annotated[str | None, typer.Option(help="Default: cuda if there is one.")] = None,
+    device: DeviceOption = None,
     sm: Annotated[
         int | None,
         typer.Option(min=10, help="Answer for this GPU (80, 90, 100, 120), all providers assumed."),

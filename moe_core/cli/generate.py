@@ -3,14 +3,14 @@
 import json
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import Annotated, Literal
 
 import typer
 
-from ._launch import DeviceOption, DtypeOption, choose_device, torchrun_ranks
+from moe_core.config import Mapping, ModelConfig, QuantConfig
+from moe_core.config.dtypes import checked_dtype
 
-if TYPE_CHECKING:
-    from moe_core.config import ModelConfig
+from ._launch import DeviceOption, DtypeOption, choose_device, torchrun_ranks
 
 app = typer.Typer()
 
@@ -38,7 +38,6 @@ def generate(
     as_json: Annotated[bool, typer.Option("--json", help="Print one report at the end.")] = False,
 ) -> None:
     """Generate text greedily. Under torchrun, the ranks share the experts."""
-    from moe_core.config.dtypes import checked_dtype
     from moe_core.hf.generation import generate_text
 
     chosen_device = choose_device(device)
@@ -61,9 +60,7 @@ def generate(
 
 def _model_config(
     path: Path | None, backend: str | None, int8_activations: bool, rank: int, world_size: int
-) -> "ModelConfig":
-    from moe_core.config import Mapping, ModelConfig, QuantConfig
-
+) -> ModelConfig:
     config = ModelConfig() if path is None else ModelConfig.from_yaml(path)
     if backend is not None:
         config = replace(config, moe_backend=backend)

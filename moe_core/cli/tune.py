@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from ._launch import choose_device, torchrun_ranks
 from .bench import OPTIONAL_MODEL_HELP, progress
 
 app = typer.Typer()
@@ -46,8 +47,6 @@ def tune(
     from moe_core import bench
     from moe_core.bench.settings import read_settings
     from moe_core.bench.table import print_tuning
-
-    from ._launch import choose_device, torchrun_ranks
 
     own = ("output", "seconds", "as_json")
     settings = read_settings(None, {k: v for k, v in context.params.items() if k not in own})
