@@ -1,4 +1,4 @@
-"""Users' files: read within limits, with errors that name the file, and written whole."""
+"""Users' files: read within limits, with errors that name the file, and written atomically."""
 
 import json
 import os

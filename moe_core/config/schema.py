@@ -16,7 +16,7 @@ from pathlib import Path
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
 
-_MOST_FAULTS = 5
+_MOST_ERRORS = 5
 _BOOLEANS = dict.fromkeys(("true", "yes", "on", "t", "y", "1"), True)
 _BOOLEANS |= dict.fromkeys(("false", "no", "off", "f", "n", "0"), False)
 _WANTED = {int: "an integer", float: "a number", bool: "true or false", str: "a string"}
@@ -118,29 +118,29 @@ class _Validator:
         return items if kind is list else tuple(items)
 
     def _section(self, name: str, given: Any, schema: Any) -> Any:
-        """Reports several faults at once, so that a file is mended in one go."""
+        """Reports several errors at once, so that a file can be fixed in one go."""
         self._expect(isinstance(given, Mapping), name, given, "hold `key: value` lines")
-        prefix, values, faults = f"{name}." if name else "", {}, []
+        prefix, values, errors = f"{name}." if name else "", {}, []
         if isinstance(schema, dict):
             hints, schema = schema, dict
         else:
             hints, arguments = hints_of(schema), inspect.signature(schema).parameters.values()
             required = [each.name for each in arguments if each.default is each.empty]
-            faults = [f"{prefix}{key} is missing" for key in required if key not in given]
+            errors = [f"{prefix}{key} is missing" for key in required if key not in given]
         for key, value in given.items():
             if key in hints:
                 try:
                     values[key] = self.read(prefix + key, value, hints[key])
                 except ValueError as error:
-                    faults.append(str(error))
+                    errors.append(str(error))
             elif not self.ignores_unknown:
                 close = difflib.get_close_matches(str(key).lower(), hints, n=1)
                 guess = f" (did you mean {close[0]}?)" if close else ""
-                faults.append(f"unknown key {prefix}{key}{guess}")
-            if len(faults) >= _MOST_FAULTS:
+                errors.append(f"unknown key {prefix}{key}{guess}")
+            if len(errors) >= _MOST_ERRORS:
                 break
-        if faults:
-            raise ValueError("; ".join(faults))
+        if errors:
+            raise ValueError("; ".join(errors))
         with errors_about(name):
             return schema(**values)
 

@@ -9,7 +9,7 @@ import yaml
 from .limits import MAX_YAML_DEPTH, MAX_YAML_VALUES
 
 _IMPLIED_TAGS = ("tag:yaml.org,2002:null", "tag:yaml.org,2002:merge")
-# They come with text copied from a page, and YAML takes them for part of a word.
+# Unicode spaces and colons come with pasted text, and YAML reads them as part of a word.
 _LOOKALIKES = re.compile("[\u00a0\u3000\uff1a]")
 
 
@@ -57,7 +57,7 @@ class _TextLoader(yaml.SafeLoader):
 
 
 def parse_yaml(data: bytes) -> Any:
-    """Dicts, lists, text and None, or a ValueError that says where the fault is.
+    """Dicts, lists, text and None, or a ValueError that says where the error is.
 
     >>> parse_yaml(b"a: [010, on, ~]")
     {'a': ['010', 'on', None]}
@@ -74,7 +74,7 @@ def parse_yaml(data: bytes) -> Any:
 
 def _explain(error: yaml.MarkedYAMLError, text: str) -> str:
     number = error.problem_mark.line if error.problem_mark else 0
-    # A fault is often noticed one line late, so the line before is shown too.
+    # An error is often noticed one line late, so the line before is shown too.
     lines = list(enumerate(text.splitlines(), start=1))[max(number - 1, 0) : number + 1]
     message = f"line {number + 1}: {' '.join(filter(None, (error.context, error.problem)))}"
     for index, line in lines:

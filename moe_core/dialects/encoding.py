@@ -1,4 +1,4 @@
-"""How one [N, K] projection lies in a checkpoint. N counts outputs and K inputs."""
+"""How a checkpoint stores one [N, K] projection. N counts outputs and K inputs."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
@@ -95,7 +95,6 @@ class StoredMatrix:
         return canonical | ({"bias": tensors["bias"]} if "bias" in tensors else {})
 
 
-@dataclass(frozen=True, kw_only=True)
 class Plain(Encoding):
     def fields(self, n: int, k: int) -> dict[str, Field]:
         return {"codes": Field(("weight", ""), (n, k), FLOATS)}

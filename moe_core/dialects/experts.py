@@ -36,7 +36,7 @@ EncodingOf = Callable[[str, Mapping[str, StoredTensor], bool], Encoding]
 
 @dataclass(frozen=True, kw_only=True)
 class FusedLayout:
-    """How `gate_up_proj` and `down_proj` lie where they are bare parameters."""
+    """The layout of `gate_up_proj` and `down_proj`, where they are bare parameters."""
 
     # True is [E, inputs, outputs]. None allows both: at most one of the two can be square.
     transposed: bool | None = False
@@ -214,7 +214,7 @@ class StoredExperts:
         halves = _bind_halves(encoding, stored, n, k)
         if halves is None or whole.tensors["scale"].shape[0] == 1:
             return as_one
-        # Only compressed-tensors' expert packer writes this name, and it joins.
+        # Only compressed-tensors' expert packer writes this name; it quantizes the halves apart.
         if module.endswith("experts.gate_up_proj") and not is_parameter:
             return halves
         raise ValueError(

@@ -71,7 +71,6 @@ class FloatCodes(Encoding):
         return "weight_scale" if "weight_scale" in specs else "weight_scale_inv"
 
 
-@dataclass(frozen=True, kw_only=True)
 class Nvfp4PairedGroups(FloatCodes):
     """ModelOpt's W4A8_NVFP4_FP8: one scale serves two of NVFP4's groups of 16."""
 
@@ -84,7 +83,6 @@ class Nvfp4PairedGroups(FloatCodes):
         return super().decode({**tensors, "scale": scale}, n, k)
 
 
-@dataclass(frozen=True, kw_only=True)
 class Mxfp4Blocks(FloatCodes):
     """gpt-oss: each block of 32 codes has an axis of its own."""
 

@@ -129,7 +129,6 @@ def _as_bytes(words: Tensor) -> Tensor:
     return words.flatten().contiguous().view(torch.uint8).view(len(words), -1)
 
 
-@dataclass(frozen=True, kw_only=True)
 class PackedWords(IntCodes):
     """compressed-tensors `pack-quantized`: offset codes along K, zero points along N."""
 
@@ -181,7 +180,7 @@ class Gptq(IntCodes):
         return scale.T
 
     def _zeros(self, zero: Tensor, n: int) -> Tensor:
-        # The offset is taken from whole words, so a zero point of 0 borrows from the next one.
+        # Writers subtract the offset from whole words, so a zero point of 0 borrows from the next.
         ones = 0x11111111 if self.weight_format.bits == 4 else 0x01010101
         words = (zero.long() + self.zero_offset * ones).int()
         return self._unpack(_as_bytes(words))[:, :n].T
@@ -191,7 +190,6 @@ class Gptq(IntCodes):
         return n, words * self._per_word
 
 
-@dataclass(frozen=True, kw_only=True)
 class AwqGemm(Gptq):
     """As GPTQ, but codes too are packed along N, and the nibbles of a word are shuffled."""
 
@@ -211,7 +209,6 @@ class AwqGemm(Gptq):
         return words * 8, k
 
 
-@dataclass(frozen=True, kw_only=True)
 class SignedBytes(IntCodes):
     """One int8 for each weight, even where its values have four bits."""
 
@@ -225,7 +222,6 @@ class SignedBytes(IntCodes):
         return self._pack(codes)
 
 
-@dataclass(frozen=True, kw_only=True)
 class SignedColumnPairs(IntCodes):
     """`w4afp8` and TensorRT-LLM's W4A8_CUSTOM: two's complement nibbles, paired along K."""
 
@@ -240,7 +236,6 @@ class SignedColumnPairs(IntCodes):
         return n, 2 * pairs
 
 
-@dataclass(frozen=True, kw_only=True)
 class SignedRowPairs(IntCodes):
     """ModelOpt's AWQ: two's complement nibbles, paired along N."""
 
