@@ -16,7 +16,6 @@ from moe_core.comm.ranks import Ranks
 from moe_core.config import ModelConfig, QuantConfig
 from moe_core.config.dtypes import checked_dtype
 from moe_core.config.quant import QUANTIZE_FORMATS
-from moe_core.config.schema import match_choice
 from moe_core.layer.dense import upcast_dense_products
 
 from .conversion import check_model_config, find_experts, install, progress, router_of
@@ -49,7 +48,8 @@ def load_model(
 
 
 def _with_quantization(model_config: ModelConfig, quantize: str) -> ModelConfig:
-    match_choice("quantize", quantize, list(QUANTIZE_FORMATS), any_case=False)
+    if quantize not in QUANTIZE_FORMATS:
+        raise ValueError(f"quantize must be one of {', '.join(QUANTIZE_FORMATS)}, got {quantize!r}")
     named, activations = (model_config.quant_config or QuantConfig()).formats()
     if named != UnquantizedFormat():
         raise ValueError(f"quantize={quantize!r} and quant_config's {named.name}: give only one")
