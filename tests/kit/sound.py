@@ -88,17 +88,18 @@ class Steps:
 
     @classmethod
     def run_borrowed(cls, problem, weights, ctx):
-        def linear(row, stack, biases, expert):
-            return cls.borrowed_matrix(stack, expert) @ row + (
-                0 if biases is None else biases[expert]
-            )
+        def linear(rows, stack, biases, expert):
+            bias = 0 if biases is None else biases[expert]
+            return rows @ cls.borrowed_matrix(stack, expert).T + bias
 
         y = torch.zeros(ctx.x.shape)
-        for token, column in (ctx.slot_ids >= 0).nonzero().tolist():
-            x, expert = ctx.x[token].float(), int(ctx.slot_ids[token, column])
+        for expert in ctx.slot_ids[ctx.slot_ids >= 0].unique().tolist():
+            tokens, columns = (ctx.slot_ids == expert).nonzero(as_tuple=True)
+            x = ctx.x[tokens].float()
             up = None if weights.w3 is None else linear(x, weights.w3, weights.b3, expert)
             hidden = problem.activation.apply(linear(x, weights.w1, weights.b1, expert), up)
-            y[token] += ctx.weights[token, column] * linear(hidden, weights.w2, weights.b2, expert)
+            rows = linear(hidden, weights.w2, weights.b2, expert)
+            y.index_add_(0, tokens, ctx.weights[tokens, columns, None] * rows)
         return y.to(ctx.output_dtype)
 
 
