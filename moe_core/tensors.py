@@ -1,5 +1,6 @@
 """What kernels need of torch: plain memory, the right current device, and no autocast."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 
 import torch
@@ -33,6 +34,18 @@ def plain(tensor: Tensor) -> Tensor:
     return copy
 
 
+def moved_like(tensor: Tensor, fn: Callable[[Tensor], Tensor]) -> Tensor:
+    """`tensor`, on the device and in the memory that `Module._apply(fn)` gives, but never cast."""
+    target = fn(tensor.new_empty(1))
+    if tensor.is_meta:
+        return torch.empty_like(tensor, device=target.device)
+    return tensor.share_memory_() if is_shared(target) else tensor.to(target.device)
+
+
+def is_shared(tensor: Tensor) -> bool:
+    return tensor.is_cpu and tensor.is_shared()  # torch says so of every GPU tensor
+
+
 def concrete_device(device: torch.device | str | None) -> torch.device:
     """As tensors report it: with the current index filled in, and torch's default for None."""
     sample = torch.empty(0, device=device)
@@ -50,7 +63,7 @@ def as_current(device: torch.device) -> AbstractContextManager[object]:
 
 
 def autocast_type(device: torch.device) -> str:
-    return device.type if torch.amp.is_autocast_available(device.type) else "cpu"
+    return "cpu" if device.type == "meta" else device.type
 
 
 def without_autocast(device: torch.device) -> AbstractContextManager[object]:

@@ -1,6 +1,6 @@
 import pytest
 
-from moe_contracts.unit import forget_unit, registered_units
+from moe_contracts.unit import UNIT_REGISTRY
 from moe_core.resolution import all_units
 from moe_core.testing.ranks import RankPool
 
@@ -19,6 +19,6 @@ def forget_local_units():
     """A unit defined inside a test function ends with the test."""
     before = set(all_units(include_abstract=True))
     yield
-    for unit in set(registered_units(include_abstract=True)) - before:
+    for unit in set(UNIT_REGISTRY.ranked(include_abstract=True)) - before:
         if "<locals>" in unit.__qualname__:
-            forget_unit(unit)
+            UNIT_REGISTRY.remove(unit)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from moe_contracts.unit import forget_unit, registered_units
+from moe_contracts.unit import UNIT_REGISTRY
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("examples/**/*.md")])
@@ -36,9 +36,9 @@ def test_examples_run(blocks, tmp_path, monkeypatch):
         for code in blocks:
             exec(code, page.__dict__)
     finally:
-        for unit in registered_units(include_abstract=True):
+        for unit in UNIT_REGISTRY.ranked(include_abstract=True):
             if unit.__module__ == page.__name__:
-                forget_unit(unit)
+                UNIT_REGISTRY.remove(unit)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -163,7 +163,7 @@ def members(path, cls):
             own -= inspect.signature(cls).parameters.keys()
     if issubclass(cls, moe_contracts.WeightFormat) and "name" in vars(cls):
         yield f"{path}.name = {cls.name}"
-    for name in sorted(own - {"extra_repr"}):
+    for name in sorted(own - {"extra_repr", "state_dict"}):
         yield from member(path, cls, name)
 
 

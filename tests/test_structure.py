@@ -3,13 +3,25 @@
 import ast
 import re
 from collections import defaultdict
+from dataclasses import fields
 from pathlib import Path
 
+from moe_contracts import MoERunContext
+from moe_core.comm import TokenBatch
+from moe_core.runtime.batch import Batch
 from moe_core.runtime.pipeline import Pipeline
 
 ROOT = Path(__file__).parents[1]
 # Subclass hooks and methods of torch and of Python, which our classes also define or call.
-OTHERS = {"_apply", "_buffers", "_modules", "_parameters", "_get_quant_method", "_fields"}
+OTHERS = {
+    "_apply",
+    "_buffers",
+    "_modules",
+    "_parameters",
+    "_get_quant_method",
+    "_fields",
+    "_timeout",
+}
 
 
 def sources():
@@ -57,3 +69,9 @@ def test_the_guide_names_files_and_stages_that_exist():
     assert files and [f for f in files if not any((root / f).exists() for root in roots)] == []
     stages = re.findall(r"`(_\w+)`", guide)
     assert stages and [name for name in stages if not hasattr(Pipeline, name)] == []
+
+
+def test_whatever_a_unit_gets_for_each_token_travels_with_the_token():
+    sent, computed = ({field.name for field in fields(r)} for r in (TokenBatch, MoERunContext))
+    assert computed - sent == {"output_dtype"}
+    assert sent <= set(Batch._fields)

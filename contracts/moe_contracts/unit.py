@@ -21,7 +21,7 @@ from .weight_owner import MoEWeightOwnerMixin
 
 # The framework's own. The last two are hooks in TensorRT-LLM, and here nothing would call them.
 _SEALED = ("forward", "weights_loaded", "traced_output", "create_weights", "load_weights")
-UNITS: "Registry[MoEImplBase]" = Registry()
+UNIT_REGISTRY: "Registry[MoEImplBase]" = Registry()
 
 
 class _BuiltByWrapper(ABCMeta):
@@ -44,7 +44,7 @@ class MoEImplBase(MoEExecutionContractMixin, MoEWeightOwnerMixin, metaclass=_Bui
         super().__init_subclass__(**kwargs)
         cls.auto_priority = cls.__dict__.get("auto_priority")
         check_declarations(cls)
-        UNITS.add(cls)
+        UNIT_REGISTRY.add(cls)
 
     @property
     def binding(self) -> MoEEplbBinding:
@@ -112,7 +112,3 @@ def build_unit(
     vars(unit)["_in_shared_memory"] = shared_memory  # before the unit can bind an address
     unit_class.__init__(unit, setup)
     return unit
-
-
-registered_units = UNITS.ranked
-forget_unit = UNITS.remove

@@ -17,7 +17,7 @@ from moe_contracts.registry import Registry
 from moe_core.config import Mapping
 
 _Result = TypeVar("_Result")
-STRATEGIES: "Registry[Communication]" = Registry()
+STRATEGY_REGISTRY: "Registry[Communication]" = Registry()
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -66,7 +66,7 @@ class Communication(ABC):
         super().__init_subclass__(**kwargs)
         cls.name = cls.__dict__.get("name", cls.__name__).upper()
         cls.auto_priority = cls.__dict__.get("auto_priority")
-        STRATEGIES.add(cls)
+        STRATEGY_REGISTRY.add(cls)
 
     @classmethod
     def can_implement(cls, problem: MoEProblem, deployment: MoEDeployment) -> MoEEligibility:
@@ -87,6 +87,3 @@ class Communication(ABC):
         self, dispatched: Transfer[TokenBatch], rows: Tensor, output_dtype: torch.dtype
     ) -> Transfer[Tensor]:
         """Start returning `rows`, one for each row received; the result is [own T, H]."""
-
-
-registered_strategies = STRATEGIES.ranked

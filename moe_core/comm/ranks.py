@@ -37,7 +37,7 @@ class Ranks:
         self._gpu = torch.device("cuda")
         self._owner: dict[str, str] = {}
 
-    def name_owner(self, kind: str) -> None:
+    def agree_on_name(self, kind: str) -> None:
         """A collective. From now on, a message that is meant for another `kind` is an error."""
         name = self.gather(f"naming the {kind}", secrets.token_hex(8))[0]
         self._owner = {f"the {kind} that they call": name}

@@ -1,10 +1,9 @@
 """Keeping the ranks in step through one call, and telling each how many tokens the others have.
 
-The ranks exchange a message before each collective. A rank that has failed sends its error instead,
-so that all raise, and none waits for rows that will never come.
+The ranks exchange a message before each collective, and at the end. A rank that has failed sends
+its error instead, so that all raise, and none waits for rows that will never come.
 """
 
-import operator
 from collections.abc import Callable, Iterable
 from typing import Any, NoReturn, TypeVar, TypeVarTuple
 
@@ -20,17 +19,12 @@ _ACTION = "calling a layer"
 _SAMPLED_TOKENS, _SAMPLED_VALUES = 5, 8
 
 
-def listed_counts(counts: Iterable[int] | Tensor) -> list[int]:
-    return counts.tolist() if isinstance(counts, Tensor) else list(counts)
-
-
 class CallSync:
     """For one call. If not `is_active` it sends nothing, and trusts the counts that it is given."""
 
     def __init__(self, ranks: Ranks, use_dp: bool, is_active: bool) -> None:
         self._ranks, self._use_dp, self._is_active = ranks, use_dp, is_active
         self._header: tuple[dict[str, Any], dict[str, Any]] | None = None  # until it is sent
-        self._some_rank_has_hooks = False
         self._in_collective = False
 
     def begin(
@@ -39,40 +33,34 @@ class CallSync:
         expert_ids: Tensor,
         given: Iterable[int] | None,
         padded: bool,
-        has_hooks: bool,
         same: dict[str, Any],
     ) -> list[int]:
         """The rows, padding included, of each rank that has its own. All must agree on `same`."""
         rows = len(x)
-        counts = None if given is None else [*map(operator.index, listed_counts(given))]
+        counts = None if given is None else [*map(int, given)]
         if counts is not None:
             self._check_own_count(counts, padded, rows)
         is_even = padded or not self._use_dp
         if self._is_active:
             sample = None if self._use_dp else _sample(x, expert_ids)
-            own = {"rows": rows, "counts": counts, "has_hooks": has_hooks, "sample": sample}
+            own = {"rows": rows, "counts": counts, "sample": sample}
             self._header = (
                 own,
-                same | {"use_dp_padding": padded, "number of tokens": is_even * rows},
+                same | {"use_dp_padding": padded, "number of tokens": rows if is_even else None},
             )
         if is_even:
             return [rows] * (self._ranks.size if self._use_dp else 1)
-        return self._sync() or counts or [rows]
+        return self.check() or counts or [rows]
 
     def collective(
         self, start: Callable[[*_Arguments], _Result], *arguments: *_Arguments
     ) -> _Result:
         """`start(*arguments)`, once it is certain that every rank will do the same."""
-        self._sync()
+        self.check()
         self._in_collective = True
         result = start(*arguments)
         self._in_collective = False
         return result
-
-    def end(self) -> None:
-        """A phase hook may have raised after the last collective, or there may have been none."""
-        if self._header is not None or self._some_rank_has_hooks:
-            self._sync()
 
     def fail(self, error: Exception) -> NoReturn:
         """Raise, and have the other ranks raise too if they can still be told."""
@@ -83,8 +71,8 @@ class CallSync:
             f"rank {self._ranks.index} failed at {_ACTION}: {type(error).__name__}: {error}"
         ) from error
 
-    def _sync(self) -> list[int] | None:
-        """The first time, it compares the ranks' calls and gives their numbers of rows."""
+    def check(self) -> list[int] | None:
+        """Raises if any rank has failed. The first also compares the calls, and gives counts."""
         if not self._is_active:
             return None
         (own, same), self._header = self._header or ({}, {}), None
@@ -92,7 +80,6 @@ class CallSync:
         headers, all_rows = self._ranks.gather(_ACTION, own, same), None
         if own:
             all_rows = [header["rows"] for header in headers]
-            self._some_rank_has_hooks = any(header["has_hooks"] for header in headers)
             if self._use_dp:
                 _check_claims(headers, [] if same["use_dp_padding"] else all_rows)
             else:

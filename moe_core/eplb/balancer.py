@@ -88,7 +88,7 @@ class MoeLoadBalancer:
             same["layers"] = [[number, x.layer_idx] for x, number in self._model_of.items()]
             same |= {"decay": decay, "warmup_steps": warmup_steps, "interval": interval}
 
-        self._ranks.name_owner("load balancer")
+        self._ranks.agree_on_name("load balancer")
         for layer in self._layers:
             if (other := _balancers.get(id(layer))) is not None:
                 other.close()
@@ -240,8 +240,12 @@ class MoeLoadBalancer:
             yield layer, checked_assignment(layer_idx, listed, *sizes)
 
     def _move_now(self, layers: Sequence[ConfigurableMoE], chosen: Sequence[list[int]]) -> None:
-        self._start(list(map(Snapshot, layers)), lambda _: chosen)
-        self._finish(must_succeed=True)
+        try:
+            self._start(list(map(Snapshot, layers)), lambda _: chosen)
+            self._finish(must_succeed=True)
+        except BaseException:  # or a later step would complete what the caller saw fail
+            self._round = self._channel = None
+            raise
 
     def _start_planned_round(self) -> None:
         indices = self._turns[: self._layers_per_round]

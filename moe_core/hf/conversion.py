@@ -4,7 +4,8 @@ import functools
 from collections.abc import Sequence
 from typing import Any, NoReturn, TypeVar
 
-from torch import Tensor, nn
+import torch
+from torch import nn
 from transformers import PreTrainedModel
 from transformers.utils.logging import tqdm
 
@@ -17,7 +18,7 @@ from moe_core.dialects.settings import Settings
 from moe_core.dialects.stored import in_memory
 from moe_core.layer.arguments import checked_config
 from moe_core.layer.dense import upcast_dense_products
-from moe_core.tensors import without_autocast
+from moe_core.tensors import autocast_type, without_autocast
 
 from . import plugin
 from .packed import InputWeightedBlock, PackedExperts
@@ -90,7 +91,8 @@ def install(
     names = [name for name, _ in block.get_submodule("experts").named_parameters(recurse=False)]
     experts = PackedExperts(layer.create_experts(device, model_config), names, family.fused_layout)
     router = router_of(block, layer.description)
-    router.float().forward = functools.partial(_route_in_fp32, router)
+    router.float().register_forward_pre_hook(_upcast_tokens)
+    router.register_forward_hook(_route_without_autocast, prepend=True, with_kwargs=True)
     if family.apply_router_weight_on_input:
         replacement = InputWeightedBlock(router, experts, block.get_submodule("shared_expert"))
         model.set_submodule(block_path, replacement.train(block.training))
@@ -114,11 +116,16 @@ def router_of(block: nn.Module, description: ModelDescription) -> nn.Module:
     raise ValueError(f"{type(block).__name__} has no router named {description.family.router[0]}")
 
 
-def _route_in_fp32(router: nn.Module, tokens: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """Or in whatever dtype the model has since been cast to."""
-    with without_autocast(tokens.device):
-        tokens = tokens.to(next(router.parameters()).dtype)
-        return type(router).forward(router, tokens, *args, **kwargs)
+def _upcast_tokens(router: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    return (args[0].to(next(router.parameters()).dtype), *args[1:])
+
+
+def _route_without_autocast(router: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
+    """A hook cannot wrap a call, so under autocast the router runs a second time."""
+    if not torch.is_autocast_enabled(autocast_type(args[0].device)):
+        return output
+    with without_autocast(args[0].device):
+        return router.forward(*args, **kwargs)
 
 
 def _refuse_saving(reason: str, *args: object, **kwargs: object) -> NoReturn:

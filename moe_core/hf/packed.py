@@ -13,6 +13,11 @@ from moe_core.dialects.stored import in_memory
 from moe_core.layer import ConfigurableMoE
 from moe_core.tensors import without_autocast
 
+_IS_PACKED = (
+    "has been packed by moe_core, so no LoRA adapter can target it, and nothing can shard, offload "
+    "or replace it. Merge any adapter before moe_core.hf.convert, or pass pack=False"
+)
+
 
 class _PackedParameterError(AttributeError, ValueError):
     """An AttributeError, so that `hasattr` works."""
@@ -34,13 +39,13 @@ class PackedExperts(nn.Module):
 
     def __getattr__(self, name: str) -> Any:
         if name in self.__dict__.get("_parameters", ()):
-            raise _PackedParameterError(
-                f"{name} has been packed by moe_core, so no LoRA adapter can target it. Merge the "
-                'adapter before moe_core.hf.convert, or use experts_implementation="moe_core"'
-            )
+            raise _PackedParameterError(f"{name} {_IS_PACKED}")
         return super().__getattr__(name)
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        for name, marker in self._parameters.items():
+            if marker is None or marker.numel():  # as functional_call leaves it
+                raise RuntimeError(f"{name} {_IS_PACKED}")
         return self.layer.forward_routed(hidden_states, top_k_index, top_k_weights)
 
     @property

@@ -31,7 +31,9 @@ def enable(model: PreTrainedModel, model_config: ModelConfig) -> None:
     # transformers gives these flags to every module that calls its experts interface.
     modules = [m for m in model.modules() if {"has_gate", "is_transposed"} <= vars(m).keys()]
     if not modules:
-        raise ValueError(f"{type(model).__name__} never calls the experts interface")
+        raise ValueError(
+            f"{type(model).__name__} is packed already, or never calls the experts interface"
+        )
     model.set_experts_implementation(NAME)
     for experts in modules:
         vars(experts)[_CONFIG] = config

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from moe_contracts import Activation
+from moe_core.tensors import autocast_type, moved_like, without_autocast
 
 from .module import ConfigurableMoE
 
@@ -38,8 +39,8 @@ class Router(nn.Module):
         self.norm_epsilon = norm_epsilon
 
     def forward(self, x: Tensor) -> Tensor:
-        if torch.is_autocast_enabled(x.device.type):
-            with torch.autocast(x.device.type, enabled=False):
+        if torch.is_autocast_enabled(autocast_type(x.device)):
+            with without_autocast(x.device):
                 return self.forward(x)
         x = x.float()
         if self.input_scale is not None:
@@ -49,10 +50,8 @@ class Router(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         # It follows the block to another device, but `.half()` must not round it.
-        device = fn(self.weight.new_empty(0)).device
         for name, tensor in self.named_buffers():
-            moved = torch.empty_like(tensor, device=device) if tensor.is_meta else tensor.to(device)
-            setattr(self, name, moved)
+            setattr(self, name, moved_like(tensor, fn))
         return self
 
 

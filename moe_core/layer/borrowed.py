@@ -71,9 +71,8 @@ def run_borrowed(
     w = weights
     tensors = (w.w1, w.w3, w.w2, w.b1, w.b3, w.b2)
     if not (is_traced() or x.is_meta):
-        return _run(
-            Batch(x, expert_ids=expert_ids, weights=expert_weights), tensors, activation, config
-        )
+        batch = Batch(x, expert_ids=expert_ids, weights=expert_weights)
+        return _run(batch, tensors, activation, config)
     c = activation.constants
     rows = x.to(w.w1.dtype) if torch.is_autocast_enabled(autocast_type(x.device)) else x
     inputs = (rows, expert_ids, expert_weights, *tensors)
@@ -87,9 +86,8 @@ def _run(
     """`tensors` are w1, w3, w2, b1, b3 and b2."""
     outlines = [None if t is None else (t.shape, t.dtype, t.device) for t in tensors]
     pipeline = _pipeline_for(batch.expert_ids.shape[-1], activation, config, *outlines)
-    return pipeline.run(BorrowedStore(pipeline.unit_class, pipeline.setup.problem, tensors), batch)[
-        0
-    ]
+    store = BorrowedStore(pipeline.unit_class, pipeline.setup.problem, tensors)
+    return pipeline.run(store, batch)[0]
 
 
 @functools.cache
@@ -168,7 +166,7 @@ def _run_op(
 
 
 def _fake(*arguments: Any) -> Tensor:
-    x, output_dtype = arguments[0], arguments[13] if len(arguments) > 13 else None
+    x, output_dtype = arguments[0], next((a for a in arguments if isinstance(a, torch.dtype)), None)
     check_all_or_none_meta(arguments)
     return MoEExecutionContractMixin.traced_output(x, output_dtype or x.dtype)
 

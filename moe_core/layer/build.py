@@ -47,11 +47,10 @@ def build(
             with ranks.all_or_none("building the unit"):
                 if not spec.problem.borrowed_weights:
                     unit = build_unit(unit_class, setup, shared_memory=shared)
+            if not should_probe:
+                break
             with ranks.all_or_none("probing the unit"):
-                if should_probe:
-                    fault = (
-                        probe(unit) if unit else probe_borrowed(unit_class, spec.problem, device)
-                    )
+                fault = probe(unit) if unit else probe_borrowed(unit_class, spec.problem, device)
         if not (fault := next(filter(None, ranks.gather("probing the unit", fault)), None)):
             break
         failed_probes[unit_class] = fault

@@ -21,6 +21,5 @@ def call_with_dtensors(call: Callable[[Batch], Result], batch: Batch, pipeline: 
         raise ValueError("a DTensor stands for whole values, so it needs reduce_results=True")
     mesh = cast(DTensor, batch.x).device_mesh
     y, weights = call(batch.map_rows(lambda t: t.full_tensor() if isinstance(t, DTensor) else t))
-    return DTensor.from_local(y, mesh), None if weights is None else DTensor.from_local(
-        weights, mesh
-    )
+    weights = None if weights is None else DTensor.from_local(weights, mesh)
+    return DTensor.from_local(y, mesh), weights

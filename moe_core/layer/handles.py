@@ -41,4 +41,5 @@ def layer_of(handle: Tensor) -> Any:
 def live_layers() -> list[nn.Module]:
     """Every layer in this process, in the order in which they got their units."""
     # `valuerefs` copies at once, where `values` would trip over another thread's new layer.
-    return [layer for reference in _layers.valuerefs() if (layer := reference()) is not None]
+    layers = (reference() for reference in _layers.valuerefs())
+    return [layer for layer in dict.fromkeys(layers) if layer is not None]

@@ -3,7 +3,7 @@
 import copy
 import functools
 from collections import OrderedDict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar, NamedTuple, Self, cast
 
@@ -19,7 +19,7 @@ from moe_core.config import ModelConfig, QuantConfig
 from moe_core.config.dtypes import checked_dtype
 from moe_core.config.limits import MAX_LAYERS, check_size
 from moe_core.resolution import MoEResolutionReport
-from moe_core.resolution.plan import LayerSpec, SimulatedConfig
+from moe_core.resolution.plan import LayerSpec
 from moe_core.routing.base import BaseMoeRoutingMethod, tensors_of
 from moe_core.runtime.batch import Batch, PhaseHook
 from moe_core.runtime.pipeline import Pipeline, Result
@@ -28,7 +28,7 @@ from moe_core.store.guard import WriteGuard
 from moe_core.store.keys import ExpertReader, read_weights
 from moe_core.store.sharding import width_span
 from moe_core.store.slots import SlotTable
-from moe_core.tensors import concrete_device, plain
+from moe_core.tensors import concrete_device, is_shared, plain
 
 from .arguments import build_problem, check_layout, checked_config, shared_settings
 from .build import build
@@ -82,10 +82,7 @@ class ConfigurableMoE(nn.Module):
         override_quant_config: QuantConfig | None = None,
         communication_method: str | None = None,
         reduce_results: bool | None = None,
-        _environment: Any = None,
     ) -> None:
-        if _environment:
-            model_config = SimulatedConfig(**vars(model_config), environment=_environment)
         super().__init__()
         config, layer_idx = checked_config(model_config), layer_idx or 0
         mapping = config.mapping
@@ -122,7 +119,7 @@ class ConfigurableMoE(nn.Module):
             self.routing_method = (
                 routing_method if device.type == "meta" else routing_method.to(device)
             )
-        self._ranks.name_owner("layer")
+        self._ranks.agree_on_name("layer")
         self._routing_hooks: dict[int, RoutingHook] = OrderedDict()
         self._phase_hooks: dict[int, PhaseHook] = OrderedDict()
         self._install(spec, self._build(spec, slots, device))
@@ -164,7 +161,7 @@ class ConfigurableMoE(nn.Module):
     @property
     def placement(self) -> list[int]:
         """The expert of each slot, over all ranks; -1 where a slot is empty."""
-        return list(store_of(self).slots.placement)
+        return list(self._parts.store.slots.placement)
 
     def forward(
         self,
@@ -236,10 +233,12 @@ class ConfigurableMoE(nn.Module):
         parts = self._parts
         if type(batch.x) is not Tensor and is_dtensor(batch.x):
             return call_with_dtensors(self._call, batch, parts.pipeline)
+        if (counts := batch.counts) is not None and isinstance(counts, Iterable):
+            batch = batch.but(counts=counts.tolist() if isinstance(counts, Tensor) else [*counts])
         if is_traced() or parts.pipeline.is_meta:
-            watched = tensors_of(self.routing_method) if torch.is_grad_enabled() else []
-            watched = [tensor for tensor in watched if tensor.requires_grad]
-            y, weights = call_op(parts.handle, parts.pipeline, batch, watched)
+            learned = tensors_of(self.routing_method) if torch.is_grad_enabled() else []
+            learned = [tensor for tensor in learned if tensor.requires_grad]
+            y, weights = call_op(parts.handle, parts.pipeline, batch, learned)
         else:
             y, weights = self._guard.read(self._run, batch)
         if self._buffers[_MARKER] is not parts.marker:
@@ -292,12 +291,12 @@ class ConfigurableMoE(nn.Module):
 
         return ExpertSource(*read_weights(self.problem, self._spec.span, tensors), load_routing)
 
-    def _state(self) -> dict[str, Tensor]:
-        return self._guard.read(lambda: self._parts.store.state())
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return self._guard.read(functools.partial(super().state_dict, *args, **kwargs))
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        destination.update({prefix + key: t for key, t in self._state().items()})
+        destination.update({prefix + key: t for key, t in self._parts.store.state().items()})
 
     def _load_from_state_dict(
         self,
@@ -316,7 +315,7 @@ class ConfigurableMoE(nn.Module):
         super()._load_from_state_dict(rest, prefix, local_metadata, strict, missing_keys, *errors)
         experts = [t for key, t in own.items() if not key.startswith(_ROUTING_PREFIX)]
         if not experts and self._ranks.size == 1:
-            missing_keys += [prefix + key for key in self._state()]
+            missing_keys += [prefix + key for key in self._parts.store.state()]
             return
         assigns = local_metadata.get("assign_to_params_buffers")
         if self.device.type == "meta" and assigns and experts:
@@ -330,10 +329,11 @@ class ConfigurableMoE(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         target = fn(torch.empty(1, dtype=self.dtype, device=self.device))
-        shared = target.is_cpu and target.is_shared()
+        shared = is_shared(target) and not self._parts.store.is_shared
         if shared or (target.device, target.dtype) != (self.device, self.dtype):
-            dtype = checked_dtype(target.dtype)
-            self._guard.exclusively(lambda: self._rebuild(target.device, dtype, shared))
+            self._guard.exclusively(
+                self._rebuild, target.device, checked_dtype(target.dtype), shared
+            )
         for child in self.children():
             if recurse and child is not self.backend:
                 child._apply(fn)
@@ -379,7 +379,7 @@ class ConfigurableMoE(nn.Module):
             )
 
         def contents() -> tuple[Tensor, SlotTable, dict[str, Tensor] | None]:
-            store, marker = self._parts.store, self._parts.marker  # it follows map_location
+            store, marker = self._parts.store, self._parts.marker  # torch.load may move the marker
             return (
                 marker,
                 copy.copy(store.slots),

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from moe_contracts import MoEExecutionContractMixin
-from moe_core.comm.sync import listed_counts
 from moe_core.runtime.batch import Batch
 from moe_core.runtime.gradients import NO_BACKWARD
 from moe_core.runtime.pipeline import Pipeline, Result, cast_for_autocast
@@ -28,16 +27,16 @@ def is_traced() -> bool:
     return bool(before_dispatch) or any(map(torch._C._get_dispatch_mode, _TRACING_MODES))
 
 
-def call_op(handle: Tensor, pipeline: Pipeline, batch: Batch, watched: list[Tensor]) -> Result:
-    """`watched` are the tensors, beside the batch's, through which a gradient could be wanted."""
+def call_op(handle: Tensor, pipeline: Pipeline, batch: Batch, learned: list[Tensor]) -> Result:
+    """`learned` are the routing method's tensors that want a gradient. They only tell autograd."""
     if torch.is_autocast_enabled(pipeline.autocast_type):  # it is off when the graph runs
         batch = cast_for_autocast(batch, pipeline.setup.problem.dtype)
     tensors = batch.tensors()
     y, weights = (layer_op if pipeline.capturable else host_waiting_layer_op)(
         handle,
-        [*tensors.values(), *watched],
+        [*tensors.values(), *learned],
         " ".join(tensors),
-        None if batch.counts is None else listed_counts(batch.counts),
+        batch.counts,
         bool(batch.padded),
         batch.output_dtype or batch.x.dtype,
         pipeline.setup.problem.top_k if batch.unfinalized else 0,
@@ -58,13 +57,13 @@ def _(gradient: Tensor, like: Tensor) -> Tensor:
 def define_op(
     name: str, run: Callable[..., Any], fake: Callable[..., Any], *, capturable: bool
 ) -> Callable[..., Any]:
-    def outline(value: Any) -> Any:
+    def shapes_of(value: Any) -> Any:
         if isinstance(value, list):
-            return [*map(outline, value)]
+            return [*map(shapes_of, value)]
         return (value.shape, value.dtype) if isinstance(value, Tensor) else None
 
     def save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        ctx.outlines = outline([*inputs])
+        ctx.shapes = shapes_of([*inputs])
 
     def backward(ctx: Any, gradient: Tensor, *_: Tensor) -> tuple[Any, ...]:
         # A second op does the raising, since a compiler traces backward along with forward.
@@ -75,7 +74,7 @@ def define_op(
                 return None
             return _no_backward(gradient, gradient.new_empty((), dtype=like[1])).expand(like[0])
 
-        return tuple(refuse(ctx.outlines, ctx.needs_input_grad))
+        return tuple(refuse(ctx.shapes, ctx.needs_input_grad))
 
     tags = () if capturable else (torch.Tag.cudagraph_unsafe,)
     op = torch.library.custom_op(f"moe_core::{name}", run, mutates_args=(), tags=tags)

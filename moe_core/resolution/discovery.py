@@ -10,7 +10,7 @@ from types import ModuleType
 
 import moe_backends
 from moe_contracts import MoEImplBase
-from moe_contracts.unit import UNITS
+from moe_contracts.unit import UNIT_REGISTRY
 
 ENTRY_POINT_GROUP = "moe_core.backends"
 
@@ -24,22 +24,22 @@ def broken_plugins() -> dict[str, str]:
     loaders += [(point.name, point.load) for point in entry_points(group=ENTRY_POINT_GROUP)]
     errors = {}
     for name, load in loaders:
-        before = UNITS.ranked(include_abstract=True)
+        before = UNIT_REGISTRY.ranked(include_abstract=True)
         try:
             load()
         except (Exception, SystemExit) as error:
             errors[name] = f"importing it raised {type(error).__name__}: {error}"
             # A module that failed half-way may have defined a unit, but not all that it calls.
-            for unit in UNITS.ranked(include_abstract=True):
+            for unit in UNIT_REGISTRY.ranked(include_abstract=True):
                 if unit not in before and unit.__module__ not in sys.modules:
-                    UNITS.remove(unit)
+                    UNIT_REGISTRY.remove(unit)
     return errors
 
 
 def all_units(*, include_abstract: bool = False) -> tuple[type[MoEImplBase], ...]:
     """Every unit, AUTO's favourite first."""
     broken_plugins()
-    return UNITS.ranked(include_abstract=include_abstract)
+    return UNIT_REGISTRY.ranked(include_abstract=include_abstract)
 
 
 def reference_unit() -> type[MoEImplBase]:

@@ -1,7 +1,7 @@
 """Choosing a strategy. Pure, like the choice of a unit."""
 
 from moe_contracts import MoEDeployment, MoEEligibility, MoEProblem, MoERejectReason
-from moe_core.comm.base import STRATEGIES, Communication
+from moe_core.comm.base import STRATEGY_REGISTRY, Communication
 from moe_core.comm.local import LocalCommunication
 
 from .report import CommunicationReport, MoERejection, MoEResolutionError
@@ -42,7 +42,7 @@ def choose_strategy(
 
 
 def _candidates(requested: str | None) -> list[type[Communication]]:
-    strategies = [s for s in STRATEGIES.ranked() if s is not LocalCommunication]
+    strategies = [s for s in STRATEGY_REGISTRY.ranked() if s is not LocalCommunication]
     if requested is None:
         return [s for s in strategies if s.auto_priority is not None]
     named = [s for s in strategies if s.name == requested.strip().upper()]

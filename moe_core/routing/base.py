@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from moe_contracts import RoutingSpec
 from moe_core.config.limits import MAX_EXPERTS, check_size
-from moe_core.tensors import plain
+from moe_core.tensors import is_shared, moved_like, plain
 
 TensorSource = Tensor | Callable[[], Tensor]
 
@@ -105,14 +105,15 @@ class BaseMoeRoutingMethod(nn.Module):
             is_held = any(tensor is other for other in held)
             if is_held and tensor.is_meta:  # empty memory would pass for a bias, and route wrongly
                 return tensor
-            device = fn(tensor.new_empty(0)).device
-            if tensor.is_meta:
-                return torch.empty_like(tensor, device=device)
-            if is_held and isinstance(tensor, nn.Parameter) and device.type != "meta":
-                tensor.data = tensor.data.to(device)
+            moved = moved_like(tensor, fn)
+            if is_held and isinstance(tensor, nn.Parameter) and not moved.is_meta:
+                tensor.data = moved.data
                 return tensor
-            return tensor.to(device)
+            return moved
 
+        if is_shared(fn(torch.empty(1, device="cpu"))):  # other processes must see later loads
+            for name in self._held - self._writable:
+                self._own(name, getattr(self, name).device)
         super()._apply(move, recurse)  # type: ignore[no-untyped-call]
         return self
 
@@ -126,13 +127,16 @@ class BaseMoeRoutingMethod(nn.Module):
             own, given = getattr(self, name), state_dict.get(prefix + name)
             is_writable = name in self._writable and not (own.is_meta or own.is_inference())
             if given is not None and given.shape == own.shape and not is_writable:
-                # The tensor that was passed in is the caller's, and other layers may share it.
-                device = given.device if own.is_meta else own.device
-                with torch.inference_mode(False):
-                    fresh = torch.empty(own.shape, dtype=_state_dtype(own), device=device)
-                self._buffers[name] = fresh
-                self._writable.add(name)
+                self._own(name, given.device if own.is_meta else own.device)
         super()._load_from_state_dict(state_dict, prefix, *args)
+
+    def _own(self, name: str, device: torch.device) -> None:
+        """Copy a held tensor before writing to it: it is the caller's, and layers may share it."""
+        held = getattr(self, name)
+        with torch.inference_mode(False):
+            own = torch.empty(held.shape, dtype=_state_dtype(held), device=device)
+            self._buffers[name] = own if held.is_meta else own.copy_(held.detach())
+        self._writable.add(name)
 
     def extra_repr(self) -> str:
         return f"top_k={self.top_k}"

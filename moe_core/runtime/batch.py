@@ -8,7 +8,7 @@ from torch import Tensor
 
 PhaseHook = Callable[[str, int], None]
 
-_LATER: Any = None  # for a field that a stage of the pipeline fills in, if the caller has not
+_UNSET: Any = None  # typed as present, since it is from the stage that sets it onward
 
 
 class Batch(NamedTuple):
@@ -24,9 +24,9 @@ class Batch(NamedTuple):
     output_dtype: Any = None  # None stands for the dtype of `x`, until the call is routed
     router_logits: Tensor | None = None  # [..., E]
     input_ids: Tensor | None = None
-    expert_ids: Tensor = _LATER  # [..., K]
-    weights: Tensor = _LATER  # [..., K]
-    slot_ids: Tensor = _LATER  # int32 [T, K]
+    expert_ids: Tensor = _UNSET  # [..., K]
+    weights: Tensor = _UNSET  # [..., K]
+    slot_ids: Tensor = _UNSET  # int32 [T, K]
     x_sf: Tensor | None = None  # the scales of `x`, once the unit has quantized it
     unfinalized: bool = False  # the result is each expert's row, not their weighted sum
     phase_hooks: Sequence[PhaseHook] = ()
@@ -36,12 +36,12 @@ class Batch(NamedTuple):
 
     def tensors(self) -> dict[str, Tensor]:
         fields = zip(self._fields, self, strict=True)
-        return {name: t for name, t in fields if isinstance(t, Tensor) and name != "counts"}
+        return {name: t for name, t in fields if isinstance(t, Tensor)}
 
     def map_rows(self, change: Callable[[Tensor], Tensor], **changes: Any) -> "Batch":
         return self.but(**{name: change(t) for name, t in self.tensors().items()} | changes)
 
-    def finished(self, phase: str, bytes_sent: int = 0) -> None:
+    def run_phase_hooks(self, phase: str, bytes_sent: int = 0) -> None:
         for hook in self.phase_hooks:
             hook(phase, bytes_sent)
 

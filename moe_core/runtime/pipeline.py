@@ -52,7 +52,7 @@ class Pipeline:
         self._senders = ranks.size if self._sends_rows or self.is_fused else 1
         self.reduces = reduce_results and ranks.size > 1 and not deployment.use_dp
         self._communicates, self._use_dp = self._senders > 1 or self.reduces, deployment.use_dp
-        self._slots_are_collective = slots.is_collective
+        self._slots_are_collective = slots.lookup_is_collective
         self._least_k = problem.top_k if unit_class.input_requirement.fixed_top_k else 1
         self.is_meta = setup.device.type == "meta"
         self._on_host = setup.device.type == "cpu"
@@ -62,7 +62,7 @@ class Pipeline:
         self._no_sync = CallSync(ranks, deployment.use_dp, is_active=False)
         has_fast_path = ranks.size == 1 and not problem.apply_router_weight_on_input
         self._fast_rows = deployment.max_num_tokens if has_fast_path else 0
-        # By a compiler's CUDA graphs, whatever the arguments of the call.
+        # Whether a compiler may put any call into a CUDA graph.
         self.capturable = self._senders == 1 and not (can.syncs_host or slots.syncs_host)
         self.differentiable = (
             ranks.size == 1 and can.supports_backward and not problem.borrowed_weights
@@ -90,9 +90,11 @@ class Pipeline:
         sync = CallSync(self.ranks, self._use_dp, is_active=True)
         with self.ranks.uninterrupted():
             try:
-                return self._run(store, sync, batch, method, routing_hooks)
+                result = self._run(store, sync, batch, method, routing_hooks)
+                sync.check()
             except Exception as error:
                 sync.fail(error)
+        return result
 
     def _run(
         self,
@@ -112,12 +114,12 @@ class Pipeline:
             if (new := hook(ids, weights if self.differentiable else weights.detach())) is not None:
                 ids, weights = self._checked_routing(batch, *new)
                 inputs.append(weights)
-        if self.differentiable or not (followed := differentiated(inputs)):
+        if self.differentiable or not (sources := differentiated(inputs)):
             return self._run_routed(store, sync, batch, x, ids, weights)
         with torch.no_grad():
-            y, rest = self._run_routed(store, sync, batch, x.detach(), ids, weights.detach())
-        rest = None if rest is None else without_derivative(rest, followed)
-        return without_derivative(y, followed), rest
+            y, unapplied = self._run_routed(store, sync, batch, x.detach(), ids, weights.detach())
+        unapplied = None if unapplied is None else without_derivative(unapplied, sources)
+        return without_derivative(y, sources), unapplied
 
     def _route(
         self, store: Store, batch: Batch, method: BaseMoeRoutingMethod | None
@@ -144,11 +146,13 @@ class Pipeline:
         self, store: Store, sync: CallSync, batch: Batch, x: Tensor, ids: Tensor, weights: Tensor
     ) -> Result:
         (tokens, k), dtype = ids.shape, batch.output_dtype or x.dtype
-        is_usual = k == self.setup.problem.top_k and not (batch.unfinalized or batch.phase_hooks)
-        if is_usual and 0 < tokens <= self._fast_rows:
+        is_plain_call = k == self.setup.problem.top_k and not (
+            batch.unfinalized or batch.phase_hooks
+        )
+        if is_plain_call and 0 < tokens <= self._fast_rows:
             # The fast path: nothing is cut or sent, and Python's overhead matters at batch 1.
             if batch.counts is not None:
-                sync.begin(x, ids, batch.counts, False, False, {})
+                sync.begin(x, ids, batch.counts, False, {})
             rows, x_sf = store.quantize(x)
             ctx = MoERunContext(
                 x=rows, x_sf=x_sf, slot_ids=store.to_slots(ids), weights=weights, output_dtype=dtype
@@ -158,13 +162,16 @@ class Pipeline:
 
         routed = batch.but(x=x, weights=weights, output_dtype=dtype)
         routed = self._find_slots(store, sync, routed, ids)
-        y = self._sum_over_ranks(store, sync, routed)
-        sync.end()
+        share, rows_around = self._scatter(routed)
+        y = self._run_chunks(store, sync, share)
+        y = self._all_reduce(
+            sync, F.pad(y, (0, 0, *rows_around)) if any(rows_around) else y, routed
+        )
         if not batch.unfinalized:
             return y.view(batch.x.shape), None
         shape = (*batch.x.shape[:-1], k)
-        rest = top_k.unapplied_weights(routed, self.setup.problem)
-        return y.view(*shape, x.shape[1]), rest.view(shape)
+        unapplied = top_k.unapplied_weights(routed, self.setup.problem)
+        return y.view(*shape, x.shape[1]), unapplied.view(shape)
 
     def _find_slots(self, store: Store, sync: CallSync, batch: Batch, ids: Tensor) -> Batch:
         """The batch with its slots and every rank's count, and without what only routing needed."""
@@ -174,39 +181,34 @@ class Pipeline:
             "forward_unfinalized": batch.unfinalized,
             "output_dtype": None if self._use_dp else str(batch.output_dtype),
         }
-        padded, has_hooks = bool(batch.padded), bool(batch.phase_hooks)
-        counts = sync.begin(batch.x, ids, batch.counts, padded, has_hooks, same)
-        if padded and batch.counts is not None:
+        counts = sync.begin(batch.x, ids, batch.counts, bool(batch.padded), same)
+        if batch.padded and batch.counts is not None:
             ids = ids.clone()
             ids[batch.counts[self.ranks.index if self._use_dp else 0] :] = -1
         find = sync.collective if self._slots_are_collective else operator.call
         slot_ids = find(store.to_slots, ids)
-        batch.finished("route")
+        batch.run_phase_hooks("route")
         return batch.but(
             router_logits=None, input_ids=None, expert_ids=None, slot_ids=slot_ids, counts=counts
         )
 
-    def _sum_over_ranks(self, store: Store, sync: CallSync, batch: Batch) -> Tensor:
-        """Where ranks hold the same tokens, each has a partial sum until the all-reduce."""
-        ranks, tokens, dtype = self.ranks, len(batch.x), batch.output_dtype
-        if not any(batch.counts):
-            return batch.x.new_empty(0, dtype=dtype)
+    def _scatter(self, batch: Batch) -> tuple[Batch, tuple[int, int]]:
+        """The rows that this rank answers for, and how many lie before and after them.
+
+        Those are all of its rows, unless the ranks hold the same tokens and exchange them anyway.
+        """
         if self.reduces:
-            batch = batch.but(output_dtype=_partial_sum_dtype(dtype))
+            batch = batch.but(output_dtype=_partial_sum_dtype(batch.output_dtype))
         if self._senders == 1 or self._use_dp:
-            y = self._run_chunks(store, sync, batch)
-        else:  # scatter: each rank sends its share of the rows, and has zeros for the others
-            counts = [len(range(rank, tokens, ranks.size)) for rank in range(ranks.size)]
-            start = sum(counts[: ranks.index])
-            stop = start + counts[ranks.index]
-            share = batch.map_rows(lambda rows: rows[start:stop], counts=counts)
-            y = F.pad(self._run_chunks(store, sync, share), (0, 0, start, tokens - stop))
-        if self.reduces:
-            sync.collective(dist.all_reduce, y, dist.ReduceOp.SUM, ranks.group)
-            batch.finished("combine", 2 * y.nbytes * (ranks.size - 1) // ranks.size)
-        return y.to(dtype)
+            return batch, (0, 0)
+        tokens, size, index = len(batch.x), self.ranks.size, self.ranks.index
+        counts = [len(range(rank, tokens, size)) for rank in range(size)]
+        start, stop = sum(counts[:index]), sum(counts[: index + 1])
+        return batch.map_rows(lambda rows: rows[start:stop], counts=counts), (start, tokens - stop)
 
     def _run_chunks(self, store: Store, sync: CallSync, batch: Batch) -> Tensor:
+        if not any(batch.counts):
+            return batch.x.new_empty(batch.x.shape, dtype=batch.output_dtype)
         problem = self.setup.problem
         groups = top_k.count_groups(batch, problem)
 
@@ -230,7 +232,7 @@ class Pipeline:
 
         def receive(combining: Transfer[Tensor]) -> Tensor:
             rows = combining.wait()
-            chunk.finished("combine", combining.bytes_sent)
+            chunk.run_phase_hooks("combine", combining.bytes_sent)
             return rows
 
         dispatches, combining = map(dispatch, chunks), None
@@ -238,10 +240,10 @@ class Pipeline:
         while following is not None:
             chunk, dispatched = following
             arrived, following = dispatched.wait(), next(dispatches, None)
-            chunk.finished("dispatch", dispatched.bytes_sent)
+            chunk.run_phase_hooks("dispatch", dispatched.bytes_sent)
             here = chunk.but(**{name: getattr(arrived, name) for name in _SENT})
             rows = self._compute(store, sync, here)
-            chunk.finished("compute")
+            chunk.run_phase_hooks("compute")
             if combining is not None:
                 yield receive(combining)
             combining = start(self.comm.combine, dispatched, rows, chunk.output_dtype)
@@ -268,6 +270,14 @@ class Pipeline:
 
         # This cuts only if one token from each rank is already more rows than the unit takes.
         return in_chunks(batch, size, lambda chunks: map(run, chunks))
+
+    def _all_reduce(self, sync: CallSync, y: Tensor, batch: Batch) -> Tensor:
+        if self.reduces and len(y):
+            sync.collective(dist.all_reduce, y, dist.ReduceOp.SUM, self.ranks.group)
+            batch.run_phase_hooks(
+                "combine", 2 * y.nbytes * (self.ranks.size - 1) // self.ranks.size
+            )
+        return y.to(batch.output_dtype)
 
     def _run_unit(self, store: Store, ctx: MoERunContext) -> Tensor:
         y, shape = store.run(ctx), (ctx.x.shape[0], self.setup.problem.hidden_size)

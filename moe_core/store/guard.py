@@ -10,14 +10,12 @@ from its `try`, or a Python context manager from its exit, and would leave the l
 import os
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, TypeVar, TypeVarTuple
 
 _Arguments = TypeVarTuple("_Arguments")
 _Result = TypeVar("_Result")
 
-# A reader takes one of these locks and a writer all, so readers seldom wait for each other.
-_READER_LOCKS = 31
 _guards: "weakref.WeakSet[WriteGuard]" = weakref.WeakSet()
 
 
@@ -28,47 +26,48 @@ class WriteGuard:
         _guards.add(self)
 
     def read(self, run: Callable[[*_Arguments], _Result], *arguments: *_Arguments) -> _Result:
-        """`run(*arguments)`, with no write under way."""
-        lock = self._readers[threading.get_ident() % _READER_LOCKS]
+        """`run(*arguments)`, with no write under way. Readers never wait for each other."""
+        thread = threading.get_ident()
+        lock = self._readers.get(thread) or self._readers.setdefault(thread, threading.RLock())
         while True:
             with lock:
                 if self._pending is None:
                     return run(*arguments)
-            if lock._is_owned():  # this read is inside another, which holds the write back
+            if lock._is_owned() or self._committing._is_owned():  # inside our own read or write
                 return run(*arguments)
             self._finish_pending()
 
-    def exclusively(self, run: Callable[[], _Result]) -> _Result:
-        """`run()`, while no other thread can write. It may prepare a write, and `commit` it."""
-        if self._readers[threading.get_ident() % _READER_LOCKS]._is_owned():
+    def exclusively(
+        self, run: Callable[[*_Arguments], _Result], *arguments: *_Arguments
+    ) -> _Result:
+        """`run(*arguments)`, while no other thread can write. It may `commit` a write."""
+        if (lock := self._readers.get(threading.get_ident())) and lock._is_owned():
             raise RuntimeError("a layer cannot be loaded or moved from inside its own forward pass")
         with self._writer:
             self._finish_pending()
-            return run()
+            return run(*arguments)
 
     def commit(self, write: Callable[[], None]) -> None:
-        """Only inside `exclusively`."""
-        try:
-            self._pending = write
-            self._finish_pending()
-        finally:
-            self._finish_pending()  # at once, since a captured graph does not come through `read`
+        with self._committing:  # so that no reader takes the write over, on a stream of its own
+            try:
+                self._pending = write
+                self._finish_pending()
+            finally:
+                self._finish_pending()  # at once: a captured graph does not come through `read`
 
     def _finish_pending(self) -> None:
-        if self._pending is not None:
-            self._write_holding(self._readers)
-
-    def _write_holding(self, locks: Sequence[Any]) -> None:
-        if locks:
-            with locks[0]:
-                self._write_holding(locks[1:])
-        elif self._pending is not None:
-            self._pending()
-            self._pending = None
+        with self._committing:
+            if self._pending is not None:
+                for lock in list(self._readers.values()):
+                    with lock:  # its call has ended, and its next will see the pending write
+                        pass
+                self._pending()
+                self._pending = None
 
     def _make_locks(self) -> None:
         self._writer = threading.RLock()
-        self._readers: list[Any] = [threading.RLock() for _ in range(_READER_LOCKS)]
+        self._committing: Any = threading.RLock()
+        self._readers: dict[int, Any] = {}  # by thread
 
 
 def _forget_other_threads() -> None:

@@ -22,7 +22,7 @@ from .slots import SlotTable
 class ExpertSource(NamedTuple):
     read: ExpertReader
     is_sharded: bool = False  # it gives this rank's part of the width, not whole experts
-    write_along: Callable[[], None] = lambda: None  # what else belongs to the same atomic write
+    load_routing: Callable[[], object] = lambda: None  # part of the same atomic write
 
 
 class PackedStore(Store):
@@ -36,6 +36,7 @@ class PackedStore(Store):
         self._ranks = ranks
         self._tensors = tuple(unit.weights.values())
         self._addresses = tuple(map(Tensor.data_ptr, self._tensors))
+        self.is_shared = all(map(Tensor.is_shared, self._tensors))
 
     def check_ready(self) -> None:
         if not self.unit.weights_loaded:
@@ -62,6 +63,7 @@ class PackedStore(Store):
     def load(self, open_source: Callable[[], ExpertSource]) -> None:
         """Fill every slot. A collective: if any rank fails, all keep the weights that they had."""
         setup, ranks, experts = self.unit.setup, self._ranks, self.slots.local_experts
+        refusals: list[RuntimeError] = []
 
         def read_slot(slot: int) -> dict[str, Tensor] | None:
             if (expert := experts[slot]) < 0:
@@ -70,9 +72,13 @@ class PackedStore(Store):
             return checked_expert(setup, expert, source.read(expert), span)
 
         def write() -> None:
-            self.version = hash((token, *self.slots.placement))
-            commit_weights(self.unit, staged)
-            source.write_along()
+            try:
+                source.load_routing()
+            except RuntimeError as error:  # it would fail again, so the write is given up
+                refusals.append(error)
+            else:
+                self.version = hash((token, *self.slots.placement))
+                commit_weights(self.unit, staged)
 
         with ranks.uninterrupted(), without_autocast(setup.device):
             with ranks.all_or_none("loading weights"):
@@ -84,6 +90,8 @@ class PackedStore(Store):
                 staged = stage_weights(self.unit, read_slot)
             token = ranks.gather("naming the new weights", secrets.randbits(60))[0]
             self.guard.commit(write)
+        if refusals:
+            raise refusals[0]
 
     def place(self, placement: Sequence[int], packed: Mapping[int, Mapping[str, Tensor]]) -> None:
         """Switch to `placement`. `packed` has the stored tensors of each expert that moves in."""

@@ -43,7 +43,7 @@ class SlotTable:
         # Ranks that see the same tokens must pick the same replicas, so only others take turns.
         self._dp_group = group if mapping.dp_size > 1 else None
         self._dp_rank = mapping.tp_rank if mapping.dp_size > 1 else 0
-        self.is_collective = self.syncs_host and self._dp_group is not None  # said of `to_slots`
+        self.lookup_is_collective = self.syncs_host and self._dp_group is not None
         self._allocate(device)
 
     @property

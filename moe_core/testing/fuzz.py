@@ -7,7 +7,7 @@ from dataclasses import fields
 from typing import Any
 
 from moe_contracts import MoESchedulerKind
-from moe_core.comm.base import registered_strategies
+from moe_core.comm.base import STRATEGY_REGISTRY
 from moe_core.comm.local import LocalCommunication
 
 from .case import Case
@@ -60,7 +60,7 @@ def draw_case(subject: Subject, rng: random.Random) -> Case:
 
 
 def strategy_names() -> list[str]:
-    return [s.name for s in registered_strategies() if s is not LocalCommunication]
+    return [s.name for s in STRATEGY_REGISTRY.ranked() if s is not LocalCommunication]
 
 
 def draw_together(subject: Subject, rng: random.Random) -> Case:

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from moe_contracts import MoEImplBase, MoERejectReason, MoERunContext
-from moe_core.config import ModelConfig, QuantConfig
+from moe_core.config import QuantConfig
 from moe_core.layer import ConfigurableMoE
 from moe_core.resolution import MoEResolutionError
+from moe_core.resolution.plan import SimulatedConfig
 
 from .case import Case
 from .catalog import DTYPES
@@ -105,10 +106,10 @@ class Trial:
             "apply_router_weight_on_input": case.weight_on_input,
             "communication_method": case.strategy or None,
             "reduce_results": None,
-            "_environment": self.subject.environment,
         }
         arguments |= {name: options.pop(name) for name in arguments.keys() & options.keys()}
-        config = ModelConfig(
+        config = SimulatedConfig(
+            environment=self.subject.environment,
             quant_config=QuantConfig(
                 weight_format=problem.weight_format, activation_format=problem.activation_format
             ),

@@ -3,7 +3,7 @@ from unittest import mock
 import pytest
 
 from moe_contracts import MoEStaticCapability
-from moe_contracts.unit import forget_unit
+from moe_contracts.unit import UNIT_REGISTRY
 from moe_core.bench import BenchSettings, run_benchmark, sweep, tune
 from moe_core.config.tuning import TuningFile
 from moe_core.resolution.discovery import reference_unit
@@ -30,7 +30,7 @@ def pairs_on_rank(eplb):
     try:
         assert bench_on_rank({"backends": "Spy"} | skew | layout).rows
     finally:
-        forget_unit(unit)
+        UNIT_REGISTRY.remove(unit)
     return pairs[-1]
 
 

@@ -116,3 +116,10 @@ def test_a_torch_without_onednn_emulates_16_bit_products(monkeypatch):
     monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: False)
     monkeypatch.setattr(torch.ops, "mkldnn", None)
     assert cpu_emulates(torch.bfloat16)
+
+
+def test_a_block_on_meta_and_in_shared_memory(tmp_path):
+    tiny.build("qwen2_moe").save_pretrained(tmp_path)
+    block = load_moe_block(tmp_path, 1).share_memory()
+    assert block.router.weight.is_shared()
+    assert block.to("meta")(tiny.tokens(3, 32).to("meta")).shape == (3, 32)

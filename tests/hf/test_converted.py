@@ -6,11 +6,13 @@ import subprocess
 import sys
 import weakref
 
+import accelerate
 import peft
 import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
+from torch._dynamo.testing import CompileCounter
 
 from moe_core import ConfigurableMoE, Mapping, ModelConfig, QuantConfig
 from moe_core.hf import convert, load_model
@@ -178,3 +180,27 @@ def test_without_transformers_the_message_names_the_extra():
     code = "import sys; sys.modules['transformers'] = None; import moe_core.checkpoint, moe_core.hf"
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert result.stderr.splitlines()[-1].endswith('pip install "moe-core[hf]"')
+
+
+def test_a_routers_own_forward_stays_in_use():
+    model = tiny.build("mixtral")
+    router = model.model.layers[0].mlp.gate
+    router.forward = lambda tokens, forward=router.forward: forward(-tokens)  # as accelerate does
+    expected = logits(model)
+    torch.testing.assert_close(logits(convert(model)), expected, **CLOSE)
+
+
+def test_one_graph_serves_every_block():
+    model, counter = convert(tiny.build("mixtral")), CompileCounter()
+    torch._dynamo.reset()
+    for layer in model.model.layers:
+        torch.compile(layer.mlp, backend=counter, fullgraph=True)(tiny.tokens(1, 5, 32))
+    assert counter.frame_count == 1
+
+
+def test_tools_that_would_replace_packed_experts_are_refused():
+    model = convert(tiny.build("mixtral"))
+    with pytest.raises(RuntimeError, match="gate_up_proj has been packed"):
+        torch.func.functional_call(model, tiny.build("mixtral").state_dict(), tiny.token_ids())
+    with pytest.raises(ValueError, match=r"offload.*pack=False"):
+        accelerate.cpu_offload(convert(tiny.build("mixtral")), "cpu")

@@ -12,12 +12,12 @@ from moe_contracts import (
     PlainQuantMethod,
     projection_tensors,
 )
-from moe_contracts.unit import forget_unit
+from moe_contracts.unit import UNIT_REGISTRY
 
 
 def unlisted(unit):
     """Keeps a unit out of the lists and reports that other tests look at."""
-    forget_unit(unit)
+    UNIT_REGISTRY.remove(unit)
     return unit
 
 

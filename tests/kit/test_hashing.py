@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from moe_contracts.unit import forget_unit
+from moe_contracts.unit import UNIT_REGISTRY
 from moe_core.resolution.resolve import find_units
 from moe_core.testing import hashing
 from moe_core.testing.hashing import source_hashes, unit_files
@@ -37,7 +37,7 @@ def install(monkeypatch):
             (folder / name).write_text(text, newline=newline)
         forget_modules()
         monkeypatch.syspath_prepend(folder)
-        forget_unit(unit := importlib.import_module("hashed.unit").Hashed)
+        UNIT_REGISTRY.remove(unit := importlib.import_module("hashed.unit").Hashed)
         return unit
 
     def forget_modules():

@@ -12,6 +12,7 @@ import pytest
 import torch
 
 from moe_core.eplb import MoeLoadBalancer
+from moe_core.eplb.rounds import Round
 from moe_core.routing import MiniMaxM2MoeRoutingMethod
 from tests.support.layers import UNITS, K, build, loop, randn, random_weights, unit_class
 
@@ -45,7 +46,7 @@ class Versions:
         return placement
 
     def rebuild(self):
-        self.moe._guard.exclusively(lambda: self.moe._rebuild(self.x.device, self.x.dtype, False))
+        self.moe._guard.exclusively(self.moe._rebuild, self.x.device, self.x.dtype, False)
 
     def is_right(self):
         y = self.moe(self.x, self.logits).double()
@@ -203,3 +204,49 @@ def test_layers_and_units_may_be_made_on_several_threads():
             assert list(pool.map(make, range(60))) == [None] * 60
     finally:
         sys.setswitchinterval(interval)
+
+
+def test_calls_do_not_wait_for_each_other():
+    versions, everyone = Versions(16, 8), threading.Barrier(40, timeout=60)
+    versions.moe.register_phase_hook(lambda *_: everyone.wait())
+    with ThreadPoolExecutor(40) as pool:
+        assert all(pool.map(lambda _: versions.is_right(), range(40)))
+
+
+def test_a_state_dict_is_of_one_version():
+    versions, done = Versions(16, 8), threading.Event()
+
+    def keep_reloading():
+        while not done.is_set():
+            versions.reload()
+
+    with ThreadPoolExecutor(1) as pool:
+        reloading = pool.submit(keep_reloading)
+        saved = [versions.moe.state_dict() for _ in range(100)]
+        done.set()
+        reloading.result()
+    for state in saved:
+        assert any(all(state[k].equal(t) for k, t in one.items()) for one in versions.states)
+
+
+def test_a_routing_method_that_refuses_its_state_leaves_the_layer_usable():
+    versions = Versions(16, 8)
+    with torch.inference_mode():
+        versions.moe.routing_method.register_buffer("frozen", torch.zeros(1))
+    state = versions.states[0] | {"routing_method.frozen": torch.ones(1)}
+    del state["routing_method.e_score_correction_bias"]
+    with pytest.raises(RuntimeError, match="frozen"):
+        versions.moe.load_weights(state)
+    assert versions.is_right()
+    versions.reload()
+    assert versions.is_right()
+
+
+def test_an_interrupted_move_is_not_completed_later(monkeypatch):
+    versions = Versions(16, 8)
+    before = versions.moe.placement
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Round, "wait", lambda *_: signal.default_int_handler(signal.SIGINT, None))
+        versions.move()
+    versions.balancer.wait()
+    assert versions.moe.placement == before

@@ -82,6 +82,12 @@ def test_a_call_with_an_empty_or_unused_result_still_happens(backend):
     assert calls == [33, 0]
 
 
+def test_the_placement_can_be_read_in_a_graph():
+    moe = build()
+    last = torch.compile(lambda x: x[moe.placement[-1]], backend="eager", fullgraph=True)
+    assert torch.equal(last(X), X[E - 1])
+
+
 def test_a_rebuilt_layer_has_a_new_handle():
     moe = build()
     before = moe._parts.handle

@@ -343,6 +343,19 @@ def test_share_memory(unit):
         build(config={"moe_load_balancer": {"num_slots": E}}).share_memory()
 
 
+def test_share_memory_takes_in_the_selection_bias():
+    def layer(weights, bias):
+        return build(weights, MiniMaxM2MoeRoutingMethod(K, e_score_correction_bias=bias))
+
+    given = torch.zeros(E)
+    moe, source = layer(OTHER, given).share_memory(), layer(WEIGHTS, 3 * randn(E))
+    y = in_a_fork(
+        lambda: moe(X, LOGITS), lambda: moe.share_memory().load_state_dict(source.state_dict())
+    )
+    assert torch.equal(y, source(X, LOGITS))
+    assert not given.any()
+
+
 def test_moving_the_memory_under_a_unit():
     weights, x = random_weights(E, 512, 512), randn(5, 512)
     moe = build(weights)

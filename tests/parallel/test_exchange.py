@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from moe_contracts import Fp8BlockFormat
-from moe_contracts.unit import forget_unit
+from moe_contracts.unit import UNIT_REGISTRY
 from moe_core import Mapping, ModelConfig, QuantConfig, create_moe
 from moe_core.comm.all_gather import AllGatherReduceScatter
 from moe_core.routing import DeepSeekV3MoeRoutingMethod, RenormalizeMoeRoutingMethod
@@ -197,7 +197,7 @@ def order_of_events():
     unit = unit_class("Quantizing", quantize_input=quantize_input, run_moe=run_moe)
     config, weights = {"mapping": mapping(), "moe_max_num_tokens": 4}, random_weights()
     moe = build(weights, unit="Quantizing", config=config, communication_method="logged")
-    forget_unit(unit)
+    UNIT_REGISTRY.remove(unit)
     x, logits = own_tokens([5, 1])
     torch.testing.assert_close(
         moe(x, logits).double(), routed_loop(weights, x, logits), rtol=0, atol=1e-3
@@ -234,7 +234,7 @@ def fused(dp):
             reduce_results=True,
             communication_method="ALLTOALL",
         )
-    forget_unit(Counted)
+    UNIT_REGISTRY.remove(Counted)
     return launches
 
 

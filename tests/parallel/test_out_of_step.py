@@ -2,6 +2,7 @@
 
 import contextlib
 import signal
+from dataclasses import replace
 
 import pytest
 import torch
@@ -87,8 +88,15 @@ def fail_on_one_rank(layout, where):
     config = {"mapping": layout, "moe_max_num_tokens": 4}
     moe = build(unit=unit.__name__, config=config, communication_method=method, reduce_results=True)
     x, logits = own_tokens([5, 9]) if layout.enable_attention_dp else (randn(9, H), randn(9, E))
-    if dist.get_rank() == 1 and where not in ("quantize_input", "run_moe"):
+    if dist.get_rank() == 1 and where not in ("quantize_input", "run_moe", "wait"):
         moe.register_phase_hook(lambda phase, _: maybe_fail(phase))
+    combine = moe.comm.combine
+
+    def fragile_combine(*arguments):
+        transfer = combine(*arguments)
+        return replace(transfer, wait=lambda: [transfer.wait(), maybe_fail("wait")][0])
+
+    moe.comm.combine = fragile_combine
     for chunk in range(100):  # until it has failed at the last chunk too
         countdown[:] = [False] + [True] * chunk if dist.get_rank() == 1 else []
         try:
@@ -102,7 +110,7 @@ def fail_on_one_rank(layout, where):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize(
-    "where", ["quantize_input", "run_moe", "route", "dispatch", "compute", "combine"]
+    "where", ["quantize_input", "run_moe", "route", "dispatch", "compute", "combine", "wait"]
 )
 def test_a_failure_in_each_chunk_of_each_phase(ranks, layout, where):
     first, second = ranks(2).run(fail_on_one_rank, layout, where)
@@ -189,3 +197,15 @@ def move_on_one_rank_only():
 
 def test_ranks_with_different_placements_notice(ranks):
     ranks(2).run(move_on_one_rank_only)
+
+
+def give_counts_in_other_forms():
+    moe, (x, logits) = build(config={"mapping": mapping()}), own_tokens([3, 3])
+    real = 2 + dist.get_rank()
+    for counts in ({0: 2, 1: 3}.values(), iter([2, 3]), torch.tensor([2, 3])):
+        y = moe(x, logits, all_rank_num_tokens=counts, use_dp_padding=True)
+        assert_close(y, routed_loop(random_weights(), x[:real], logits[:real]))
+
+
+def test_counts_may_be_any_iterable(ranks):
+    ranks(2).run(give_counts_in_other_forms)

@@ -7,7 +7,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from moe_core import ConfigurableMoE, Mapping, ModelConfig, QuantConfig
+from moe_core import ConfigurableMoE, Mapping, QuantConfig
+from moe_core.resolution.plan import SimulatedConfig
 from moe_core.routing import RenormalizeMoeRoutingMethod
 from tests.providers.kernels import KERNELS, RIGHT, double_for
 
@@ -26,13 +27,13 @@ def layer_for(kernel, environment=None, mapping=None):
         kernel.dtype,
         activation=kernel.activation,
         bias=kernel.bias,
-        model_config=ModelConfig(
+        model_config=SimulatedConfig(
+            environment=environment,
             moe_backend=kernel.unit,
             quant_config=quant,
             mapping=mapping or Mapping(),
             moe_max_num_tokens=8,
         ),
-        _environment=environment,
     )
     layer.load_experts(kernel.expert)
     return layer

@@ -108,6 +108,8 @@ def _determinism(trial: Trial) -> None:
     twin = trial.build()
     trial.load(twin)
     require(same_bits(first, trial.run(trial.batch, twin)), "an equal layer gave other bits")
+    twin.register_phase_hook(lambda *_: None)  # which keeps a call off the fast path
+    require(same_bits(first, trial.run(trial.batch, twin)), "the whole pipeline gave other bits")
 
 
 @check("threads", lambda subject: subject.first)

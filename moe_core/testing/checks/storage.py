@@ -136,4 +136,19 @@ def _module(trial: Trial) -> None:
     trial.verify(trial.run(batch), trial.expect(batch, other), when)
 
 
-CHECKS = (_packing, _loading, _slots, _caches, _module)
+@check("buffers", lambda subject: subject.biased(subject.first, tokens=5))
+def _buffers(trial: Trial) -> None:
+    """rule 12: torch's tools may overwrite a unit's buffers with another rank's, or move them"""
+    layer, other = trial.layer, trial.build()
+    require(not list(layer.parameters()), "it has parameters, which FSDP would shard under it")
+    trial.load(other, seed_offset=1)
+    for each in (layer, other):
+        trial.run(trial.batch, each)  # which may make more buffers
+    for own, theirs in zip(layer.buffers(), other.buffers(), strict=True):
+        own.copy_(theirs).share_memory_()
+    trial.verify(trial.run(trial.batch), trial.expected, "with another layer's buffers")
+    experts = trial.load(layer.share_memory(), seed_offset=1)
+    trial.verify(trial.run(trial.batch), trial.expect(trial.batch, experts), "in shared memory")
+
+
+CHECKS = (_packing, _loading, _slots, _caches, _module, _buffers)

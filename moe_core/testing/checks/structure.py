@@ -25,7 +25,7 @@ from moe_contracts import (
     WeightFormat,
     is_moe_weight_owner,
 )
-from moe_contracts.unit import check_declarations, registered_units
+from moe_contracts.unit import UNIT_REGISTRY, check_declarations
 from moe_core.layer import live_layers
 
 from ..case import Case
@@ -52,7 +52,7 @@ def _declarations(trial: Trial) -> None:
     unit = trial.subject.unit
     missing = ", ".join(sorted(unit.__abstractmethods__))
     require(not missing, f"it does not define its abstract methods: {missing}")
-    for other in registered_units():
+    for other in UNIT_REGISTRY.ranked():
         require(other not in unit.__mro__[1:], f"it inherits from the unit {other.__name__}")
     check_declarations(unit)  # again: they may have been assigned since the class was defined
     _check_spelling(unit)
@@ -137,7 +137,7 @@ def _eligibility(trial: Trial) -> None:
 def _construction(trial: Trial) -> None:
     """a unit is no layer: the wrapper builds it in one step"""
     unit_class, others = trial.subject.unit, set(live_layers())
-    has_name = unit_class in registered_units()
+    has_name = unit_class in UNIT_REGISTRY.ranked()
     layer = trial.build(moe_backend=unit_class.__name__) if has_name else trial.build()
     unit = layer.backend
     require(type(unit) is unit_class, f"naming it built {type(unit).__name__}")

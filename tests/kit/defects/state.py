@@ -1,5 +1,7 @@
 """Weights that are packed badly, or kept twice."""
 
+import torch
+
 from moe_contracts import (
     MoEImplBase,
     PlainQuantMethod,
@@ -56,3 +58,29 @@ class PacksInPlace(Steps, MoEImplBase):
 
     def tensors(self, slot, name):
         return {key: -tensor for key, tensor in super().tensors(slot, name).items()}
+
+
+@caught_by("buffers", "with another layer's buffers")
+class KeepsWeightsInABuffer(Steps, MoEImplBase):
+    def __init__(self, setup):
+        super().__init__(setup)
+        self.register_buffer("down", self.weights["w2.weight"], persistent=False)
+
+
+@caught_by("buffers", "with another layer's buffers")
+class BindsTheAddressOfABuffer(Steps, MoEImplBase):
+    def __init__(self, setup):
+        super().__init__(setup)
+        self.register_buffer("workspace", torch.zeros(8), persistent=False)
+        self.address = self.workspace.data_ptr()
+
+    def run_moe(self, ctx):
+        is_freed = self.workspace.data_ptr() != self.address
+        return super().run_moe(ctx) + (torch.nan if is_freed else 0)
+
+
+@caught_by("buffers", "it has parameters")
+class HasAParameter(Steps, MoEImplBase):
+    def __init__(self, setup):
+        super().__init__(setup)
+        self.scale = torch.nn.Parameter(torch.ones(1), requires_grad=False)
