@@ -10,10 +10,7 @@ from moe_contracts import (
     Activation,
     ActivationType,
     MoEDeployment,
-    MoEEligibility,
-    MoEImplBase,
     MoEProblem,
-    MoEQuantMethod,
     MoERunContext,
     Nvfp4Format,
 )
@@ -21,7 +18,7 @@ from moe_contracts import (
 from ..shared import provider_limits as limits
 from ..shared.capabilities import BF16_ON_CUDA
 from ..shared.choices import distinct_choices
-from ..shared.expert_scales import check_weight_scales, weight_only_alphas
+from ..shared.expert_scales import check_weight_scales, swiglu_arguments, weight_only_alphas
 from ..shared.flashinfer_calls import (
     ACTIVATION_CODES,
     SCRATCH_LOCK,
@@ -29,11 +26,12 @@ from ..shared.flashinfer_calls import (
     sort_limits,
     sorted_expert_count,
 )
-from ..shared.packing import PackedQuantMethod, Packing, both_gemms, up_gate
+from ..shared.packed_unit import PackedUnit
+from ..shared.packing import Packing, both_gemms, up_gate
 from ..shared.rearrange import SWIZZLE_128X4, interleave_halves
 
 
-class CuteDslFusedMoE(MoEImplBase):
+class CuteDslFusedMoE(PackedUnit):
     """The first GEMM gathers its rows and activates them, so x is never copied into slot order."""
 
     family = "CUTEDSL"
@@ -45,27 +43,33 @@ class CuteDslFusedMoE(MoEImplBase):
         activations=set(ACTIVATION_CODES),
         supports_activation_clamp=True,
     )
-    quant_method: PackedQuantMethod
 
     @classmethod
-    def can_implement(cls, problem: MoEProblem, deployment: MoEDeployment) -> MoEEligibility:
+    def _requirements(cls, problem: MoEProblem, deployment: MoEDeployment) -> limits.Verdicts:
         if isinstance(problem.weight_format, Nvfp4Format):
-            own = [
-                limits.needs_sm(deployment, limits.BLACKWELL, "the NVFP4 kernel"),
-                limits.needs_bf16(problem, "the NVFP4 kernel"),
-                limits.needs_linear_up(problem),
-            ]
+            yield limits.needs_sm(deployment, limits.BLACKWELL, "the NVFP4 kernel")
+            yield limits.needs_bf16(problem, "the NVFP4 kernel")
+            yield limits.needs_linear_up(problem)
         else:
-            own = [limits.needs_sm(deployment, (90,), "the 16-bit kernel")]
-        return _packing(problem).eligibility(
-            problem, deployment, *own, *sort_limits(problem, deployment)
+            yield limits.needs_sm(deployment, (90,), "the 16-bit kernel")
+        yield from sort_limits(problem, deployment)
+
+    @classmethod
+    def _packing(cls, problem: MoEProblem, deployment: MoEDeployment) -> Packing:
+        is_nvfp4 = isinstance(problem.weight_format, Nvfp4Format)
+        pairing = interleave_halves(64 if is_nvfp4 else 32) if problem.activation.is_gated else None
+        stored = both_gemms("weight", up_gate("weight", problem), pairing=pairing)
+        if not is_nvfp4:
+            return Packing(hidden_multiple=8, width_multiple=32, stored=stored)
+        scales = up_gate("weight_scale", problem)
+        stored |= both_gemms("scale", scales, SWIZZLE_128X4, pairing=pairing)
+        return Packing(
+            hidden_multiple=128,
+            width_multiple=128,
+            stored=stored,
+            derive=weight_only_alphas,
+            check=partial(check_weight_scales, suffix="weight_scale_2"),
         )
-
-    def _get_quant_method(self) -> MoEQuantMethod:
-        return PackedQuantMethod(self.setup, _packing(self.setup.problem))
-
-    def quantize_input(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
-        return x, None
 
     def run_moe(self, ctx: MoERunContext) -> Tensor:
         from flashinfer import fused_moe
@@ -101,28 +105,8 @@ class CuteDslFusedMoE(MoEImplBase):
         return self.quant_method.trim_rows(y, ctx)
 
 
-def _packing(problem: MoEProblem) -> Packing:
-    is_nvfp4 = isinstance(problem.weight_format, Nvfp4Format)
-    pairing = interleave_halves(64 if is_nvfp4 else 32) if problem.activation.is_gated else None
-    stored = both_gemms("weight", up_gate("weight", problem), pairing=pairing)
-    if not is_nvfp4:
-        return Packing(hidden_multiple=8, width_multiple=32, stored=stored)
-    stored |= both_gemms("scale", up_gate("weight_scale", problem), SWIZZLE_128X4, pairing=pairing)
-    return Packing(
-        hidden_multiple=128,
-        width_multiple=128,
-        stored=stored,
-        derive=weight_only_alphas,
-        check=partial(check_weight_scales, suffix="weight_scale_2"),
-    )
-
-
 def _constants(activation: Activation) -> dict[str, float]:
     constants = activation.constants
     if activation.kind is ActivationType.SiTu:
         return {"situ_beta": constants.alpha, "situ_linear_beta": constants.beta}
-    return {
-        "swiglu_alpha": constants.alpha,
-        "swiglu_beta": constants.beta,
-        "swiglu_limit": min(constants.limit, torch.finfo(torch.float32).max),
-    }
+    return swiglu_arguments(activation)

@@ -6,24 +6,18 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from moe_contracts import (
-    MoEDeployment,
-    MoEEligibility,
-    MoEImplBase,
-    MoEProblem,
-    MoEQuantMethod,
-    MoERunContext,
-)
+from moe_contracts import MoEDeployment, MoEProblem, MoERunContext
 
 from ..shared import provider_limits as limits
 from ..shared.capabilities import BF16_ON_CUDA
 from ..shared.choices import distinct_choices
 from ..shared.expert_scales import check_static_scales, static_scales
 from ..shared.flashinfer_calls import SCRATCH_LOCK, mma_scale_view
-from ..shared.packing import PackedQuantMethod, Packing, Tensors, both_gemms, check_finite
+from ..shared.packed_unit import PackedUnit
+from ..shared.packing import Packing, Tensors, both_gemms, check_finite
 from ..shared.rearrange import SWIZZLE_128X4
 
-# Where TensorRT-LLM changes over. It has not been measured here.
+# TensorRT-LLM's threshold between the two kernels. It has not been measured here.
 _GROUPED_GEMM_MIN_TOKENS = 64
 
 
@@ -33,22 +27,8 @@ def _check_scales(expert: Tensors) -> None:
     check_static_scales(expert, "weight_scale_2")
 
 
-# Both kernels read this one copy. At other widths b12x would pad and cache a copy of its own.
-_PACKING = Packing(
-    hidden_multiple=128,
-    width_multiple=128,
-    min_width=256,
-    stored={
-        **both_gemms("weight", ("w3.weight", "w1.weight")),
-        **both_gemms("scale", ("w3.weight_scale", "w1.weight_scale"), SWIZZLE_128X4),
-    },
-    derive=partial(static_scales, suffix="weight_scale_2"),
-    check=_check_scales,
-)
-
-
-class CuteDslB12xFusedMoE(MoEImplBase):
-    """Both kernels round a row to NVFP4 with the calibrated scale of the expert that it goes to."""
+class CuteDslB12xFusedMoE(PackedUnit):
+    """Both kernels quantize a row to NVFP4 with its expert's calibrated scale."""
 
     family = "CUTEDSL"
     providers = (limits.FLASHINFER,)
@@ -58,23 +38,26 @@ class CuteDslB12xFusedMoE(MoEImplBase):
         nondeterministic=True,  # b12x adds a token's experts with bf16 atomics
         syncs_host=True,  # b12x refuses graph capture when its cache misses, as it always does here
     )
-    quant_method: PackedQuantMethod
 
     @classmethod
-    def can_implement(cls, problem: MoEProblem, deployment: MoEDeployment) -> MoEEligibility:
-        return _PACKING.eligibility(
-            problem,
-            deployment,
-            limits.needs_sm(deployment, (120, 121), "b12x"),
-            limits.needs_rows_in(problem, "nvfp4"),
-            quantizes_rows=True,
+    def _requirements(cls, problem: MoEProblem, deployment: MoEDeployment) -> limits.Verdicts:
+        yield limits.needs_sm(deployment, (120, 121), "b12x")
+        yield limits.quantizes_to(problem, "nvfp4")
+
+    @classmethod
+    def _packing(cls, problem: MoEProblem, deployment: MoEDeployment) -> Packing:
+        # Both kernels read this one copy. At other widths b12x would pad and cache its own.
+        return Packing(
+            hidden_multiple=128,
+            width_multiple=128,
+            min_width=256,
+            stored={
+                **both_gemms("weight", ("w3.weight", "w1.weight")),
+                **both_gemms("scale", ("w3.weight_scale", "w1.weight_scale"), SWIZZLE_128X4),
+            },
+            derive=partial(static_scales, suffix="weight_scale_2"),
+            check=_check_scales,
         )
-
-    def _get_quant_method(self) -> MoEQuantMethod:
-        return PackedQuantMethod(self.setup, _PACKING)
-
-    def quantize_input(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
-        return x, None
 
     def run_moe(self, ctx: MoERunContext) -> Tensor:
         x, ctx = self.quant_method.pad_rows(ctx.x), distinct_choices(ctx)
@@ -99,7 +82,7 @@ class CuteDslB12xFusedMoE(MoEImplBase):
                 token_final_scales=ctx.weights,
                 num_experts=self.setup.deployment.num_local_slots,
                 top_k=ctx.slot_ids.shape[1],
-                w1_alpha=weights["w1.weight_scale_2"],  # b12x multiplies the first step in itself
+                w1_alpha=weights["w1.weight_scale_2"],  # b12x multiplies this by step1 itself
                 w2_alpha=weights["alpha2"],
                 input_global_scale=weights["step1"],
                 fc2_input_scale=weights["step2"],

@@ -1,6 +1,5 @@
 """CutlassFusedMoE: CUTLASS's grouped GEMM as torch ships it, between our sort and our sum."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 
 import torch
@@ -10,7 +9,6 @@ from torch import Tensor
 from moe_contracts import (
     MoEDeployment,
     MoEEligibility,
-    MoEImplBase,
     MoEProblem,
     MoEProvider,
     MoERejectReason,
@@ -21,14 +19,15 @@ from moe_contracts import (
 from ..shared import provider_limits as limits
 from ..shared.capabilities import ANY_ACTIVATION_AND_BIAS
 from ..shared.fp8_rows import quantize_rows
-from ..shared.packing import PackedQuantMethod, Packing, gate_up, weights_and_biases
+from ..shared.packed_unit import PackedUnit
+from ..shared.packing import Packing, Tensors, gate_up, weights_and_biases
 from ..shared.sorted_rows import SortedRows, activate, combine, sort_by_slot
 
 _MOST_GROUPS = 1023
 _ALIGNMENT_BYTES = 16
 
 
-class CutlassFusedMoE(MoEImplBase):
+class CutlassFusedMoE(PackedUnit):
     """torch's grouped GEMM: bf16 on SM90 and SM100, and FP8 with row scales on SM90."""
 
     family = "CUTLASS"
@@ -40,33 +39,47 @@ class CutlassFusedMoE(MoEImplBase):
         dtypes={torch.float32, torch.float16, torch.bfloat16},
         weight_formats={"unquantized", "fp8_tensor", "fp8_channel"},
     )
-    quant_method: PackedQuantMethod
 
     @classmethod
     def can_implement(cls, problem: MoEProblem, deployment: MoEDeployment) -> MoEEligibility:
-        is_fp8, packing = _is_fp8(problem), _packing(problem)
-        if deployment.env.device_type == "cpu":
-            if is_fp8:
-                return MoEEligibility.refuse(
-                    MoERejectReason.QUANT_UNSUPPORTED, "torch has no scaled grouped GEMM on the CPU"
-                )
-            padding = packing.eligibility(problem, deployment).detail
-            notes = ("on the CPU, torch loops over the experts without CUTLASS", padding)
-            return MoEEligibility.accept("; ".join(filter(None, notes)), by_name_only=True)
-        # In all other cases torch reads the offsets back and loops, which no graph can capture.
-        kernel = f"torch's CUTLASS {'FP8 ' if is_fp8 else ''}grouped GEMM"
-        return packing.eligibility(
-            problem,
-            deployment,
-            limits.needs_sm(deployment, (90,) if is_fp8 else (90, *limits.BLACKWELL), kernel),
-            limits.needs_bf16(problem, kernel),
-            limits.needs_rows_in(problem, "fp8") if is_fp8 else None,
-            limits.at_most(_MOST_GROUPS, deployment.num_local_slots, "the experts on a rank"),
-            quantizes_rows=is_fp8,
-        )
+        verdict = super().can_implement(problem, deployment)
+        if not verdict or deployment.env.device_type != "cpu":
+            return verdict
+        notes = ("on the CPU, torch loops over the experts without CUTLASS", verdict.detail)
+        return MoEEligibility.accept("; ".join(filter(None, notes)), by_name_only=True)
 
-    def _get_quant_method(self) -> PackedQuantMethod:
-        return PackedQuantMethod(self.setup, _packing(self.setup.problem))
+    @classmethod
+    def _requirements(cls, problem: MoEProblem, deployment: MoEDeployment) -> limits.Verdicts:
+        is_fp8 = _is_fp8(problem)
+        if deployment.env.device_type == "cpu":
+            detail = "torch has no scaled grouped GEMM on the CPU"
+            yield limits.require(not is_fp8, MoERejectReason.QUANT_UNSUPPORTED, detail)
+            return
+        # Outside these limits torch reads the offsets back and loops, which no graph can capture.
+        kernel = f"torch's CUTLASS {'FP8 ' if is_fp8 else ''}grouped GEMM"
+        yield limits.needs_sm(deployment, (90,) if is_fp8 else (90, *limits.BLACKWELL), kernel)
+        yield limits.needs_bf16(problem, kernel)
+        if is_fp8:
+            yield limits.quantizes_to(problem, "fp8")
+        yield limits.at_most(_MOST_GROUPS, deployment.num_local_slots, "the experts on a rank")
+
+    @classmethod
+    def _packing(cls, problem: MoEProblem, deployment: MoEDeployment) -> Packing:
+        def row_scales(expert: Tensors) -> dict[str, Tensor]:
+            """Gate and up keep their own scales, even where each has only one."""
+
+            def of(*keys: str) -> Tensor:
+                return torch.cat([expert[f"{key}_scale"].expand(len(expert[key])) for key in keys])
+
+            return {"scale1": of(*gate_up("weight", problem)), "scale2": of("w2.weight")}
+
+        multiple = _ALIGNMENT_BYTES // (1 if _is_fp8(problem) else problem.dtype.itemsize)
+        return Packing(
+            hidden_multiple=multiple,
+            width_multiple=multiple,
+            stored=weights_and_biases(problem, gate_up),
+            derive=row_scales if _is_fp8(problem) else lambda expert: {},
+        )
 
     def quantize_input(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
         return quantize_rows(x) if _is_fp8(self.setup.problem) else (x, None)
@@ -90,7 +103,7 @@ class CutlassFusedMoE(MoEImplBase):
     def _project(
         self, stage: str, rows: SortedRows, inputs: Tensor, scales: Tensor | None = None
     ) -> Tensor:
-        """Rows past the last expert's are left as torch found them, and `combine` skips them."""
+        """Output rows past the last expert's are uninitialized, and `combine` skips them."""
         matrices = self.weights[f"weight{stage}"].mT
         if scales is None:
             outputs = F.grouped_mm(inputs, matrices, offs=rows.ends)
@@ -110,21 +123,3 @@ class CutlassFusedMoE(MoEImplBase):
 
 def _is_fp8(problem: MoEProblem) -> bool:
     return not isinstance(problem.weight_format, UnquantizedFormat)
-
-
-def _packing(problem: MoEProblem) -> Packing:
-    def row_scales(expert: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Gate and up keep their own scales, even where each has only one."""
-
-        def of(*keys: str) -> Tensor:
-            return torch.cat([expert[f"{key}_scale"].expand(len(expert[key])) for key in keys])
-
-        return {"scale1": of(*gate_up("weight", problem)), "scale2": of("w2.weight")}
-
-    multiple = _ALIGNMENT_BYTES // (1 if _is_fp8(problem) else problem.dtype.itemsize)
-    return Packing(
-        hidden_multiple=multiple,
-        width_multiple=multiple,
-        stored=weights_and_biases(problem, gate_up),
-        derive=row_scales if _is_fp8(problem) else lambda expert: {},
-    )

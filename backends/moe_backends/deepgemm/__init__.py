@@ -5,48 +5,32 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from moe_contracts import (
-    Fp8BlockFormat,
-    MoEDeployment,
-    MoEEligibility,
-    MoEImplBase,
-    MoEProblem,
-    MoEQuantMethod,
-    MoERunContext,
-)
+from moe_contracts import Fp8BlockFormat, MoEDeployment, MoEProblem, MoERunContext
 
 from ..shared import provider_limits as limits
 from ..shared.capabilities import ANY_ACTIVATION_AND_BIAS
 from ..shared.choices import add_bias, distinct_choices
 from ..shared.fp8_rows import quantize_rows
-from ..shared.packing import PackedQuantMethod
+from ..shared.packed_unit import PackedUnit
 from ..shared.sorted_rows import activate, weighted_sum
 from .grouped import ContiguousGroups, Groups, MaskedGroups, fits_masked_layout
 from .scales import BLOCK, packing, quantize_rows_ue8m0
 
 
-class DeepGemmFusedMoE(MoEImplBase):
+class DeepGemmFusedMoE(PackedUnit):
     """Two grouped GEMMs: masked for decoding, contiguous for more tokens than a mask holds."""
 
     family = "DEEPGEMM"
     providers = (limits.DEEP_GEMM,)
     capabilities = replace(ANY_ACTIVATION_AND_BIAS, weight_formats={"unquantized", "fp8_block"})
-    quant_method: PackedQuantMethod
+    _packing = staticmethod(packing)
 
     @classmethod
-    def can_implement(cls, problem: MoEProblem, deployment: MoEDeployment) -> MoEEligibility:
-        is_fp8 = isinstance(problem.weight_format, Fp8BlockFormat)
-        return packing(problem, deployment).eligibility(
-            problem,
-            deployment,
-            limits.needs_sm(deployment, (90, *limits.BLACKWELL), "DeepGEMM"),
-            limits.needs_128_blocks(problem),
-            limits.needs_rows_in(problem, "fp8") if is_fp8 else None,
-            quantizes_rows=is_fp8,
-        )
-
-    def _get_quant_method(self) -> MoEQuantMethod:
-        return PackedQuantMethod(self.setup, packing(self.setup.problem, self.setup.deployment))
+    def _requirements(cls, problem: MoEProblem, deployment: MoEDeployment) -> limits.Verdicts:
+        yield limits.needs_sm(deployment, (90, *limits.BLACKWELL), "DeepGEMM")
+        if isinstance(problem.weight_format, Fp8BlockFormat):
+            yield limits.needs_128_blocks(problem.weight_format)
+            yield limits.quantizes_to(problem, "fp8")
 
     def quantize_input(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
         return self._quantize(self.quant_method.pad_rows(x))

@@ -12,20 +12,19 @@ from torch import Tensor
 from moe_contracts import (
     MoEDeployment,
     MoEEligibility,
-    MoEImplBase,
     MoEInputRequirement,
     MoEProblem,
-    MoEQuantMethod,
     MoERunContext,
 )
 
 from ..shared.capabilities import ANY_ACTIVATION_AND_BIAS
-from ..shared.packing import PackedQuantMethod, Packing, Stored, check_finite, gate_up
+from ..shared.packed_unit import PackedUnit
+from ..shared.packing import Packing, Stored, check_finite, gate_up
 from ..shared.rearrange import TRANSPOSE
 from ..shared.sorted_rows import activate
 
 
-class DenseGEMMFusedMoE(MoEImplBase):
+class DenseGEMMFusedMoE(PackedUnit):
     """No sort, and L / K times the arithmetic: for few tokens and small experts."""
 
     family = "DENSEGEMM"
@@ -40,20 +39,16 @@ class DenseGEMMFusedMoE(MoEImplBase):
     def can_implement(cls, problem: MoEProblem, deployment: MoEDeployment) -> MoEEligibility:
         return MoEEligibility.accept("it computes every expert for every token")
 
-    def _get_quant_method(self) -> MoEQuantMethod:
-        problem = self.setup.problem
+    @classmethod
+    def _packing(cls, problem: MoEProblem, deployment: MoEDeployment) -> Packing:
         stored = {
             "first": Stored(gate_up("weight", problem)),
             "last": Stored(("w2.weight",), (TRANSPOSE,)),
         }
         if problem.bias:
             stored["first_bias"] = Stored(gate_up("bias", problem))
-        check = partial(check_finite, keys=("w2.weight", "w2.bias"), unit=type(self).__name__)
-        packing = Packing(hidden_multiple=1, width_multiple=1, stored=stored, check=check)
-        return PackedQuantMethod(self.setup, packing)
-
-    def quantize_input(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
-        return x, None
+        check = partial(check_finite, keys=("w2.weight", "w2.bias"), unit=cls.__name__)
+        return Packing(hidden_multiple=1, width_multiple=1, stored=stored, check=check)
 
     def run_moe(self, ctx: MoERunContext) -> Tensor:
         problem, first, last = self.setup.problem, self.weights["first"], self.weights["last"]

@@ -8,10 +8,7 @@ from torch import Tensor
 from moe_contracts import (
     Int4Format,
     MoEDeployment,
-    MoEEligibility,
-    MoEImplBase,
     MoEProblem,
-    MoEQuantMethod,
     MoERejectReason,
     MoERunContext,
     Mxfp4Format,
@@ -20,7 +17,7 @@ from moe_contracts import (
 from ..shared import provider_limits as limits
 from ..shared.capabilities import ANY_ACTIVATION_AND_BIAS
 from ..shared.choices import add_bias
-from ..shared.packing import PackedQuantMethod
+from ..shared.packed_unit import PackedUnit
 from ..shared.sorted_rows import activate, weighted_sum
 from .gemm import MarlinGemm, weight_type_id
 from .weights import packing
@@ -28,7 +25,7 @@ from .weights import packing
 _GROUP_SIZES = (0, 32, 64, 128)
 
 
-class MarlinFusedMoE(MoEImplBase):
+class MarlinFusedMoE(PackedUnit):
     """Two Marlin GEMMs. Biases, the activation and the weighted sum are torch's, in fp32."""
 
     family = "MARLIN"
@@ -42,25 +39,21 @@ class MarlinFusedMoE(MoEImplBase):
         weight_formats={"int4", "int_zero_point", "nvfp4", "mxfp4"},
         nondeterministic=True,  # atomics order the rows, and a row's tile decides how K is split
     )
-    quant_method: PackedQuantMethod
+    _packing = staticmethod(packing)
 
     @classmethod
-    def can_implement(cls, problem: MoEProblem, deployment: MoEDeployment) -> MoEEligibility:
-        is_mxfp4 = isinstance(problem.weight_format, Mxfp4Format)
-        return packing(problem).eligibility(
-            problem,
-            deployment,
-            limits.needs_sm(deployment, (80, 86, 87, 89, 90, 100, 103, 120, 121), "Marlin"),
-            limits.needs_bf16(problem, "the MXFP4 kernel") if is_mxfp4 else None,
-            limits.at_most(992, deployment.num_local_slots, "the number of slots on one rank"),
-            _needs_known_groups(problem),
-        )
-
-    def _get_quant_method(self) -> MoEQuantMethod:
-        return PackedQuantMethod(self.setup, packing(self.setup.problem))
-
-    def quantize_input(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
-        return x, None
+    def _requirements(cls, problem: MoEProblem, deployment: MoEDeployment) -> limits.Verdicts:
+        weight_format = problem.weight_format
+        yield limits.needs_sm(deployment, (80, 86, 87, 89, 90, 100, 103, 120, 121), "Marlin")
+        if isinstance(weight_format, Mxfp4Format):
+            yield limits.needs_bf16(problem, "the MXFP4 kernel")
+        yield limits.at_most(992, deployment.num_local_slots, "the number of slots on one rank")
+        if isinstance(weight_format, Int4Format):
+            yield limits.require(
+                weight_format.group_size in _GROUP_SIZES,
+                MoERejectReason.QUANT_UNSUPPORTED,
+                f"Marlin's groups are 32, 64, 128 or a whole row, got {weight_format.group_size}",
+            )
 
     def run_moe(self, ctx: MoERunContext) -> Tensor:
         problem, weights, ids = self.setup.problem, self.weights, ctx.slot_ids
@@ -73,13 +66,3 @@ class MarlinFusedMoE(MoEImplBase):
         outputs = gemm.multiply(activated.flatten(0, 1).to(problem.dtype), 2)
         y = weighted_sum(add_bias(outputs, weights.get("bias2"), ids), ctx)
         return self.quant_method.trim_rows(y, ctx)
-
-
-def _needs_known_groups(problem: MoEProblem) -> limits.Refusal:
-    weight_format = problem.weight_format
-    if not isinstance(weight_format, Int4Format) or weight_format.group_size in _GROUP_SIZES:
-        return None
-    return MoEEligibility.refuse(
-        MoERejectReason.QUANT_UNSUPPORTED,
-        f"Marlin's groups are 32, 64, 128 or a whole row, got {weight_format.group_size}",
-    )

@@ -9,7 +9,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from moe_contracts import Int4Format, MoEProblem, Mxfp4Format
+from moe_contracts import Int4Format, MoEDeployment, MoEProblem, Mxfp4Format
 from moe_contracts.formats.blocks import usable_scale
 from moe_contracts.formats.fp8 import FP8_MAX
 
@@ -38,7 +38,7 @@ _ZEROS = (
 _GLOBAL_SCALE_BIAS = {torch.float16: 2.0 ** (14 - 7), torch.bfloat16: 2.0 ** (126 - 7)}
 
 
-def packing(problem: MoEProblem) -> Packing:
+def packing(problem: MoEProblem, deployment: MoEDeployment) -> Packing:
     def both(name: str, suffix: str, *steps: Step) -> dict[str, Stored]:
         return both_gemms(name, gate_up(suffix, problem), *steps)
 

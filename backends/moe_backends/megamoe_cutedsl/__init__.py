@@ -9,12 +9,9 @@ from torch import Tensor
 
 from moe_contracts import (
     MoEDeployment,
-    MoEEligibility,
-    MoEImplBase,
     MoEInputRequirement,
     MoEProblem,
     MoEProvider,
-    MoEQuantMethod,
     MoERunContext,
     MoESchedulerKind,
 )
@@ -25,7 +22,8 @@ from ..shared.choices import distinct_choices
 from ..shared.expert_scales import check_weight_scales, weight_only_alphas
 from ..shared.flashinfer_calls import SCRATCH_LOCK
 from ..shared.fused_group import exchange_group, max_tokens_per_rank
-from ..shared.packing import PackedQuantMethod, Packing, both_gemms
+from ..shared.packed_unit import PackedUnit
+from ..shared.packing import Packing, both_gemms, gate_up
 from ..shared.rearrange import SWIZZLE_128X4, interleave_halves
 
 _NVSHMEM = MoEProvider(
@@ -33,22 +31,9 @@ _NVSHMEM = MoEProvider(
     distributions=("nvshmem4py-cu13", "nvshmem4py-cu12"),
     install="pip install nvshmem4py-cu13",
 )
-_PAIRS = interleave_halves(16)
-_PACKING = Packing(
-    hidden_multiple=128,
-    width_multiple=64,
-    stored={
-        **both_gemms("weight", ("w1.weight", "w3.weight"), pairing=_PAIRS),
-        **both_gemms(
-            "scale", ("w1.weight_scale", "w3.weight_scale"), SWIZZLE_128X4, pairing=_PAIRS
-        ),
-    },
-    derive=weight_only_alphas,
-    check=partial(check_weight_scales, suffix="weight_scale_2"),
-)
 
 
-class MegaMoECuteDsl(MoEImplBase):
+class MegaMoECuteDsl(PackedUnit):
     """Dispatch, both GEMMs and combine in one kernel, over NVSHMEM."""
 
     family = "MEGAMOE_CUTEDSL"
@@ -56,22 +41,25 @@ class MegaMoECuteDsl(MoEImplBase):
     scheduler_kind = MoESchedulerKind.FUSED_COMM
     input_requirement = MoEInputRequirement(fixed_top_k=True)
     capabilities = replace(BF16_ON_CUDA, weight_formats={"nvfp4"})
-    quant_method: PackedQuantMethod
 
     @classmethod
-    def can_implement(cls, problem: MoEProblem, deployment: MoEDeployment) -> MoEEligibility:
-        return _PACKING.eligibility(
-            problem,
-            deployment,
-            limits.needs_sm(deployment, limits.BLACKWELL, "FlashInfer's NVFP4 mega kernel"),
-            limits.at_most(32, problem.top_k, "top_k"),
+    def _requirements(cls, problem: MoEProblem, deployment: MoEDeployment) -> limits.Verdicts:
+        yield limits.needs_sm(deployment, limits.BLACKWELL, "FlashInfer's NVFP4 mega kernel")
+        yield limits.at_most(32, problem.top_k, "top_k")
+
+    @classmethod
+    def _packing(cls, problem: MoEProblem, deployment: MoEDeployment) -> Packing:
+        pairing = interleave_halves(16)
+        stored = both_gemms("weight", gate_up("weight", problem), pairing=pairing)
+        scales = gate_up("weight_scale", problem)
+        stored |= both_gemms("scale", scales, SWIZZLE_128X4, pairing=pairing)
+        return Packing(
+            hidden_multiple=128,
+            width_multiple=64,
+            stored=stored,
+            derive=weight_only_alphas,
+            check=partial(check_weight_scales, suffix="weight_scale_2"),
         )
-
-    def _get_quant_method(self) -> MoEQuantMethod:
-        return PackedQuantMethod(self.setup, _PACKING)
-
-    def quantize_input(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
-        return x, None
 
     def run_moe(self, ctx: MoERunContext) -> Tensor:
         from flashinfer import moe_ep

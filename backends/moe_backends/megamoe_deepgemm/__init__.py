@@ -14,11 +14,8 @@ from torch import Tensor
 from moe_contracts import (
     Fp8BlockFormat,
     MoEDeployment,
-    MoEEligibility,
-    MoEImplBase,
     MoEInputRequirement,
     MoEProblem,
-    MoEQuantMethod,
     MoERunContext,
     MoESchedulerKind,
 )
@@ -27,7 +24,8 @@ from ..shared import provider_limits as limits
 from ..shared.capabilities import BF16_ON_CUDA
 from ..shared.choices import distinct_choices
 from ..shared.fused_group import exchange_group, max_tokens_per_rank
-from ..shared.packing import PackedQuantMethod, Packing, both_gemms, round_up
+from ..shared.packed_unit import PackedUnit
+from ..shared.packing import Packing, both_gemms, round_up
 from ..shared.rearrange import TRANSPOSE, Permute, View, interleave_halves
 
 _PAIRS = interleave_halves(8)
@@ -57,7 +55,7 @@ _buffers: WeakValueDictionary[tuple[object, ...], Any] = WeakValueDictionary()
 _buffer_lock = threading.Lock()
 
 
-class MegaMoEDeepGemm(MoEImplBase):
+class MegaMoEDeepGemm(PackedUnit):
     """Dispatch, both GEMMs and combine in one kernel, over symmetric memory."""
 
     family = "MEGAMOE_DEEPGEMM"
@@ -67,40 +65,33 @@ class MegaMoEDeepGemm(MoEImplBase):
     capabilities = replace(
         BF16_ON_CUDA, weight_formats={"fp8_block", "mxfp4"}, supports_activation_clamp=True
     )
-    quant_method: PackedQuantMethod
 
     @classmethod
-    def can_implement(cls, problem: MoEProblem, deployment: MoEDeployment) -> MoEEligibility:
+    def _requirements(cls, problem: MoEProblem, deployment: MoEDeployment) -> limits.Verdicts:
         if isinstance(problem.weight_format, Fp8BlockFormat):
-            own = [
-                limits.needs_sm(deployment, (90,), "the FP8 mega kernel"),
-                limits.needs_128_blocks(problem),
-                limits.needs_rows_in(problem, "fp8"),
-                limits.at_most(4096, deployment.local_intermediate_size, "the expert width"),
-                limits.at_most(32, deployment.ep_size, "moe_ep_size"),
-            ]
+            yield limits.needs_sm(deployment, (90,), "the FP8 mega kernel")
+            yield limits.needs_128_blocks(problem.weight_format)
+            yield limits.quantizes_to(problem, "fp8")
+            yield limits.at_most(4096, deployment.local_intermediate_size, "the expert width")
+            yield limits.at_most(32, deployment.ep_size, "moe_ep_size")
         else:
-            own = [
-                limits.needs_sm(deployment, limits.BLACKWELL, "the MXFP4 mega kernel"),
-                limits.needs_rows_in(problem, "mxfp8"),
-                limits.at_most(72, deployment.ep_size, "moe_ep_size"),
-            ]
-        return _packing(problem).eligibility(
-            problem,
-            deployment,
-            *own,
-            limits.at_most(8192, problem.hidden_size, "hidden_size"),
-            limits.at_most(32, problem.top_k, "top_k"),
-            limits.at_most(512, deployment.num_local_slots, "the number of slots on one rank"),
-            limits.at_most(2048, deployment.num_slots, "the number of slots"),
-            quantizes_rows=True,
-        )
+            yield limits.needs_sm(deployment, limits.BLACKWELL, "the MXFP4 mega kernel")
+            yield limits.quantizes_to(problem, "mxfp8")
+            yield limits.at_most(72, deployment.ep_size, "moe_ep_size")
+        yield limits.at_most(8192, problem.hidden_size, "hidden_size")
+        yield limits.at_most(32, problem.top_k, "top_k")
+        yield limits.at_most(512, deployment.num_local_slots, "the number of slots on one rank")
+        yield limits.at_most(2048, deployment.num_slots, "the number of slots")
 
-    def _get_quant_method(self) -> MoEQuantMethod:
-        return PackedQuantMethod(self.setup, _packing(self.setup.problem))
-
-    def quantize_input(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
-        return x, None
+    @classmethod
+    def _packing(cls, problem: MoEProblem, deployment: MoEDeployment) -> Packing:
+        if not isinstance(problem.weight_format, Fp8BlockFormat):
+            return _BLACKWELL
+        # For many tokens, DeepGEMM 0.1 sums a row in 1, 7 or else 4 chunks, each a multiple of 256.
+        hidden_size = round_up(problem.hidden_size, _HOPPER.hidden_multiple)
+        if hidden_size < 1024 or hidden_size % 7 == 0:
+            return _HOPPER
+        return replace(_HOPPER, hidden_multiple=1024)
 
     def run_moe(self, ctx: MoERunContext) -> Tensor:
         import deep_gemm
@@ -151,19 +142,9 @@ class MegaMoEDeepGemm(MoEImplBase):
             allocate = deep_gemm.get_symm_buffer_for_mega_moe
         key = (setup.device, allocate, *arguments)
         buffer = _buffers.get(key)
-        # Each rank collects its garbage in its own time, so one may have lost what another has.
+        # Allocation is collective: if any rank has garbage-collected its buffer, all make one.
         missing = torch.tensor([int(buffer is None)], device=setup.device)
         dist.all_reduce(missing, group=group)
         if missing:
             buffer = _buffers[key] = allocate(*arguments)
         return buffer
-
-
-def _packing(problem: MoEProblem) -> Packing:
-    if not isinstance(problem.weight_format, Fp8BlockFormat):
-        return _BLACKWELL
-    # For many tokens, DeepGEMM 0.1 sums a row in 1, 7 or else 4 chunks, each a multiple of 256.
-    hidden_size = round_up(problem.hidden_size, _HOPPER.hidden_multiple)
-    if hidden_size < 1024 or hidden_size % 7 == 0:
-        return _HOPPER
-    return replace(_HOPPER, hidden_multiple=1024)

@@ -1,1 +1,1 @@
-"""Kernels and packing that several units call. No unit is defined here."""
+"""Kernels, packing and a base class that several units share. No concrete unit is here."""

@@ -7,7 +7,7 @@ from torch import Tensor
 from moe_contracts import ActivationType, MoEDeployment, MoEProblem
 
 from .packing import round_up
-from .provider_limits import Refusal, at_most
+from .provider_limits import Verdicts, at_most
 
 # The values of flashinfer.ActivationType. The variants of Swiglu differ only in their constants.
 ACTIVATION_CODES = {
@@ -22,15 +22,13 @@ SCRATCH_LOCK = threading.Lock()
 
 
 def sorted_expert_count(problem: MoEProblem, deployment: MoEDeployment) -> int:
-    """The sort wants a `num_experts` above K that divides by 4. No id names the extras."""
+    """FlashInfer's sort needs a multiple of 4 above top-k. The padding experts get no tokens."""
     return round_up(max(deployment.num_local_slots, problem.top_k + 1), 4)
 
 
-def sort_limits(problem: MoEProblem, deployment: MoEDeployment) -> tuple[Refusal, ...]:
-    return (
-        at_most(32, problem.top_k, "top_k"),
-        at_most(1024, deployment.num_local_slots, "the number of slots on one rank"),
-    )
+def sort_limits(problem: MoEProblem, deployment: MoEDeployment) -> Verdicts:
+    yield at_most(32, problem.top_k, "top_k")
+    yield at_most(1024, deployment.num_local_slots, "the number of slots on one rank")
 
 
 def mma_scale_view(scales: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """A provider's weight layout, written as data, and the quant method that follows it both ways.
 
-An expert is padded with zeros to the kernel's tiles, then stacked and rearranged. Whatever that
-does not use is stored as it came, so the inverse is exact even where a kernel needs rounded scales.
+An expert is padded with zeros to the kernel's tiles, then stacked and rearranged. Tensors that
+`stored` does not name are kept unchanged, so `unpack` is exact even if `derive` loses precision.
 """
 
 from collections.abc import Callable, Iterable, Mapping
@@ -13,7 +13,6 @@ from torch import Tensor
 
 from moe_contracts import (
     MoEDeployment,
-    MoEEligibility,
     MoEProblem,
     MoEQuantMethod,
     MoERunContext,
@@ -21,7 +20,6 @@ from moe_contracts import (
     TensorSpec,
 )
 
-from .provider_limits import Refusal
 from .rearrange import Step, apply_steps, undo_steps
 
 Tensors = Mapping[str, Tensor]
@@ -53,24 +51,6 @@ class Packing:
         return (
             round_up(problem.hidden_size, self.hidden_multiple),
             round_up(width, self.width_multiple),
-        )
-
-    def eligibility(
-        self,
-        problem: MoEProblem,
-        deployment: MoEDeployment,
-        *limits: Refusal,
-        quantizes_rows: bool = False,
-    ) -> MoEEligibility:
-        """The first refusal among `limits`, or an acceptance whose note owns up to any padding."""
-        for refusal in limits:
-            if refusal is not None:
-                return refusal
-        real = (problem.hidden_size, deployment.local_intermediate_size)
-        padded = self.sizes(problem, deployment)
-        return MoEEligibility.accept(
-            "" if padded == real else "pads experts of {} x {} to {} x {}".format(*real, *padded),
-            activation_format=problem.activation_format if quantizes_rows else None,
         )
 
 

@@ -6,15 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from moe_contracts import (
-    Fp8TensorFormat,
-    MoEDeployment,
-    MoEEligibility,
-    MoEImplBase,
-    MoEProblem,
-    MoEQuantMethod,
-    MoERunContext,
-)
+from moe_contracts import Fp8TensorFormat, MoEDeployment, MoEProblem, MoERunContext
 from moe_contracts.formats.fp8 import round_to_fp8
 
 from ..shared import provider_limits as limits
@@ -26,14 +18,15 @@ from ..shared.expert_scales import (
     swiglu_constants,
     up_to_gate_ratio,
 )
-from ..shared.packing import PackedQuantMethod, Packing, Tensors, up_gate, weights_and_biases
+from ..shared.packed_unit import PackedUnit
+from ..shared.packing import Packing, Tensors, up_gate, weights_and_biases
 from ..shared.sorted_rows import weighted_sum
 
 _FP8_SMS = (89, 90, 100, 103, 120, 121)
 _MAX_FP16_RATIO = 16
 
 
-class TrtllmCutlassFusedMoE(MoEImplBase):
+class TrtllmCutlassFusedMoE(PackedUnit):
     """Sort, both grouped GEMMs and the weighted sum in one call to torch.ops.trtllm.fused_moe."""
 
     family = "CUTLASS"
@@ -47,27 +40,28 @@ class TrtllmCutlassFusedMoE(MoEImplBase):
         dtypes={torch.bfloat16, torch.float16},
         weight_formats={"unquantized", "fp8_tensor"},
     )
-    quant_method: PackedQuantMethod
 
     @classmethod
-    def can_implement(cls, problem: MoEProblem, deployment: MoEDeployment) -> MoEEligibility:
-        is_fp8 = isinstance(problem.weight_format, Fp8TensorFormat)
-        if is_fp8:
-            own = [
-                limits.needs_sm(deployment, _FP8_SMS, "the FP8 kernel"),
-                limits.needs_rows_in(problem, "fp8"),
-                limits.needs_no_bias(problem),
-                limits.needs_linear_up(problem),
-            ]
+    def _requirements(cls, problem: MoEProblem, deployment: MoEDeployment) -> limits.Verdicts:
+        if isinstance(problem.weight_format, Fp8TensorFormat):
+            yield limits.needs_sm(deployment, _FP8_SMS, "the FP8 kernel")
+            yield limits.quantizes_to(problem, "fp8")
+            yield limits.needs_no_bias(problem)
+            yield limits.needs_linear_up(problem)
         else:
-            own = [limits.needs_sm(deployment, (80, 86, *_FP8_SMS), "TensorRT-LLM")]
-        return _packing(problem).eligibility(problem, deployment, *own, quantizes_rows=is_fp8)
+            yield limits.needs_sm(deployment, (80, 86, *_FP8_SMS), "TensorRT-LLM")
 
-    def _get_quant_method(self) -> MoEQuantMethod:
-        return PackedQuantMethod(self.setup, _packing(self.setup.problem))
-
-    def quantize_input(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
-        return x, None
+    @classmethod
+    def _packing(cls, problem: MoEProblem, deployment: MoEDeployment) -> Packing:
+        stored = weights_and_biases(problem, up_gate)
+        packing = Packing(hidden_multiple=64, width_multiple=64, stored=stored)
+        if not isinstance(problem.weight_format, Fp8TensorFormat):
+            return replace(packing, derive=partial(swiglu_constants, problem=problem))
+        return replace(
+            packing,
+            derive=partial(static_scales, suffix="weight_scale"),
+            check=partial(_check_fp8, dtype=problem.dtype),
+        )
 
     def run_moe(self, ctx: MoERunContext) -> Tensor:
         x = self.quant_method.pad_rows(ctx.x)
@@ -78,7 +72,7 @@ class TrtllmCutlassFusedMoE(MoEImplBase):
         return self.quant_method.trim_rows(y, ctx)
 
     def _run_fp8(self, x: Tensor, ctx: MoERunContext) -> Tensor:
-        # The op takes rows that are rounded already. Making each choice a token of its own lets it
+        # The op takes quantized rows. Making each choice a token of its own lets it
         # have its expert's scale, rather than a maximum over whichever experts are on this rank.
         weights, ids = self.weights, ctx.slot_ids
         codes = round_to_fp8(x[:, None] * weights["inverse_step1"][ids][..., None]).flatten(0, 1)
@@ -109,18 +103,6 @@ class TrtllmCutlassFusedMoE(MoEImplBase):
             tune_max_num_tokens=self.setup.deployment.max_num_tokens,
         )
         return outputs[0]
-
-
-def _packing(problem: MoEProblem) -> Packing:
-    stored = weights_and_biases(problem, up_gate)
-    packing = Packing(hidden_multiple=64, width_multiple=64, stored=stored)
-    if not isinstance(problem.weight_format, Fp8TensorFormat):
-        return replace(packing, derive=partial(swiglu_constants, problem=problem))
-    return replace(
-        packing,
-        derive=partial(static_scales, suffix="weight_scale"),
-        check=partial(_check_fp8, dtype=problem.dtype),
-    )
 
 
 def _check_fp8(expert: Tensors, dtype: torch.dtype) -> None:

@@ -6,60 +6,46 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moe_contracts import (
-    ActivationFormat,
-    MoEDeployment,
-    MoEEligibility,
-    MoEImplBase,
-    MoEProblem,
-    MoEQuantMethod,
-    MoERunContext,
-)
+from moe_contracts import Fp8BlockFormat, MoEDeployment, MoEProblem, MoERunContext
 
 from ..shared import provider_limits as limits
 from ..shared.capabilities import SWIGLU_AND_BIAS
 from ..shared.choices import distinct_choices
 from ..shared.flashinfer_calls import ACTIVATION_CODES, sort_limits, sorted_expert_count
 from ..shared.fp8_rows import quantize_rows
-from ..shared.packing import PackedQuantMethod
+from ..shared.packed_unit import PackedUnit
 from .weights import packing
 
-_ROW_FORMATS: dict[str, ActivationFormat] = {"fp8_block": "fp8", "nvfp4": "nvfp4"}
 # RoutingMethodType.Renormalize. With chosen experts it only picks the sort; weights pass unchanged.
 _ROUTING_METHOD = 1
 # Makes a token's largest value the largest code (6) under the largest block scale (448).
 _NVFP4_TOKEN_STEP = 1 / (448 * 6)
 
 
-class TRTLLMGenFusedMoE(MoEImplBase):
+class TRTLLMGenFusedMoE(PackedUnit):
     """Sort, both GEMMs and the weighted sum in one call to prebuilt kernels."""
 
     family = "TRTLLM"
     providers = (limits.FLASHINFER,)
     capabilities = replace(
-        SWIGLU_AND_BIAS,
-        weight_formats={"unquantized", "fp8_block", "nvfp4", "mxfp4"},
+        SWIGLU_AND_BIAS, weight_formats={"unquantized", "fp8_block", "nvfp4", "mxfp4"}
     )
-    quant_method: PackedQuantMethod
+    _packing = staticmethod(packing)
 
     @classmethod
-    def can_implement(cls, problem: MoEProblem, deployment: MoEDeployment) -> MoEEligibility:
-        name = problem.weight_format.name
-        row_format = _ROW_FORMATS.get(name)
-        return packing(problem).eligibility(
-            problem,
-            deployment,
-            limits.needs_sm(deployment, limits.BLACKWELL, "TRTLLM-Gen"),
-            limits.needs_128_blocks(problem),
-            limits.needs_rows_in(problem, row_format) if row_format else None,
-            limits.needs_no_bias(problem) if name != "mxfp4" else None,
-            limits.needs_linear_up(problem) if name == "nvfp4" else None,
-            *sort_limits(problem, deployment),
-            quantizes_rows=row_format is not None,
-        )
-
-    def _get_quant_method(self) -> MoEQuantMethod:
-        return PackedQuantMethod(self.setup, packing(self.setup.problem))
+    def _requirements(cls, problem: MoEProblem, deployment: MoEDeployment) -> limits.Verdicts:
+        weight_format = problem.weight_format
+        yield limits.needs_sm(deployment, limits.BLACKWELL, "TRTLLM-Gen")
+        if isinstance(weight_format, Fp8BlockFormat):
+            yield limits.needs_128_blocks(weight_format)
+            yield limits.quantizes_to(problem, "fp8")
+        if weight_format.name == "nvfp4":
+            yield limits.quantizes_to(problem, "nvfp4")
+        if weight_format.name != "mxfp4":
+            yield limits.needs_no_bias(problem)
+        if weight_format.name == "nvfp4":
+            yield limits.needs_linear_up(problem)
+        yield from sort_limits(problem, deployment)
 
     def quantize_input(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
         if self.setup.activation_format == "fp8":

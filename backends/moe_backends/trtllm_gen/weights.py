@@ -4,7 +4,7 @@ from functools import partial
 
 import torch
 
-from moe_contracts import Fp8BlockFormat, MoEProblem, UnquantizedFormat
+from moe_contracts import Fp8BlockFormat, MoEDeployment, MoEProblem, UnquantizedFormat
 
 from ..shared.expert_scales import swiglu_constants
 from ..shared.packing import Packing, Stored, both_gemms, up_gate
@@ -17,7 +17,7 @@ _SHUFFLE = Permute(rows=(-1, 8, 4), order=(0, 2, 1, 3))
 _BLOCK_MAJOR_K = Permute(columns=(-1, 64), order=(1, 0, 2), merge=(1, 1, 1))
 
 
-def packing(problem: MoEProblem) -> Packing:
+def packing(problem: MoEProblem, deployment: MoEDeployment) -> Packing:
     def shuffled(name: str, suffix: str, *then: Step) -> dict[str, Stored]:
         return both_gemms(name, up_gate(suffix, problem), _SHUFFLE, *then, pairing=_PAIRS)
 
