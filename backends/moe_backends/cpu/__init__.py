@@ -70,7 +70,7 @@ class CpuFusedMoE(MoEImplBase):
                 f"{encoding.line_inputs} inputs, not {encoding.group}",
             )
         if encoding.int8_block:
-            note = f"rounds activations to int8 in blocks of {encoding.int8_block}"
+            note = f"quantizes activations to int8 in blocks of {encoding.int8_block}"
             return MoEEligibility.accept(note, activation_format="int8")
         return MoEEligibility.accept()
 
@@ -78,7 +78,7 @@ class CpuFusedMoE(MoEImplBase):
         return PanelQuantMethod(self.setup)
 
     def quantize_input(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
-        # Any rounding happens in the kernel, after an expert's own input order and scales.
+        # The kernel quantizes, after it applies an expert's own input order and scales.
         return x, None
 
     def run_moe(self, ctx: MoERunContext) -> Tensor:

@@ -34,7 +34,7 @@ class PanelLayout:
     codec: str  # one of the extension's `Codec` names
     bits: int
     group: int = 0  # inputs that share a scale; 0 for all
-    int8_block: int = 0  # inputs that are rounded to int8 together; 0 leaves them as they are
+    int8_block: int = 0  # inputs that share an int8 scale; 0 if activations are not quantized
 
     @property
     def line_inputs(self) -> int:

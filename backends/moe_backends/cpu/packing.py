@@ -1,9 +1,8 @@
 """Canonical tensors to panels of 16 outputs, and back. csrc/codecs.h reads what this writes.
 
-Every path uses the same layout. It holds the canonical bits, only moved and padded with zeros.
+All SIMD paths share the layout. It holds the canonical bits, only moved and padded with zeros.
 """
 
-from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -58,8 +57,8 @@ _NIBBLE_SWAPS = ((0x0000FF00, 8), (0x00F000F0, 4))
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Packer(ABC):
-    """For one tensor of an [n, k] projection."""
+class _Packer:
+    """Stores one tensor of an [n, k] projection unchanged. Subclasses rearrange it."""
 
     tensor: CanonicalTensor
     n: int
@@ -74,14 +73,14 @@ class _Packer(ABC):
         return -(-self.n // PANEL)
 
     @property
-    @abstractmethod
-    def stored(self) -> TensorSpec: ...
+    def stored(self) -> TensorSpec:
+        return self.canonical
 
-    @abstractmethod
-    def pack(self, canonical: Tensor) -> Tensor: ...
+    def pack(self, canonical: Tensor) -> Tensor:
+        return canonical
 
-    @abstractmethod
-    def unpack(self, stored: Tensor) -> Tensor: ...
+    def unpack(self, stored: Tensor) -> Tensor:
+        return stored
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -103,10 +102,10 @@ class _Codes(_Packer):
 
     def _panel_order(self, device: torch.device) -> Tensor:
         """Panels 0, 4, 8, ..., then 1, 5, 9, ... and so on, then those left over."""
-        dealt, rest = torch.arange(self.panels, device=device).tensor_split(
+        banded, rest = torch.arange(self.panels, device=device).tensor_split(
             [self.panels - self.panels % BANDS]
         )
-        return torch.cat((dealt.view(-1, BANDS).T.flatten(), rest))
+        return torch.cat((banded.view(-1, BANDS).T.flatten(), rest))
 
     def pack(self, canonical: Tensor) -> Tensor:
         columns = self.encoding.depth(self.k) // (self.tensor.k_block or 1)
@@ -156,18 +155,6 @@ class _PerGroup(_Packer):
         return values.view(stored.dtype).reshape(self.canonical.shape)
 
 
-class _Unchanged(_Packer):
-    @property
-    def stored(self) -> TensorSpec:
-        return self.canonical
-
-    def pack(self, canonical: Tensor) -> Tensor:
-        return canonical
-
-    def unpack(self, stored: Tensor) -> Tensor:
-        return stored
-
-
 class PanelQuantMethod(MoEQuantMethod):
     """Stores each canonical tensor under its own key.
 
@@ -190,7 +177,7 @@ class PanelQuantMethod(MoEQuantMethod):
     def _packer(self, suffix: str, tensor: CanonicalTensor, n: int, k: int) -> _Packer:
         if suffix in CODE_SUFFIXES:
             return _Codes(tensor=tensor, n=n, k=k, encoding=self._encoding)
-        kind = _PerGroup if suffix in (*SCALE_SUFFIXES, "weight_zero") else _Unchanged
+        kind = _PerGroup if suffix in (*SCALE_SUFFIXES, "weight_zero") else _Packer
         return kind(tensor=tensor, n=n, k=k)
 
     def layout(self) -> dict[str, TensorSpec]:

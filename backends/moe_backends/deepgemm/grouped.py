@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..shared.sorted_rows import sort_by_slot
 
-# Rows for each slot. The kernel stores whole tiles, so one that overhangs spoils the next slot.
+# Rows for each slot. The kernel stores whole tiles, so one that overhangs corrupts the next.
 _MASKED_CAPACITY = 128
 
 _Operand = Tensor | tuple[Tensor, Tensor]
@@ -56,7 +56,7 @@ class Groups(ABC):
         return self._operand(buffer)
 
     def _operand(self, buffer: Tensor) -> Tensor:
-        # The spare last row is where choices go that have no place.
+        # The extra last row absorbs the choices whose id is -1.
         return buffer[:-1].view(*self._shape, -1)
 
 

@@ -5,7 +5,8 @@ from torch import Tensor
 
 from moe_contracts import Int4Format, MoERunContext, WeightFormat
 
-from ..shared.packing import Tensors, round_up
+from ..shared.packing import Tensors
+from ..shared.sorted_rows import padded_capacity
 
 _BLOCK_ROWS = (8, 16, 32, 48, 64)
 # The kernel wants up to four for each multiprocessor.
@@ -30,7 +31,7 @@ class MarlinGemm:
         ids, num_slots = ctx.slot_ids, len(weights["weight1"])
         rows_per_slot = ids.numel() / num_slots
         block = next((b for b in _BLOCK_ROWS if rows_per_slot < 0.9 * b), _BLOCK_ROWS[-1])
-        capacity = round_up(ids.numel() + min(num_slots, ids.numel()) * (block - 1), block)
+        capacity = padded_capacity(ids.numel(), num_slots, block)
         self._block = block
         self._sorted_choices = ids.new_empty(capacity)
         self._block_slots = ids.new_empty(capacity // block)

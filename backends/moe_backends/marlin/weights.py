@@ -101,8 +101,8 @@ def _check_int4(expert: Tensors, dtype: torch.dtype) -> None:
 
 def _nvfp4_scales(expert: Tensors, problem: MoEProblem) -> Tensors:
     """The kernel has one global scale for each GEMM: the gate's. "rest1" restores up's own."""
-    first = [_raise_scales(expert, key) for key in gate_up("weight_scale", problem)]
-    blocks2, global2 = _raise_scales(expert, "w2.weight_scale")
+    first = [_normalize_scales(expert, key) for key in gate_up("weight_scale", problem)]
+    blocks2, global2 = _normalize_scales(expert, "w2.weight_scale")
     globals1 = torch.stack([global_scale for _, global_scale in first])
     global1, bias = usable_scale(globals1[0]), _GLOBAL_SCALE_BIAS[problem.dtype]
     return {
@@ -114,7 +114,7 @@ def _nvfp4_scales(expert: Tensors, problem: MoEProblem) -> Tensors:
     }
 
 
-def _raise_scales(expert: Tensors, key: str) -> tuple[Tensor, Tensor]:
+def _normalize_scales(expert: Tensors, key: str) -> tuple[Tensor, Tensor]:
     """Move the largest power of two that fits from the global scale into the block scales."""
     blocks = expert[key].float()
     factor = (FP8_MAX / usable_scale(blocks.max())).log2().floor().exp2()
@@ -124,8 +124,8 @@ def _raise_scales(expert: Tensors, key: str) -> tuple[Tensor, Tensor]:
 def _encode_scales(scales: Tensor) -> Tensor:
     """Unsigned bytes with five exponent bits, of which the kernel needs the first to be set.
 
-    A scale below 2 ** -6 has no such byte and becomes 0, as in vLLM. After `_raise_scales` that
-    is under 2 ** -13 of the largest in its matrix.
+    A scale below 2 ** -6 has no such byte and becomes 0, as in vLLM. After `_normalize_scales`
+    that is under 2 ** -13 of the largest in its matrix.
     """
     half = torch.where(scales < 2**-6, 0, scales * 2**7).to(torch.float16)
     encoded = (half.view(torch.int16) >> 7).to(torch.uint8)

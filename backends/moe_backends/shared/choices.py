@@ -1,4 +1,4 @@
-"""Work on each token's K choices that providers leave to their caller. None of it syncs."""
+"""Steps on each token's top-k that providers leave to their caller. None syncs the host."""
 
 from dataclasses import replace
 
@@ -11,7 +11,7 @@ from moe_contracts import MoERunContext
 def distinct_choices(ctx: MoERunContext) -> MoERunContext:
     """The same call with no slot twice in a row of ids, and with weight 0 at each -1.
 
-    Providers' sorts and buffers assume both. A repeated slot's weights go to its first mention.
+    Providers' sorts and buffers assume both. A repeated slot's weights are summed into its first.
     """
     ids = ctx.slot_ids
     same = ids[:, :, None] == ids[:, None, :]

@@ -9,7 +9,7 @@ from moe_contracts import MoEUnitSetup
 
 
 def max_tokens_per_rank(setup: MoEUnitSetup) -> int:
-    """The ranks share `max_num_tokens`, since all of theirs may go to one."""
+    """`max_num_tokens` is divided among the ranks, since all their tokens may go to one rank."""
     return max(setup.deployment.max_num_tokens // setup.deployment.ep_size, 1)
 
 

@@ -92,7 +92,7 @@ class PackedQuantMethod(MoEQuantMethod):
         return x.clone() if x.data_ptr() % _ROW_ALIGNMENT_BYTES else x
 
     def trim_rows(self, y: Tensor, ctx: MoERunContext) -> Tensor:
-        """The layer's result, from the kernel's."""
+        """The kernel's output without its padding, in the output dtype."""
         return y[:, : self.setup.problem.hidden_size].to(ctx.output_dtype).contiguous()
 
     def _arrange(self, expert: Tensors) -> dict[str, Tensor]:
@@ -123,7 +123,7 @@ def up_gate(suffix: str, problem: MoEProblem) -> tuple[str, ...]:
 def both_gemms(
     name: str, first: tuple[str, ...], *steps: Step, pairing: Step | None = None
 ) -> dict[str, Stored]:
-    """The tensors under the keys `first` as name + "1", and w2's like them as name + "2".
+    """Store the keys `first` as name + "1", and w2's tensor of the same suffix as name + "2".
 
     Both go through `steps`. Before those, `pairing` brings each gate row near to its up row.
     """
@@ -137,13 +137,13 @@ def both_gemms(
 def weights_and_biases(
     problem: MoEProblem, order: Callable[[str, MoEProblem], tuple[str, ...]]
 ) -> dict[str, Stored]:
-    """Only stacked, in the order of `gate_up` or `up_gate`."""
+    """Weights and any biases, with no rearranging, in the order of `gate_up` or `up_gate`."""
     stored = both_gemms("weight", order("weight", problem))
     return stored | both_gemms("bias", order("bias", problem)) if problem.bias else stored
 
 
 def check_finite(expert: Tensors, keys: Iterable[str], unit: str) -> None:
-    """For a unit that hides an expert behind a weight of zero, which does not hide NaN."""
+    """For a unit that masks an unchosen expert by multiplying by zero: 0 * NaN is NaN."""
     for key in keys:
         if key in expert and not expert[key].float().isfinite().all():
             raise ValueError(

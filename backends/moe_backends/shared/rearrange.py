@@ -1,4 +1,4 @@
-"""Steps that move a matrix's bits about without changing them, each with its inverse."""
+"""Lossless changes to a matrix's layout, each with its inverse."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -67,7 +67,7 @@ class View(Step):
 
 
 @dataclass(frozen=True)
-class Widen(Step):
+class Upcast(Step):
     """Convert to a type that holds every value exactly."""
 
     dtype: torch.dtype
@@ -112,7 +112,7 @@ def apply_steps(steps: Sequence[Step], tensor: Tensor) -> Tensor:
 
 
 def undo_steps(steps: Sequence[Step], tensor: Tensor, like: Tensor) -> Tensor:
-    """The inverse of `apply_steps`. `like` is best on the meta device: the steps run on it."""
+    """The inverse of `apply_steps`. The steps run on `like`, so pass a meta tensor."""
     if not steps:
         return tensor
     return steps[0].undo(undo_steps(steps[1:], tensor, steps[0].apply(like)), like)

@@ -1,4 +1,4 @@
-"""The steps round a grouped GEMM, in plain torch: sort by slot, activate, and sum per token.
+"""The steps around a grouped GEMM, in plain torch: sort by slot, activate, and sum per token.
 
 No shape depends on the routing and nothing is read back, so all of it can be captured in a graph.
 
@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 
 from moe_contracts import Activation, MoERunContext
+
+from .packing import round_up
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,11 +42,16 @@ def sort_by_slot(slot_ids: Tensor, num_slots: int, *, align: int = 1) -> SortedR
         zero = ends.new_zeros(1)
         padding = (-ends.diff(prepend=zero) % align).cumsum(0, dtype=torch.int32)
         rows, ends = rows + torch.cat((zero, padding))[keys], ends + padding
-        capacity = -(-(num_pairs + min(num_slots, num_pairs) * (align - 1)) // align) * align
+        capacity = padded_capacity(num_pairs, num_slots, align)
         tokens = tokens.new_zeros(capacity).scatter_(0, rows, tokens)
         slots = slots.new_full((capacity,), -1).scatter_(0, rows, slots)
     positions = torch.empty_like(pairs).scatter_(0, pairs, rows).view(slot_ids.shape)
     return SortedRows(tokens=tokens, slots=slots, ends=ends, positions=positions)
+
+
+def padded_capacity(num_pairs: int, num_slots: int, align: int) -> int:
+    """The most rows that any routing needs, if each slot's are padded to a multiple of `align`."""
+    return round_up(num_pairs + min(num_slots, num_pairs) * (align - 1), align)
 
 
 def activate(projected: Tensor, activation: Activation) -> Tensor:
@@ -56,7 +63,7 @@ def activate(projected: Tensor, activation: Activation) -> Tensor:
 
 
 def weighted_sum(outputs: Tensor, ctx: MoERunContext) -> Tensor:
-    """[T, K, H] to [T, H], in fp32. Whatever stands at an id of -1 is left out, NaN too."""
+    """[T, K, H] to [T, H], in fp32. Outputs at an id of -1 are skipped, even if NaN."""
     is_here = (ctx.slot_ids >= 0)[:, :, None]
     terms = torch.where(is_here, outputs, 0) * torch.where(is_here, ctx.weights[:, :, None], 0)
     return terms.sum(dim=1).to(ctx.output_dtype)

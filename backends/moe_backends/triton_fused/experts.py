@@ -26,7 +26,7 @@ class Projection:
 
     @property
     def width(self) -> int:
-        """Of the result, after the activation."""
+        """The number of outputs, after the activation."""
         return self.codes.shape[1:-1].numel() // self.parts
 
 

@@ -1,7 +1,7 @@
 """How the Triton unit stores an expert.
 
-Gate and up become one matrix, "w13", whose rows alternate between them, unless each treats its
-inputs in a way of its own. A matrix of N outputs and K inputs has those of these that it needs:
+Gate and up become one matrix, "w13", whose rows alternate between them, unless each has its own
+input order or input scales. A matrix of N outputs and K inputs has some of these tensors:
 
     codes         [N, K]; or, if packed, the bytes of 16-bit words, with K padded to 64
     output_scale  fp32 [N], applied after the product; NaN for a row that holds a NaN code
@@ -56,9 +56,9 @@ class TritonQuantMethod(MoEQuantMethod):
             weight_format.has_input_order or weight_format.has_pre_quant_scale
         )
         # Each stored matrix, and the projections whose rows it holds.
-        self.matrices: dict[str, tuple[str, ...]] = {name: (name,) for name in self._shapes}
+        self._matrices: dict[str, tuple[str, ...]] = {name: (name,) for name in self._shapes}
         if "w3" in self._shapes and not has_own_inputs:
-            self.matrices = {"w13": ("w1", "w3"), "w2": ("w2",)}
+            self._matrices = {"w13": ("w1", "w3"), "w2": ("w2",)}
         self._roles = {
             "weight": "codes",
             "weight_codes": "codes",
@@ -83,7 +83,7 @@ class TritonQuantMethod(MoEQuantMethod):
 
     def pack(self, canonical: Mapping[str, Tensor]) -> dict[str, Tensor]:
         packed = {key: canonical[key] for key in self._kept}
-        for matrix, parts in self.matrices.items():
+        for matrix, parts in self._matrices.items():
             for suffix, role in self._roles.items():
                 if f"{parts[0]}.{suffix}" in canonical:
                     rows = _alternate([canonical[f"{part}.{suffix}"] for part in parts])
@@ -95,7 +95,7 @@ class TritonQuantMethod(MoEQuantMethod):
 
     def unpack(self, packed: Mapping[str, Tensor]) -> dict[str, Tensor]:
         canonical = {key: packed[key] for key in self._kept}
-        for matrix, parts in self.matrices.items():
+        for matrix, parts in self._matrices.items():
             for suffix, role in self._roles.items():
                 if (spec := self._specs.get(f"{parts[0]}.{suffix}")) is None:
                     continue
@@ -112,7 +112,7 @@ class TritonQuantMethod(MoEQuantMethod):
     def _to_stored(self, role: str, rows: Tensor) -> Tensor:
         if role == "codes" and self._encoding.per_element == 1:
             return rows
-        if rows.dtype == torch.float8_e4m3fn:  # SM80 kernels may not so much as name the type
+        if rows.dtype == torch.float8_e4m3fn:  # a kernel that names this type fails on SM80
             rows = rows.view(torch.uint8)
         if role == "codes":
             return pack_words(rows, self._encoding.per_element)
@@ -126,7 +126,7 @@ class TritonQuantMethod(MoEQuantMethod):
             scale = scale * tensors["weight_scale"].flatten()
         elif "weight_scale_2" in tensors:
             scale = scale * tensors["weight_scale_2"]
-        # Widening by moving bits reads e4m3's NaN as 480.
+        # The kernels upcast by moving bits, which reads e4m3's NaN as 480.
         for tensor in (codes, tensors.get("weight_scale")):
             if tensor is not None and tensor.dtype == torch.float8_e4m3fn:
                 has_nan = ((tensor.view(torch.uint8) & 0x7F) == 0x7F).any(dim=1)

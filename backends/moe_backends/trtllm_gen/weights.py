@@ -8,7 +8,7 @@ from moe_contracts import Fp8BlockFormat, MoEDeployment, MoEProblem, Unquantized
 
 from ..shared.expert_scales import swiglu_constants
 from ..shared.packing import Packing, Stored, both_gemms, up_gate
-from ..shared.rearrange import SWIZZLE_128X4, Permute, Step, View, Widen, interleave_halves
+from ..shared.rearrange import SWIZZLE_128X4, Permute, Step, Upcast, View, interleave_halves
 
 _PAIRS = interleave_halves(1)
 # Within each 32 rows, row 4a + b goes to 8b + a: the order in which the epilogue holds them.
@@ -31,7 +31,7 @@ def packing(problem: MoEProblem, deployment: MoEDeployment) -> Packing:
         multiple, stored = 256, shuffled("weight", "weight")
         stored |= shuffled("scale", "weight_scale", SWIZZLE_128X4, View(torch.float8_e4m3fn))
         if problem.bias:
-            stored |= shuffled("bias", "bias", Widen(torch.float32))
+            stored |= shuffled("bias", "bias", Upcast(torch.float32))
     return Packing(
         hidden_multiple=multiple,
         width_multiple=multiple,

@@ -74,7 +74,7 @@ class WeightFormat(ABC):
 
     @abstractmethod
     def quantize(self, weight: Tensor, projection: str) -> dict[str, Tensor]:
-        """Round an [N, K] matrix to this format. Tensors that have a default are left out."""
+        """Quantize an [N, K] matrix to this format. Tensors that have a default are left out."""
 
     def check_values(self, tensors: Mapping[str, Tensor]) -> None:  # noqa: B027
         """Raise ValueError if well-shaped tensors hold something that has no meaning."""

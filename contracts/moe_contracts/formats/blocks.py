@@ -40,6 +40,14 @@ def decode_e8m0(exponents: Tensor) -> Tensor:
     return exponents.view(torch.float8_e8m0fnu).float()
 
 
-def e8m0_at_least(scale: Tensor) -> Tensor:
-    """The byte of the smallest power of two that is not below `scale`."""
-    return (scale.log2().ceil() + 127).clamp(0, 254).to(torch.uint8)
+def apply_mx_scales(values: Tensor, exponents: Tensor) -> Tensor:
+    """fp32 [N, K] values, times the E8M0 scale of each 32 inputs."""
+    return values * spread(decode_e8m0(exponents), 1, 32, values.shape)
+
+
+def extract_mx_scales(weight: Tensor, largest: float) -> tuple[Tensor, Tensor]:
+    """The inverse of `apply_mx_scales`, with the smallest scales that keep within `largest`."""
+    weight = weight.float()
+    wanted = block_max(weight.abs(), 1, 32) / largest
+    exponents = (wanted.log2().ceil() + 127).clamp(0, 254).to(torch.uint8)
+    return weight / spread(decode_e8m0(exponents), 1, 32, weight.shape), exponents

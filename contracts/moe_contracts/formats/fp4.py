@@ -8,9 +8,9 @@ from torch import Tensor
 
 from .base import INPUT_SCALE, CanonicalTensor, WeightFormat
 from .blocks import (
+    apply_mx_scales,
     block_max,
-    decode_e8m0,
-    e8m0_at_least,
+    extract_mx_scales,
     pack_nibbles,
     spread,
     unpack_nibbles,
@@ -39,10 +39,7 @@ class Nvfp4Format(WeightFormat):
     """W[n, k] = e2m1 * weight_scale[n, k // 16] (e4m3) * weight_scale_2 (fp32)."""
 
     name = "nvfp4"
-
-    @property
-    def input_multiple(self) -> int:
-        return 16
+    input_multiple = 16
 
     def tensors(self, projection: str, dtype: torch.dtype) -> dict[str, CanonicalTensor]:
         return {
@@ -72,22 +69,16 @@ class Mxfp4Format(WeightFormat):
     """W[n, k] = e2m1 * 2 ** (weight_scale[n, k // 32] - 127)."""
 
     name = "mxfp4"
-
-    @property
-    def input_multiple(self) -> int:
-        return 32
+    input_multiple = 32
 
     def tensors(self, projection: str, dtype: torch.dtype) -> dict[str, CanonicalTensor]:
         scale = CanonicalTensor(dtype=torch.uint8, n_block=1, k_block=32)
         return {"weight": _CODES, "weight_scale": scale, "input_scale": INPUT_SCALE}
 
     def dequantize(self, tensors: Mapping[str, Tensor]) -> Tensor:
-        values = _decode(tensors["weight"])
-        return values * spread(decode_e8m0(tensors["weight_scale"]), 1, 32, values.shape)
+        return apply_mx_scales(_decode(tensors["weight"]), tensors["weight_scale"])
 
     def quantize(self, weight: Tensor, projection: str) -> dict[str, Tensor]:
-        weight = weight.float()
         # Values up to 7 still round to the top code, 6, so the smaller scale serves them better.
-        scale = e8m0_at_least(block_max(weight.abs(), 1, 32) / 7)
-        codes = _encode(weight / spread(decode_e8m0(scale), 1, 32, weight.shape))
-        return {"weight": codes, "weight_scale": scale}
+        values, scale = extract_mx_scales(weight, largest=7)
+        return {"weight": _encode(values), "weight_scale": scale}

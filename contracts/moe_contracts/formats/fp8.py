@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .base import INPUT_SCALE, CanonicalTensor, WeightFormat
-from .blocks import block_max, decode_e8m0, e8m0_at_least, spread, usable_scale
+from .blocks import apply_mx_scales, block_max, extract_mx_scales, spread, usable_scale
 
 FP8_MAX = 448.0
 _CODES = CanonicalTensor(dtype=torch.float8_e4m3fn, n_block=1, k_block=1)
@@ -92,21 +92,15 @@ class Mxfp8Format(WeightFormat):
     """W[n, k] = weight[n, k] * 2 ** (weight_scale[n, k // 32] - 127)."""
 
     name = "mxfp8"
-
-    @property
-    def input_multiple(self) -> int:
-        return 32
+    input_multiple = 32
 
     def tensors(self, projection: str, dtype: torch.dtype) -> dict[str, CanonicalTensor]:
         scale = CanonicalTensor(dtype=torch.uint8, n_block=1, k_block=32)
         return {"weight": _CODES, "weight_scale": scale}
 
     def dequantize(self, tensors: Mapping[str, Tensor]) -> Tensor:
-        codes = tensors["weight"].float()
-        return codes * spread(decode_e8m0(tensors["weight_scale"]), 1, 32, codes.shape)
+        return apply_mx_scales(tensors["weight"].float(), tensors["weight_scale"])
 
     def quantize(self, weight: Tensor, projection: str) -> dict[str, Tensor]:
-        weight = weight.float()
-        scale = e8m0_at_least(block_max(weight.abs(), 1, 32) / FP8_MAX)
-        codes = round_to_fp8(weight / spread(decode_e8m0(scale), 1, 32, weight.shape))
-        return {"weight": codes, "weight_scale": scale}
+        values, scale = extract_mx_scales(weight, largest=FP8_MAX)
+        return {"weight": round_to_fp8(values), "weight_scale": scale}

@@ -68,7 +68,7 @@ class IntFormat(WeightFormat):
         return tensors
 
     def check_values(self, tensors: Mapping[str, Tensor]) -> None:
-        # Kernels gather through the order, so a bad one would read wild memory.
+        # Kernels gather through the order, so a bad one would read out of bounds.
         if (order := tensors.get("input_order")) is not None:
             identity = torch.arange(len(order), dtype=order.dtype, device=order.device)
             if not torch.equal(order.sort().values, identity):

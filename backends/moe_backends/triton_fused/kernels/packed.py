@@ -1,4 +1,4 @@
-"""Widening packed weights in registers. `packing.py` describes what is stored.
+"""Upcasting packed weights in registers. `packing.py` describes what is stored.
 
 No integer is converted to a float, which is slow. A code's bits are moved into a bf16 instead, two
 codes to an instruction, and one exact operation then corrects its offset or its exponent.

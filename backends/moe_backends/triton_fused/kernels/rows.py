@@ -50,7 +50,7 @@ def quantize_groups(
         columns = first + start + tl.arange(0, BLOCK)
         inside = (row < num_rows)[:, None] & (columns < width)[None, :]
         values = widen(tl.load(rows + row[:, None] * width + columns[None, :], inside, other=0.0))
-        # A maximum drops NaN. As infinity it reaches the scale, and the row stays spoilt.
+        # A maximum drops NaN. As infinity it reaches the scale, and so the row's output.
         largest = tl.maximum(largest, tl.where(values == values, tl.abs(values), float("inf")))
     scale = tl.maximum(tl.max(largest, axis=1) * (1 / 448), 1e-30)
     tl.store(scales + row * tl.num_programs(1) + tl.program_id(1), scale, row < num_rows)
