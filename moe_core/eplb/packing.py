@@ -8,7 +8,7 @@ import numpy as np
 
 from moe_core.placement.arrays import Floats, Ints
 
-# Loads are scaled so that the mean rank has 1. A smaller gain than this is rounding.
+# Loads are scaled so that the mean rank has 1. A smaller gain than this is rounding error.
 EPSILON = 1e-9
 
 
@@ -91,19 +91,21 @@ def deal_linked(loads_BE: Floats, counts_BE: Ints, num_ranks: int) -> Ints:
     grid = np.empty((len(rows), num_ranks, width), dtype=np.int64)
     totals = np.zeros((len(rows), num_ranks))
     filled, latest = np.zeros(totals.shape, dtype=np.int64), np.full(totals.shape, -1)
-    island = np.tile(np.arange(num_ranks), (len(rows), 1))  # equal on ranks that are linked
+    component = np.tile(np.arange(num_ranks), (len(rows), 1))  # equal on ranks that are linked
     for expert, share, single in zip(
         experts[order].T, shares[order].T, is_single[order].T, strict=True
     ):
         holds = latest == expert[:, None]
         cost = totals
         if not single.all():
-            home = np.where(holds, island, -1).max(axis=1, keepdims=True)
-            # The emptiest rank first, then one not linked yet, then the lightest: no load is 2R.
-            cost = totals + ~single[:, None] * (2 * filled + (island == home)) * 2 * num_ranks
+            home = np.where(holds, component, -1).max(axis=1, keepdims=True)
+            # Prefer the emptiest rank, then one not linked yet, then the lightest. Loads are below
+            # 2R, so that factor keeps the three keys apart.
+            cost = totals + ~single[:, None] * (2 * filled + (component == home)) * 2 * num_ranks
         rank = np.where(holds | (filled == width), np.inf, cost).argmin(axis=1)
         if not single.all():
-            island = np.where((island == island[rows, rank, None]) & (home >= 0), home, island)
+            joins = (component == component[rows, rank, None]) & (home >= 0)
+            component = np.where(joins, home, component)
         grid[rows, rank, filled[rows, rank]] = latest[rows, rank] = expert
         totals[rows, rank] += share
         filled[rows, rank] += 1
@@ -111,7 +113,7 @@ def deal_linked(loads_BE: Floats, counts_BE: Ints, num_ranks: int) -> Ints:
 
 
 def swap_until(loads_BE: Floats, start: Ints, goal_B: Floats, *, keep_links: bool = False) -> Ints:
-    """Trade replicas with the busiest rank until it is down to the goal or no trade helps.
+    """Swap replicas with the busiest rank until it is down to the goal or no swap helps.
 
     With `keep_links`, replicated experts stay where they are.
     """
@@ -126,7 +128,7 @@ def swap_until(loads_BE: Floats, start: Ints, goal_B: Floats, *, keep_links: boo
         b, top = active, totals[active].argmax(axis=1)
         gap_BR = totals[b, top][:, None] - totals[b]
         # Axes: problem, slot on the busiest rank, other rank, slot there. Infinities mark
-        # trades that would repeat an expert on a rank.
+        # swaps that would repeat an expert on a rank.
         ours = np.where(held[b[:, None], :, grid[b, top]], -np.inf, shares[b, top][:, :, None])
         theirs = np.where(held[b[:, None, None], top[:, None, None], grid[b]], np.inf, shares[b])
         shed = ours[:, :, :, None] - theirs[:, None]

@@ -11,12 +11,12 @@ from .packing import count_replicas, deal, deal_linked, peaks, replicate_hottest
 from .replanning import MIN_GAIN, VACANT, good_enough_peak, keep_slots, replan
 from .replica_search import search_replica_counts
 
-# Peaks at which trading stops, where the mean rank has 1: trades that keep the links between
-# ranks, and then any trades.
-_LEVEL = 1.0003
-_LEVEL_AT_ANY_COST = 1.001
-# Linked replicas of hot experts absorb the next batch's noise, so other counts must be this much
-# better to displace them.
+# Peak loads at which swapping stops, where the mean rank has 1. The first pass leaves replicated
+# experts in place (see `deal_linked`), and the second may swap any expert.
+_GOAL_KEEPING_LINKS = 1.0003
+_GOAL_BREAKING_LINKS = 1.001
+# Replicas of hot experts absorb the next batch's noise, so other replica counts are used only if
+# they lower the peak by this share.
 _MIN_RECOUNT_GAIN = 0.05
 # A group changes node, taking all its experts along, only if the peak falls by this share.
 _MIN_GROUP_GAIN = 0.03
@@ -59,11 +59,11 @@ def plan_placement(
         num_groups = num_nodes = 1
     topology = (num_ranks, num_slots // num_ranks, num_groups, num_nodes)
     if old is None:
-        plan = _Nodes(scaled, *topology).plan()
+        plan = _HierarchicalPlanner(scaled, *topology).plan()
     else:
         plan, busy = old.reshape(num_layers, num_ranks, -1), given.any(axis=1)
         if busy.any():
-            plan[busy] = _Nodes(scaled[busy], *topology).replan(plan[busy])
+            plan[busy] = _HierarchicalPlanner(scaled[busy], *topology).replan(plan[busy])
     return torch.from_numpy(plan.reshape(num_layers, num_slots))
 
 
@@ -116,22 +116,22 @@ def _best_grid(loads_BE: Floats, num_ranks: int, width: int) -> Ints:
     counts = replicate_hottest(loads_BE, spare, num_ranks)
     if width == 1:  # there is nothing to pack, and these counts are the best
         return deal(loads_BE, counts, num_ranks)[0]
-    level = np.full(batch, _LEVEL)
+    goal = np.full(batch, _GOAL_KEEPING_LINKS)
     grid = deal_linked(loads_BE, counts, num_ranks)
-    grid = swap_until(loads_BE, grid, level, keep_links=True)
-    grid = swap_until(loads_BE, grid, np.full(batch, _LEVEL_AT_ANY_COST))
+    grid = swap_until(loads_BE, grid, goal, keep_links=True)
+    grid = swap_until(loads_BE, grid, np.full(batch, _GOAL_BREAKING_LINKS))
     peak = peaks(loads_BE, grid)
     uneven = np.flatnonzero(peak > 1 + _MIN_RECOUNT_GAIN)
     if spare and len(uneven):
         loads = loads_BE[uneven]
         counts = search_replica_counts(loads, num_ranks, num_ranks * width)
-        other = swap_until(loads, deal(loads, counts, num_ranks)[0], level[uneven])
+        other = swap_until(loads, deal(loads, counts, num_ranks)[0], goal[uneven])
         better = peaks(loads, other) * (1 + _MIN_RECOUNT_GAIN) < peak[uneven]
         grid[uneven[better]] = other[better]
     return grid
 
 
-class _Nodes:
+class _HierarchicalPlanner:
     """Plans in two levels: groups to nodes, then each node's experts to its ranks."""
 
     def __init__(

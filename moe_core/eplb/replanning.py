@@ -35,10 +35,10 @@ def replan(loads_BE: Floats, current: Ints, best: Ints, goal_B: Floats) -> Ints:
     num_experts = loads_BE.shape[1]
     wanted = count_replicas(best, num_experts)
     recounted = np.stack([_recount(*args) for args in zip(loads_BE, current, wanted, strict=True)])
-    # Trades alone often get there with fewer moves than new replica counts do.
+    # Swaps alone often get there with fewer moves than new replica counts do.
     held = held_experts(current, num_experts + 1)[:, :, :-1]  # the last column takes VACANT
-    is_sound = (held.sum(axis=(1, 2)) == current[0].size) & (held.sum(axis=1) > 0).all(axis=1)
-    kept = np.where(is_sound[:, None, None], current, recounted)
+    is_valid = (held.sum(axis=(1, 2)) == current[0].size) & (held.sum(axis=1) > 0).all(axis=1)
+    kept = np.where(is_valid[:, None, None], current, recounted)
 
     options = np.stack(
         [swap_until(loads_BE, start, goal_B) for start in (kept, recounted)] + [best]

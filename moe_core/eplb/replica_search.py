@@ -1,7 +1,7 @@
 """Choosing replica counts by how well they pack.
 
 Replicating the hottest experts is right when a rank has many slots. With two or three, it can pay
-to split a mild expert into fillers instead. Shapes are those of `packing`.
+to split a cold expert into small replicas (fillers). Shapes are those of `packing`.
 """
 
 import numpy as np
@@ -53,10 +53,8 @@ def _descend(loads_BE: Floats, counts: Ints, num_ranks: int) -> tuple[Ints, Floa
         better = option_costs[rows, best] < costs[active] - EPSILON
         if not len(active := active[better]):
             break
-        counts[active], costs[active] = (
-            options[rows, best][better],
-            option_costs[rows, best][better],
-        )
+        counts[active] = options[rows, best][better]
+        costs[active] = option_costs[rows, best][better]
     return counts, costs
 
 

@@ -34,8 +34,8 @@ def as_placement(
     placement = array.astype(np.int64)
     for layer, row in enumerate(np.atleast_2d(placement)):
         where = name if ndim == 1 else f"{name}, layer {layer}"
-        if len(strays := row[(row < 0) | (row >= num_experts)]):
-            raise ValueError(f"{where}: expert {strays[0]} is not in [0, {num_experts})")
+        if len(invalid := row[(row < 0) | (row >= num_experts)]):
+            raise ValueError(f"{where}: expert {invalid[0]} is not in [0, {num_experts})")
         if len(absent := np.flatnonzero(np.bincount(row, minlength=num_experts) == 0)):
             raise ValueError(f"{where}: no slot holds expert {', '.join(map(str, absent[:8]))}")
     return placement

@@ -27,19 +27,19 @@ def split_tokens(
     experts = as_placement(placement, "placement", len(tokens), num_ranks, ndim=1)
     slots_per_rank = len(experts) // num_ranks
 
-    is_shared = np.bincount(experts)[experts] > 1
-    result = np.where(is_shared, 0, tokens[experts])
-    shared_slots = np.flatnonzero(is_shared)
+    is_replicated = np.bincount(experts)[experts] > 1
+    result = np.where(is_replicated, 0, tokens[experts])
+    replica_slots = np.flatnonzero(is_replicated)
     # Replicas on one rank are interchangeable, so one of them takes that rank's share.
     slot_of: dict[int, dict[int, int]] = {}
-    for slot, expert in zip(shared_slots.tolist(), experts[shared_slots].tolist(), strict=True):
+    for slot, expert in zip(replica_slots.tolist(), experts[replica_slots].tolist(), strict=True):
         slot_of.setdefault(expert, {}).setdefault(slot // slots_per_rank, slot)
 
     flow = _Flow(result.reshape(num_ranks, -1).sum(axis=1).tolist(), int(tokens.sum()))
     pending = tokens.tolist()
-    # Experts with the least choice go first, which leaves less to be moved aside later.
+    # Experts on the fewest ranks go first, so that fewer tokens have to be rerouted later.
     for expert in sorted(slot_of, key=lambda e: (len(slot_of[e]), -pending[e])):
-        flow.pour(expert, list(slot_of[expert]), pending[expert])
+        flow.assign(expert, list(slot_of[expert]), pending[expert])
     for rank, shares in enumerate(flow.shares):
         for expert, share in shares.items():
             result[slot_of[expert][rank]] = share
@@ -47,7 +47,7 @@ def split_tokens(
 
 
 class _Flow:
-    """Maximum flow from experts to ranks, under a cap that rises only when it provably must."""
+    """Maximum flow from experts to ranks, under a load cap that rises only if no path is left."""
 
     def __init__(self, fixed_loads: list[int], total: int) -> None:
         self.loads = fixed_loads
@@ -55,7 +55,7 @@ class _Flow:
         self.shares: list[dict[int, int]] = [{} for _ in fixed_loads]  # rank -> expert -> tokens
         self.holders: dict[int, list[int]] = {}
 
-    def pour(self, expert: int, ranks: list[int], tokens: int) -> None:
+    def assign(self, expert: int, ranks: list[int], tokens: int) -> None:
         self.holders[expert] = ranks
         while tokens:
             for rank in sorted(ranks, key=self.loads.__getitem__):

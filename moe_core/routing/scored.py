@@ -1,5 +1,7 @@
 """The named settings of scored top-k routing, with TensorRT-LLM's leading arguments."""
 
+from typing import ClassVar, Literal
+
 import torch
 from torch import Tensor
 
@@ -17,40 +19,34 @@ def _one_bias(positional: TensorSource | None, keyword: TensorSource | None) -> 
     return keyword if positional is None else positional
 
 
-class DefaultMoeRoutingMethod(TopKMoeRoutingMethod):
+class _SoftmaxRouting(TopKMoeRoutingMethod):
+    _renormalize: ClassVar[bool]
+
+    def __init__(
+        self,
+        top_k: int,
+        output_dtype: torch.dtype = torch.float32,
+        force_enable_pytorch_op: bool = False,
+    ) -> None:
+        super().__init__(
+            top_k,
+            scoring="softmax",
+            renormalize=self._renormalize,
+            output_dtype=output_dtype,
+            is_fused=not force_enable_pytorch_op,
+        )
+
+
+class DefaultMoeRoutingMethod(_SoftmaxRouting):
     """Softmax over all experts; the winners' probabilities are not renormalized."""
 
-    def __init__(
-        self,
-        top_k: int,
-        output_dtype: torch.dtype = torch.float32,
-        force_enable_pytorch_op: bool = False,
-    ) -> None:
-        super().__init__(
-            top_k,
-            scoring="softmax",
-            renormalize=False,
-            output_dtype=output_dtype,
-            is_fused=not force_enable_pytorch_op,
-        )
+    _renormalize = False
 
 
-class RenormalizeMoeRoutingMethod(TopKMoeRoutingMethod):
+class RenormalizeMoeRoutingMethod(_SoftmaxRouting):
     """Softmax over the winners."""
 
-    def __init__(
-        self,
-        top_k: int,
-        output_dtype: torch.dtype = torch.float32,
-        force_enable_pytorch_op: bool = False,
-    ) -> None:
-        super().__init__(
-            top_k,
-            scoring="softmax",
-            renormalize=True,
-            output_dtype=output_dtype,
-            is_fused=not force_enable_pytorch_op,
-        )
+    _renormalize = True
 
 
 class RenormalizeNaiveMoeRoutingMethod(RenormalizeMoeRoutingMethod):
@@ -135,24 +131,8 @@ class MiniMaxM3MoeRoutingMethod(TopKMoeRoutingMethod):
         )
 
 
-class MiniMaxM2MoeRoutingMethod(MiniMaxM3MoeRoutingMethod):
-    """Biased sigmoid scores, renormalized."""
-
-    def __init__(
-        self,
-        top_k: int,
-        num_experts: int | None = None,
-        callable_e_score_correction_bias: TensorSource | None = None,
-        output_dtype: torch.dtype = torch.float32,
-        *,
-        e_score_correction_bias: TensorSource | None = None,
-    ) -> None:
-        bias = _one_bias(callable_e_score_correction_bias, e_score_correction_bias)
-        super().__init__(top_k, num_experts, bias, output_dtype=output_dtype)
-
-
-class SqrtSoftplusMoeRoutingMethod(TopKMoeRoutingMethod):
-    """Biased sqrt(softplus) scores, renormalized."""
+class _BiasedRouting(TopKMoeRoutingMethod):
+    _scoring: ClassVar[Literal["sigmoid", "sqrt_softplus"]]
 
     def __init__(
         self,
@@ -166,12 +146,24 @@ class SqrtSoftplusMoeRoutingMethod(TopKMoeRoutingMethod):
         bias = _one_bias(callable_e_score_correction_bias, e_score_correction_bias)
         super().__init__(
             top_k,
-            scoring="sqrt_softplus",
+            scoring=self._scoring,
             renormalize=True,
             e_score_correction_bias=bias,
             num_experts=num_experts,
             output_dtype=output_dtype,
         )
+
+
+class MiniMaxM2MoeRoutingMethod(_BiasedRouting):
+    """Biased sigmoid scores, renormalized."""
+
+    _scoring = "sigmoid"
+
+
+class SqrtSoftplusMoeRoutingMethod(_BiasedRouting):
+    """Biased sqrt(softplus) scores, renormalized."""
+
+    _scoring = "sqrt_softplus"
 
 
 class DeepSeekV4MoeRoutingMethod(TopKMoeRoutingMethod):
@@ -222,7 +214,7 @@ class DeepSeekV4MoeRoutingMethod(TopKMoeRoutingMethod):
             raise ValueError(f"hashed routing needs input_ids for each of {len(logits)} tokens")
         tokens = input_ids.reshape(-1, 1)
         known = (tokens >= 0) & (tokens < len(table))
-        # An unknown token gets an id out of range, which the layer treats as any other.
+        # An unknown token gets an id out of range, which the layer handles like any bad id.
         ids = torch.where(known, table[tokens[:, 0].clamp(0, len(table) - 1)].long(), -2)
         spec = self._describe(logits.device)
         return ids, weigh(spec, score(spec, logits).gather(1, ids.clamp(0, logits.shape[1] - 1)))

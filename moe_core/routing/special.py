@@ -1,4 +1,4 @@
-"""Routing methods that are no top-k of scores."""
+"""Routing methods that are not a top-k of scores."""
 
 import math
 
@@ -28,8 +28,8 @@ class SparseMixerMoeRoutingMethod(BaseMoeRoutingMethod):
             winner = keys.argmax(dim=1, keepdim=True)  # the first among equals
             best = keys.gather(1, winner)
             gap = (best - logits) / torch.maximum(logits.abs(), best)
-            out_of_play = (gap > 2 * self.eps) | keys.isneginf()
-            shares = logits.masked_fill(out_of_play, -math.inf).softmax(dim=1)
+            excluded = (gap > 2 * self.eps) | keys.isneginf()
+            shares = logits.masked_fill(excluded, -math.inf).softmax(dim=1)
             ids.append(winner)
             weights.append(shares.gather(1, winner))
             keys = keys.scatter(1, winner, -math.inf)
@@ -71,7 +71,7 @@ class StaticMoeRoutingMethod(BaseMoeRoutingMethod):
 
 
 class LoadBalancedMoeRoutingMethod(BaseMoeRoutingMethod):
-    """Deals experts out in turn, each with weight 1. For benchmarks."""
+    """Assigns experts round-robin, each with weight 1. For benchmarks."""
 
     def __init__(self, top_k: int) -> None:
         super().__init__(top_k)
