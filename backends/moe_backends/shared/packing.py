@@ -1,7 +1,7 @@
 """A provider's weight layout, written as data, and the quant method that follows it both ways.
 
-An expert is padded with zeros to the kernel's tiles, then stacked and rearranged. Whatever that
-does not use is stored as it came, so the inverse is exact even where a kernel needs rounded scales.
+An expert is padded with zeros to the kernel's tiles, then stacked and rearranged. Tensors that
+`stored` does not name are kept unchanged, so `unpack` is exact even if `derive` loses precision.
 """
 
 from collections.abc import Callable, Iterable, Mapping
@@ -13,7 +13,6 @@ from torch import Tensor
 
 from moe_contracts import (
     MoEDeployment,
-    MoEEligibility,
     MoEProblem,
     MoEQuantMethod,
     MoERunContext,
@@ -21,7 +20,6 @@ from moe_contracts import (
     TensorSpec,
 )
 
-from .provider_limits import Refusal
 from .rearrange import Step, apply_steps, undo_steps
 
 Tensors = Mapping[str, Tensor]
@@ -53,24 +51,6 @@ class Packing:
         return (
             round_up(problem.hidden_size, self.hidden_multiple),
             round_up(width, self.width_multiple),
-        )
-
-    def eligibility(
-        self,
-        problem: MoEProblem,
-        deployment: MoEDeployment,
-        *limits: Refusal,
-        quantizes_rows: bool = False,
-    ) -> MoEEligibility:
-        """The first refusal among `limits`, or an acceptance whose note owns up to any padding."""
-        for refusal in limits:
-            if refusal is not None:
-                return refusal
-        real = (problem.hidden_size, deployment.local_intermediate_size)
-        padded = self.sizes(problem, deployment)
-        return MoEEligibility.accept(
-            "" if padded == real else "pads experts of {} x {} to {} x {}".format(*real, *padded),
-            activation_format=problem.activation_format if quantizes_rows else None,
         )
 
 
@@ -112,7 +92,7 @@ class PackedQuantMethod(MoEQuantMethod):
         return x.clone() if x.data_ptr() % _ROW_ALIGNMENT_BYTES else x
 
     def trim_rows(self, y: Tensor, ctx: MoERunContext) -> Tensor:
-        """The layer's result, from the kernel's."""
+        """The kernel's output without its padding, in the output dtype."""
         return y[:, : self.setup.problem.hidden_size].to(ctx.output_dtype).contiguous()
 
     def _arrange(self, expert: Tensors) -> dict[str, Tensor]:
@@ -143,7 +123,7 @@ def up_gate(suffix: str, problem: MoEProblem) -> tuple[str, ...]:
 def both_gemms(
     name: str, first: tuple[str, ...], *steps: Step, pairing: Step | None = None
 ) -> dict[str, Stored]:
-    """The tensors under the keys `first` as name + "1", and w2's like them as name + "2".
+    """Store the keys `first` as name + "1", and w2's tensor of the same suffix as name + "2".
 
     Both go through `steps`. Before those, `pairing` brings each gate row near to its up row.
     """
@@ -157,13 +137,13 @@ def both_gemms(
 def weights_and_biases(
     problem: MoEProblem, order: Callable[[str, MoEProblem], tuple[str, ...]]
 ) -> dict[str, Stored]:
-    """Only stacked, in the order of `gate_up` or `up_gate`."""
+    """Weights and any biases, with no rearranging, in the order of `gate_up` or `up_gate`."""
     stored = both_gemms("weight", order("weight", problem))
     return stored | both_gemms("bias", order("bias", problem)) if problem.bias else stored
 
 
 def check_finite(expert: Tensors, keys: Iterable[str], unit: str) -> None:
-    """For a unit that hides an expert behind a weight of zero, which does not hide NaN."""
+    """For a unit that masks an unchosen expert by multiplying by zero: 0 * NaN is NaN."""
     for key in keys:
         if key in expert and not expert[key].float().isfinite().all():
             raise ValueError(
