@@ -32,7 +32,7 @@ class MoEUnitSetup:
     deployment: MoEDeployment
     device: torch.device
     binding: MoEEplbBinding
-    # What the unit's own `can_implement` said that it would round activations to.
+    # What the unit's own `can_implement` said that it would quantize activations to.
     activation_format: ActivationFormat | None = None
     group: ProcessGroup | None = None  # for fused communication over several ranks
     # (most tokens, one of the unit's `tuning_choices`), ascending.

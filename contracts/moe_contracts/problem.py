@@ -21,7 +21,7 @@ class MoEProblem:
     intermediate_size: int
     dtype: torch.dtype
     weight_format: WeightFormat = field(default_factory=UnquantizedFormat)
-    # What a unit may round activations to. It may always run weight-only instead.
+    # What a unit may quantize activations to. It may always run weight-only instead.
     activation_format: ActivationFormat | None = None
     activation: Activation = field(default_factory=SwigluActivation)
     bias: bool = False

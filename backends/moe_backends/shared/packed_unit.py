@@ -5,7 +5,7 @@ from abc import abstractmethod
 from torch import Tensor
 
 from moe_contracts import MoEDeployment, MoEEligibility, MoEImplBase, MoEProblem
-from moe_contracts.unit import forget_unit
+from moe_contracts.unit import UNIT_REGISTRY
 
 from .packing import PackedQuantMethod, Packing
 from .provider_limits import Verdicts
@@ -46,4 +46,4 @@ class PackedUnit(MoEImplBase):
 
 
 # Subclassing registered it, but `moe_backend` must not name it.
-forget_unit(PackedUnit)  # type: ignore[type-abstract]
+UNIT_REGISTRY.remove(PackedUnit)  # type: ignore[type-abstract]

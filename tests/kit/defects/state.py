@@ -60,7 +60,7 @@ class PacksInPlace(Steps, MoEImplBase):
         return {key: -tensor for key, tensor in super().tensors(slot, name).items()}
 
 
-@caught_by("buffers", "with another layer's buffers")
+@caught_by("buffers", "weights were moved to other memory")
 class KeepsWeightsInABuffer(Steps, MoEImplBase):
     def __init__(self, setup):
         super().__init__(setup)
