@@ -253,10 +253,10 @@ class ConfigurableMoE(nn.Module):
         # Copies of the hooks, which another thread may add or remove meanwhile.
         if self._phase_hooks:
             batch = batch.but(phase_hooks=tuple(self._phase_hooks.values()))
-        hooks = self._routing_hooks and tuple(self._routing_hooks.values())
-        bound = [functools.partial(hook, self) for hook in hooks] if hooks else ()
+        parts, hooks = self._parts, self._routing_hooks
+        bound = [functools.partial(hook, self) for hook in tuple(hooks.values())] if hooks else ()
         method: Any = self._modules["routing_method"]  # far quicker than nn.Module's lookup
-        return self._parts.pipeline.run(self._parts.store, batch, method, bound)
+        return parts.pipeline.run(parts.store, batch, method, bound)
 
     def _check_marker(self) -> None:
         marker, own = self._buffers[_MARKER], self._parts.marker

@@ -14,6 +14,7 @@ from moe_core.comm import Communication, TokenBatch, Transfer
 from moe_core.comm.local import LocalCommunication
 from moe_core.comm.ranks import Ranks
 from moe_core.comm.sync import CallSync
+from moe_core.config.dtypes import FLOAT_DTYPES
 from moe_core.routing.base import BaseMoeRoutingMethod, spec_of
 from moe_core.routing.top_k import check_bias_size, route_in_torch
 from moe_core.store import Store
@@ -56,7 +57,8 @@ class Pipeline:
         self._least_k = problem.top_k if unit_class.input_requirement.fixed_top_k else 1
         self.is_meta = setup.device.type == "meta"
         self._on_host = setup.device.type == "cpu"
-        self._raises_on_bad_ids = self._on_host and ranks.size == 1  # else others would be stalled
+        # A bad id raises only where that stalls neither a GPU nor another rank.
+        self._id_rules = setup.device, problem.num_experts, self._on_host and ranks.size == 1
         self._gpu_index = setup.device.index if setup.device.type == "cuda" else None
         self.autocast_type = autocast_type(setup.device)
         self._no_sync = CallSync(ranks, deployment.use_dp, is_active=False)
@@ -104,51 +106,57 @@ class Pipeline:
         method: BaseMoeRoutingMethod | None,
         routing_hooks: Sequence[RoutingHook],
     ) -> Result:
+        setup, dtype = self.setup, batch.output_dtype or self.setup.problem.dtype
         store.check_ready()
-        x = checked_rows(batch.x, self.setup.problem, self.setup.device, batch.output_dtype)
+        x, shape = checked_rows(batch.x, setup.problem, setup.device)
+        if dtype not in FLOAT_DTYPES:
+            raise ValueError(f"output_dtype must be float32, bfloat16 or float16, got {dtype}")
         if not self.differentiable and torch._C._are_functorch_transforms_active():
             raise RuntimeError(f"torch.func's transforms cannot follow {self.unit_class.__name__}")
-        ids, weights = self._route(store, batch, method)
+        ids, weights = self._route(store, batch, shape, method)
         inputs = [x, weights, batch.router_logits, *store.parameters]
         for hook in routing_hooks:
             if (new := hook(ids, weights if self.differentiable else weights.detach())) is not None:
-                ids, weights = self._checked_routing(batch, *new)
+                ids, weights = checked_routing(*new, shape, *self._id_rules)
                 inputs.append(weights)
         if self.differentiable or not (sources := differentiated(inputs)):
-            return self._run_routed(store, sync, batch, x, ids, weights)
+            return self._run_routed(store, sync, batch, x, ids, weights, dtype)
         with torch.no_grad():
-            y, unapplied = self._run_routed(store, sync, batch, x.detach(), ids, weights.detach())
+            x, weights = x.detach(), weights.detach()
+            y, unapplied = self._run_routed(store, sync, batch, x, ids, weights, dtype)
         unapplied = None if unapplied is None else without_derivative(unapplied, sources)
         return without_derivative(y, sources), unapplied
 
     def _route(
-        self, store: Store, batch: Batch, method: BaseMoeRoutingMethod | None
+        self, store: Store, batch: Batch, shape: torch.Size, method: BaseMoeRoutingMethod | None
     ) -> tuple[Tensor, Tensor]:
         """Contiguous [T, K] int32 ids in [-1, E), and fp32 weights."""
         if method is None or batch.expert_ids is not None:
-            return self._checked_routing(batch, batch.expert_ids, batch.weights)
-        num_experts = self.setup.problem.num_experts
-        logits = checked_logits(batch.router_logits, batch.x, num_experts)
-        if (spec := spec_of(method, self.setup.device)) is None:
+            return checked_routing(batch.expert_ids, batch.weights, shape, *self._id_rules)
+        device, num_experts, _ = self._id_rules
+        logits = checked_logits(batch.router_logits, shape, device, num_experts)
+        if (spec := spec_of(method, device)) is None:
             input_ids = plain(t) if isinstance(t := batch.input_ids, Tensor) else t
-            return self._checked_routing(batch, *method.apply(logits.float(), input_ids))
+            ids, weights = method.apply(logits.float(), input_ids)
+            return checked_routing(ids, weights, shape, *self._id_rules)
         if spec.selection_bias is not None:
             check_bias_size(spec.selection_bias, num_experts)
-        needs_torch = not logits.shape[0] or (self.differentiable and differentiated([logits]))
+        needs_torch = 0 in shape or (self.differentiable and differentiated([logits]))
         in_kernel = None if needs_torch else store.route(spec, logits)
         return in_kernel or route_in_torch(spec, logits.float())
 
-    def _checked_routing(self, batch: Batch, ids: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-        num_experts = self.setup.problem.num_experts
-        return checked_routing(ids, weights, batch.x, num_experts, self._raises_on_bad_ids)
-
     def _run_routed(
-        self, store: Store, sync: CallSync, batch: Batch, x: Tensor, ids: Tensor, weights: Tensor
+        self,
+        store: Store,
+        sync: CallSync,
+        batch: Batch,
+        x: Tensor,
+        ids: Tensor,
+        weights: Tensor,
+        dtype: torch.dtype,
     ) -> Result:
-        (tokens, k), dtype = ids.shape, batch.output_dtype or x.dtype
-        is_plain_call = k == self.setup.problem.top_k and not (
-            batch.unfinalized or batch.phase_hooks
-        )
+        (tokens, k), problem = ids.shape, self.setup.problem
+        is_plain_call = k == problem.top_k and not (batch.unfinalized or batch.phase_hooks)
         if is_plain_call and 0 < tokens <= self._fast_rows:
             # The fast path: nothing is cut or sent, and Python's overhead matters at batch 1.
             if batch.counts is not None:
@@ -157,21 +165,19 @@ class Pipeline:
             ctx = MoERunContext(
                 x=rows, x_sf=x_sf, slot_ids=store.to_slots(ids), weights=weights, output_dtype=dtype
             )
-            y = self._run_unit(store, ctx)
+            y = self._run_unit(store, ctx, tokens)
             return y if x is batch.x else y.view(batch.x.shape), None
 
         routed = batch.but(x=x, weights=weights, output_dtype=dtype)
         routed = self._find_slots(store, sync, routed, ids)
         share, rows_around = self._scatter(routed)
         y = self._run_chunks(store, sync, share)
-        y = self._all_reduce(
-            sync, F.pad(y, (0, 0, *rows_around)) if any(rows_around) else y, routed
-        )
+        y = F.pad(y, (0, 0, *rows_around)) if any(rows_around) else y
+        y = self._all_reduce(sync, y, routed)
         if not batch.unfinalized:
             return y.view(batch.x.shape), None
         shape = (*batch.x.shape[:-1], k)
-        unapplied = top_k.unapplied_weights(routed, self.setup.problem)
-        return y.view(*shape, x.shape[1]), unapplied.view(shape)
+        return y.view(*shape, x.shape[1]), top_k.unapplied_weights(routed, problem).view(shape)
 
     def _find_slots(self, store: Store, sync: CallSync, batch: Batch, ids: Tensor) -> Batch:
         """The batch with its slots and every rank's count, and without what only routing needed."""
@@ -266,7 +272,7 @@ class Pipeline:
 
         def run(chunk: Batch) -> Tensor:
             ctx = MoERunContext(**{name: getattr(chunk, name) for name in _COMPUTED})
-            return launch(self._run_unit, store, ctx)
+            return launch(self._run_unit, store, ctx, len(chunk.x))
 
         # This cuts only if one token from each rank is already more rows than the unit takes.
         return in_chunks(batch, size, lambda chunks: map(run, chunks))
@@ -279,8 +285,8 @@ class Pipeline:
             )
         return y.to(batch.output_dtype)
 
-    def _run_unit(self, store: Store, ctx: MoERunContext) -> Tensor:
-        y, shape = store.run(ctx), (ctx.x.shape[0], self.setup.problem.hidden_size)
+    def _run_unit(self, store: Store, ctx: MoERunContext, rows: int) -> Tensor:
+        y, shape = store.run(ctx), (rows, self.setup.problem.hidden_size)
         if y.shape != shape or y.dtype != ctx.output_dtype:
             raise RuntimeError(
                 f"{self.unit_class.__name__} returned {y.dtype} {list(y.shape)}, "

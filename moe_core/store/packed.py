@@ -55,7 +55,10 @@ class PackedStore(Store):
 
     def quantize(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
         rows, scales = self.unit.quantize_input(x)
-        return rows.contiguous(), None if scales is None else scales.contiguous()
+        return (
+            rows if rows is x else rows.contiguous(),
+            None if scales is None else scales.contiguous(),
+        )
 
     def run(self, ctx: MoERunContext) -> Tensor:
         return self.unit.run_moe(ctx)
