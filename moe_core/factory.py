@@ -1,8 +1,10 @@
 """The way in for model authors."""
 
+from typing import Any
+
 import torch
 
-from moe_contracts import Activation, SwigluActivation
+from moe_contracts import Activation, MoEProblem, SwigluActivation
 from moe_core.config import ModelConfig, QuantConfig
 from moe_core.layer import ConfigurableMoE
 from moe_core.routing import BaseMoeRoutingMethod
@@ -32,3 +34,11 @@ def create_moe(
     `reduce_results` must be stated unless each has its own tokens.
     """
     return ConfigurableMoE(**locals())
+
+
+def arguments_of(problem: MoEProblem) -> dict[str, Any]:
+    """The keywords of `create_moe` that give this problem. Its `top_k` is the routing method's."""
+    given = dict(vars(problem))
+    formats = {name: given.pop(name) for name in ("weight_format", "activation_format")}
+    del given["top_k"], given["borrowed_weights"]
+    return given | {"override_quant_config": QuantConfig(**formats)}

@@ -19,21 +19,10 @@ from .execution import (
     MoESchedulerKind,
     MoEStaticCapability,
 )
-from .formats import (
-    CanonicalTensor,
-    Fp8BlockFormat,
-    Fp8ChannelFormat,
-    Fp8TensorFormat,
-    Int4Format,
-    Int8Format,
-    IntFormat,
-    Mxfp4Format,
-    Mxfp8Format,
-    Nvfp4Format,
-    TensorSpec,
-    UnquantizedFormat,
-    WeightFormat,
-)
+from .formats.base import CanonicalTensor, TensorSpec, UnquantizedFormat, WeightFormat
+from .formats.fp4 import Mxfp4Format, Nvfp4Format
+from .formats.fp8 import Fp8BlockFormat, Fp8ChannelFormat, Fp8TensorFormat, Mxfp8Format
+from .formats.integer import Int4Format, Int8Format, IntFormat
 from .problem import ActivationFormat, MoEDeployment, MoEEnvironment, MoEProblem
 from .quant_method import MoEQuantMethod, PlainQuantMethod, projection_tensors
 from .routing import RoutingSpec

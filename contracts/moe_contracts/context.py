@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from .formats import TensorSpec
+from .formats.base import TensorSpec
 from .problem import ActivationFormat, MoEDeployment, MoEProblem
 
 

@@ -6,7 +6,7 @@ from typing import Literal
 import torch
 
 from .activations import Activation, SwigluActivation
-from .formats import CanonicalTensor, TensorSpec, UnquantizedFormat, WeightFormat
+from .formats.base import CanonicalTensor, TensorSpec, UnquantizedFormat, WeightFormat
 
 ActivationFormat = Literal["fp8", "mxfp8", "nvfp4", "mxfp4", "int8"]
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from torch import Tensor
 
 from .context import MoEUnitSetup
-from .formats import TensorSpec
+from .formats.base import TensorSpec
 
 
 class MoEQuantMethod(ABC):

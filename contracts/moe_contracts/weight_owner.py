@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from typing_extensions import TypeIs
 
 from .context import MoEUnitSetup
-from .formats import TensorSpec
+from .formats.base import TensorSpec
 from .quant_method import MoEQuantMethod, projection_tensors
 
 # A local slot's canonical tensors, or None if the slot holds no expert.

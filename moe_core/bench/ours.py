@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 from moe_contracts import ActivationFormat, MoEProblem
 
-from ..config import ModelConfig, QuantConfig
+from ..config import ModelConfig
 from ..eplb import MoeLoadBalancer
-from ..factory import create_moe
+from ..factory import arguments_of, create_moe
 from ..layer import ConfigurableMoE
 from ..routing import RenormalizeMoeRoutingMethod
 from .candidate import Batch, Call, Candidate
@@ -36,23 +36,14 @@ class LayerRecipe:
     eplb: EplbMode
 
     def create(self, problem: MoEProblem, layer: int) -> ConfigurableMoE:
-        quant = QuantConfig(
-            weight_format=problem.weight_format, activation_format=self.activation_format
-        )
         # An imitated rank never routes, and has too few experts for the model's own method.
         share = RenormalizeMoeRoutingMethod(problem.top_k)
         return create_moe(
             share if self.settings.scaled_from else self.routing_method(layer).to(self.device),
-            problem.num_experts,
-            problem.hidden_size,
-            problem.intermediate_size,
-            problem.dtype,
+            **arguments_of(replace(problem, activation_format=self.activation_format)),
             device=self.device,
-            model_config=replace(self.config, quant_config=quant),
-            activation=problem.activation,
-            bias=problem.bias,
+            model_config=self.config,
             layer_idx=layer,
-            apply_router_weight_on_input=problem.apply_router_weight_on_input,
             communication_method=self.settings.communication_method,
             reduce_results=None if self.config.mapping.enable_attention_dp else True,
         )

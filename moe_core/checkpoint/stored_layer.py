@@ -14,7 +14,7 @@ from moe_core.config import ModelConfig, QuantConfig
 from moe_core.dialects.encoding import PLAIN, Encoding, squeezed
 from moe_core.dialects.experts import StoredExperts
 from moe_core.dialects.stored import StoredTensor
-from moe_core.factory import create_moe
+from moe_core.factory import arguments_of, create_moe
 from moe_core.layer import ConfigurableMoE
 
 from .description import ModelDescription, describe_files
@@ -123,21 +123,13 @@ class StoredLayer:
                 f"{self._where}: the experts are quantized already, as {problem.weight_format}, "
                 f"and would lose more if they were quantized again to {weight_format}"
             )
+        problem = replace(problem, weight_format=weight_format, activation_format=activations)
         moe = create_moe(
             self.routing_method,
-            num_experts=problem.num_experts,
-            hidden_size=problem.hidden_size,
-            intermediate_size=problem.intermediate_size,
-            dtype=problem.dtype,
+            **arguments_of(problem),
             device=device,
             model_config=model_config,
-            activation=problem.activation,
-            bias=problem.bias,
             layer_idx=self.layer_idx,
-            apply_router_weight_on_input=problem.apply_router_weight_on_input,
-            override_quant_config=QuantConfig(
-                weight_format=weight_format, activation_format=activations
-            ),
             reduce_results=True,
         )
         moe.load_experts(lambda expert: self._experts.read(expert, weight_format))

@@ -68,17 +68,9 @@ def _describe_units(device: str | None) -> list[dict[str, Any]]:
             for r in records
             if r.unit == unit.__name__ and r.formats
         ]
-        rows.append(
-            _row(unit.__name__, unit.family, reasons[0] if all(reasons) else None, evidence)
-        )
-    return rows + [_row(name, "", error, []) for name, error in broken_plugins().items()]
-
-
-def _row(name: str, family: str, reason: str | None, evidence: list[Any]) -> dict[str, Any]:
-    return {
-        "name": name,
-        "family": family,
-        "available": reason is None,
-        "reason": reason,
-        "evidence": evidence,
-    }
+        rows.append((unit.__name__, unit.family, reasons[0] if all(reasons) else None, evidence))
+    rows += [(name, "", error, []) for name, error in broken_plugins().items()]
+    return [
+        {"name": name, "family": family, "available": not why, "reason": why, "evidence": evidence}
+        for name, family, why, evidence in rows
+    ]

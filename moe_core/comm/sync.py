@@ -4,7 +4,7 @@ The ranks exchange a message before each collective, and at the end. A rank that
 its error instead, so that all raise, and none waits for rows that will never come.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar, TypeVarTuple
 
 import torch
@@ -28,12 +28,7 @@ class CallSync:
         self._in_collective = False
 
     def begin(
-        self,
-        x: Tensor,
-        expert_ids: Tensor,
-        given: Iterable[int] | None,
-        padded: bool,
-        same: dict[str, Any],
+        self, x: Tensor, expert_ids: Tensor, given: Any, padded: bool, same: dict[str, Any]
     ) -> list[int]:
         """The rows, padding included, of each rank that has its own. All must agree on `same`."""
         rows = len(x)

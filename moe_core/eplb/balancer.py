@@ -5,9 +5,9 @@ import functools
 import logging
 import time
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 from torch import Tensor, nn
@@ -34,16 +34,6 @@ _MAX_PAUSE = 4096
 _MAX_LAYERS_PER_ROUND = 128  # their locks are taken in nested calls
 # Each layer's open balancer, under the layer's id. A balancer keeps its layers alive.
 _balancers: "weakref.WeakValueDictionary[int, MoeLoadBalancer]" = weakref.WeakValueDictionary()
-
-
-@dataclass
-class _Totals:
-    layer_updates: int = 0
-    experts_moved: int = 0
-    bytes_received: int = 0
-    failed_rounds: int = 0
-    background_seconds: float = 0.0
-    blocking_seconds: float = 0.0
 
 
 class MoeLoadBalancer:
@@ -106,7 +96,7 @@ class MoeLoadBalancer:
         self._steps, self._next_round = 0, warmup_steps + interval
         self._pause = interval  # after a failure; it doubles with each in a row
         self._suspended = False
-        self._totals = _Totals()
+        self._totals: Any = Counter()  # this rank's, by the fields of `BalancerReport`
 
     def step(self, is_dummy: bool = False) -> None:
         """End one iteration of the models. With `is_dummy`, this rank's tokens are not counted.
@@ -160,34 +150,31 @@ class MoeLoadBalancer:
         """The loads up to the last step, and totals since the balancer was built."""
         self._check_open()
         shares = [self._window.own_share(i).tolist() for i in range(len(self._layers))]
-        totals = self._totals
-        own = (shares, totals.bytes_received, totals.background_seconds, totals.blocking_seconds)
-        all_shares, received, background, blocking = zip(
-            *self._ranks.gather("reporting the balance", own), strict=True
-        )
+        by_rank = self._ranks.gather("reporting the balance", (shares, self._totals))
+        all_shares, totals = [own[0] for own in by_rank], [Counter(own[1]) for own in by_rank]
         layers = []
         for layer, parts in zip(self._layers, zip(*all_shares, strict=True), strict=True):
             loads = np.array(parts, dtype=np.float64).sum(axis=0)
             num_ranks = layer.model_config.mapping.moe_ep_size
-            by_rank = rank_loads(loads[None], np.array([layer.placement]), num_ranks)
+            of_ranks = rank_loads(loads[None], np.array([layer.placement]), num_ranks)
             layers.append(
                 LayerBalance(
                     model=self._model_of[layer],
                     layer_idx=layer.layer_idx,
                     expert_loads=loads.tolist(),
-                    rank_loads=by_rank[0].tolist(),
-                    balance=float(balance(by_rank)[0]),
+                    rank_loads=of_ranks[0].tolist(),
+                    balance=float(balance(of_ranks)[0]),
                 )
             )
         return BalancerReport(
             layers=layers,
             steps=self._steps,
-            layer_updates=totals.layer_updates,
-            experts_moved=totals.experts_moved,
-            bytes_moved=sum(received),
-            failed_rounds=totals.failed_rounds,
-            background_seconds=max(background),
-            blocking_seconds=max(blocking),
+            layer_updates=self._totals["layer_updates"],
+            experts_moved=self._totals["experts_moved"],
+            bytes_moved=sum(own["bytes_moved"] for own in totals),
+            failed_rounds=self._totals["failed_rounds"],
+            background_seconds=float(max(own["background_seconds"] for own in totals)),
+            blocking_seconds=float(max(own["blocking_seconds"] for own in totals)),
         )
 
     def close(self) -> None:
@@ -219,7 +206,7 @@ class MoeLoadBalancer:
             with self._ranks.uninterrupted():
                 yield
         finally:
-            self._totals.blocking_seconds += time.monotonic() - start
+            self._totals["blocking_seconds"] += time.monotonic() - start
 
     def _targets(
         self, layer_idx: int, experts: Sequence[int] | Tensor, model: int | None
@@ -287,7 +274,7 @@ class MoeLoadBalancer:
         if self._round is None or verdict is Status.RUNNING:
             return
         done, self._round = self._round, None
-        self._totals.background_seconds += done.seconds
+        self._totals["background_seconds"] += done.seconds
         names = ", ".join(str(snapshot.layer.layer_idx) for snapshot in done.snapshots)
         if verdict is Status.STAGED:
             self._pause = self._interval
@@ -295,7 +282,7 @@ class MoeLoadBalancer:
         elif verdict is Status.STALE:
             _log.info("layer %s: reloaded during a move, which is dropped", names)
         else:
-            self._totals.failed_rounds += 1
+            self._totals["failed_rounds"] += 1
             self._pause = min(2 * self._pause, _MAX_PAUSE)
             self._next_round = max(self._next_round, self._steps + self._pause)
             self._channel = None  # it may hold half of a message
@@ -312,9 +299,9 @@ class MoeLoadBalancer:
     def _commit(self, done: Round) -> None:
         for move in done.moves:
             move.commit()
-            self._totals.layer_updates += 1
-            self._totals.experts_moved += move.experts_moved
-            self._totals.bytes_received += move.bytes_received
+            self._totals["layer_updates"] += 1
+            self._totals["experts_moved"] += move.experts_moved
+            self._totals["bytes_moved"] += move.bytes_received
             _log.info(
                 "step %d, layer %d: %d experts changed rank, %d bytes came here, in %.1f ms",
                 self._steps,

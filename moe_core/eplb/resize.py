@@ -19,7 +19,7 @@ from .channel import Channel, Message, check_timeout
 from .layers import layers_of
 
 # What `_describe` gives on each rank.
-_Descriptions = list[dict[str, Any] | None]
+_Descriptions = tuple[dict[str, Any] | None, ...]
 # What a slot holds follows from these fields of the problem.
 _SAME = ("num_experts", "hidden_size", "intermediate_size", "dtype", "weight_format", "bias")
 
@@ -50,23 +50,12 @@ def transfer_experts(
     listed = ranks.gather("listing the layers", list(targets))
     for index in sorted({i for indices in listed for i in indices}):
         source, target = sources.get(index), targets.get(index)
-        fetch = functools.partial(_fetch_layer, index, source, target, ranks, channel)
-        experts = fetch() if source is None else store_of(source).guard.exclusively(fetch)
+        fetch = functools.partial(_fetch, index, source, target, ranks, channel)
+        with ranks.all_or_none(f"transferring layer {index}"):
+            experts = fetch() if source is None else store_of(source).guard.exclusively(fetch)
         with ranks.all_or_none(f"loading layer {index}"):
             if target is not None:
                 target.load_experts(experts.__getitem__)
-
-
-def _fetch_layer(
-    index: int,
-    source: ConfigurableMoE | None,
-    target: ConfigurableMoE | None,
-    ranks: Ranks,
-    channel: Channel,
-) -> dict[int, dict[str, Tensor]]:
-    pairs = ranks.gather("describing a layer", [_describe(source), _describe(target)])
-    with ranks.all_or_none(f"transferring layer {index}"):
-        return _fetch(_routes(index, *map(list, zip(*pairs, strict=True))), source, target, channel)
 
 
 def _describe(layer: ConfigurableMoE | None) -> dict[str, Any] | None:
@@ -110,9 +99,10 @@ def _routes(
 
 
 def _fetch(
-    routes: list[tuple[int, range, int, int]],
+    index: int,
     source: ConfigurableMoE | None,
     target: ConfigurableMoE | None,
+    ranks: Ranks,
     channel: Channel,
 ) -> dict[int, dict[str, Tensor]]:
     """The whole canonical tensors of the experts that this rank's new layer holds."""
@@ -122,7 +112,8 @@ def _fetch(
         specs = sorted(layer.problem.canonical_specs(width).items())
         return {k: torch.empty(s.shape, dtype=s.dtype, device=channel.device) for k, s in specs}
 
-    for expert, span, sender, receiver in routes:
+    pairs = ranks.gather("describing a layer", [_describe(source), _describe(target)])
+    for expert, span, sender, receiver in _routes(index, *zip(*pairs, strict=True)):
         part: dict[str, Tensor] = {}
         if source is not None and sender == channel.rank:
             stored = store_of(source).read_expert(expert)

@@ -12,61 +12,35 @@ from moe_core.config import Mapping, ModelConfig, QuantConfig
 from moe_core.config.dtypes import checked_dtype
 from moe_core.config.limits import MAX_EXPERTS, MAX_WIDTH, check_size
 from moe_core.config.model import CONFIG_KEYS
+from moe_core.config.schema import check
 from moe_core.resolution.plan import LayerSpec
 from moe_core.resolution.report import plain_fields
 from moe_core.routing.base import BaseMoeRoutingMethod, check_num_experts, settings_of
 
 
 def checked_config(model_config: ModelConfig | None) -> ModelConfig:
-    if not isinstance(model_config, ModelConfig | None):
-        raise TypeError(f"model_config must be a ModelConfig, got {type(model_config).__name__}")
+    check("model_config", model_config, ModelConfig | None)
     return model_config or ModelConfig()
 
 
 def build_problem(
     routing_method: BaseMoeRoutingMethod,
-    num_experts: int | None,
-    hidden_size: int | None,
-    intermediate_size: int | None,
-    dtype: torch.dtype | None,
     config: ModelConfig,
     quant_config: QuantConfig | None,
-    activation: Activation,
-    bias: bool,
-    apply_router_weight_on_input: bool,
+    **given: Any,
 ) -> MoEProblem:
-    if not isinstance(routing_method, BaseMoeRoutingMethod):
-        raise TypeError(f"routing_method must be a BaseMoeRoutingMethod, got {routing_method!r}")
-    if not isinstance(activation, Activation):
-        raise TypeError(
-            f"activation must be a value such as SwigluActivation(), got {activation!r}"
-        )
-    if not isinstance(quant_config, QuantConfig | None):
-        raise TypeError(f"override_quant_config must be a QuantConfig, got {quant_config!r}")
-
-    def size(name: str, given: int | None) -> Any:
-        value = _from_pretrained(config, name) if given is None else given
-        if value is None:
-            raise ValueError(f"{name} is neither given nor in model_config.pretrained_config")
-        return value
-
-    weight_format, activation_format = (
-        quant_config or config.quant_config or QuantConfig()
-    ).formats()
-    problem = MoEProblem(
-        num_experts=size("num_experts", num_experts),
-        top_k=routing_method.top_k,
-        hidden_size=size("hidden_size", hidden_size),
-        intermediate_size=size("intermediate_size", intermediate_size),
-        dtype=checked_dtype(
-            dtype or _from_pretrained(config, "dtype") or torch.get_default_dtype()
-        ),
-        weight_format=weight_format,
-        activation_format=activation_format,
-        activation=activation,
-        bias=bool(bias),
-        apply_router_weight_on_input=bool(apply_router_weight_on_input),
-    )
+    """`given` are fields of `MoEProblem`. A size or dtype of None is looked up in `config`."""
+    check("routing_method", routing_method, BaseMoeRoutingMethod)
+    check("override_quant_config", quant_config, QuantConfig | None)
+    if not isinstance(activation := given["activation"], Activation):
+        raise TypeError(f"activation must be a value like SwigluActivation(), got {activation!r}")
+    given |= {name: _from_pretrained(config, name) for name in CONFIG_KEYS if given[name] is None}
+    given["dtype"] = checked_dtype(given["dtype"] or torch.get_default_dtype())
+    for name in (name for name in CONFIG_KEYS if given[name] is None):
+        raise ValueError(f"{name} is neither given nor in model_config.pretrained_config")
+    quant = quant_config or config.quant_config or QuantConfig()
+    given["weight_format"], given["activation_format"] = quant.formats()
+    problem = MoEProblem(top_k=routing_method.top_k, **given)
     check_problem(problem)
     check_num_experts(routing_method, problem.num_experts)
     return problem
@@ -106,21 +80,18 @@ def shared_settings(
     config, mapping = spec.config, spec.config.mapping
     balancer = config.moe_load_balancer
     routing = {f"routing_method {key}": value for key, value in settings_of(routing_method).items()}
-    return (
-        plain_fields(spec.problem)
-        | routing
-        | {
-            "layer_idx": spec.layer_idx,
-            "moe_ep_size": mapping.moe_ep_size,
-            "enable_attention_dp": mapping.enable_attention_dp,
-            "reduce_results": spec.reduce_results and not mapping.enable_attention_dp,
-            "use_low_precision_moe_combine": config.use_low_precision_moe_combine,
-            "probe_backends": config.probe_backends,
-            "placement": placement,
-            "moe_load_balancer": balancer
-            and repr(replace(balancer, initial_global_assignments=None)),
-        }
-    )
+    return {
+        **plain_fields(spec.problem),
+        **routing,
+        "layer_idx": spec.layer_idx,
+        "moe_ep_size": mapping.moe_ep_size,
+        "enable_attention_dp": mapping.enable_attention_dp,
+        "reduce_results": spec.reduce_results and not mapping.enable_attention_dp,
+        "use_low_precision_moe_combine": config.use_low_precision_moe_combine,
+        "probe_backends": config.probe_backends,
+        "placement": placement,
+        "moe_load_balancer": balancer and repr(replace(balancer, initial_global_assignments=None)),
+    }
 
 
 def _from_pretrained(config: ModelConfig, name: str) -> Any:

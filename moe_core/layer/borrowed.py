@@ -31,8 +31,6 @@ from moe_core.tensors import autocast_type
 from .build import build
 from .ops import check_all_or_none_meta, define_op, is_traced
 
-_Outline = tuple[torch.Size, torch.dtype, torch.device]
-
 
 class BorrowedConfig(NamedTuple):
     """The fields of a `ModelConfig` that apply to borrowed weights, in types that an op takes."""
@@ -45,10 +43,10 @@ class BorrowedConfig(NamedTuple):
     @classmethod
     def of(cls, config: ModelConfig) -> "BorrowedConfig":
         """Raises for a setting that would be ignored."""
+        plain = QuantConfig()
         refused = {
             "mapping": config.mapping.world_size > 1,
-            "quant_config": (config.quant_config or QuantConfig()).formats()
-            != QuantConfig().formats(),
+            "quant_config": (config.quant_config or plain).formats() != plain.formats(),
             "moe_load_balancer": config.moe_load_balancer,
             "tuning_file": config.tuning_file,
         }
@@ -68,37 +66,31 @@ def run_borrowed(
     config: BorrowedConfig = BorrowedConfig(),  # noqa: B008
 ) -> Tensor:
     """As `forward_routed` on one rank."""
-    w = weights
-    tensors = (w.w1, w.w3, w.w2, w.b1, w.b3, w.b2)
     if not (is_traced() or x.is_meta):
         batch = Batch(x, expert_ids=expert_ids, weights=expert_weights)
-        return _run(batch, tensors, activation, config)
-    c = activation.constants
+        return _run(batch, weights, activation, config)
+    c, w = activation.constants, weights
     rows = x.to(w.w1.dtype) if torch.is_autocast_enabled(autocast_type(x.device)) else x
-    inputs = (rows, expert_ids, expert_weights, *tensors)
+    inputs = (rows, expert_ids, expert_weights, w.w1, w.w3, w.w2, w.b1, w.b3, w.b2)
     y: Tensor = _op(*inputs, activation.kind.value, c.alpha, c.beta, c.limit, x.dtype, *config)
     return y
 
 
 def _run(
-    batch: Batch, tensors: tuple[Any, ...], activation: Activation, config: BorrowedConfig
+    batch: Batch, weights: MoEBorrowedWeights, activation: Activation, config: BorrowedConfig
 ) -> Tensor:
-    """`tensors` are w1, w3, w2, b1, b3 and b2."""
-    outlines = [None if t is None else (t.shape, t.dtype, t.device) for t in tensors]
-    pipeline = _pipeline_for(batch.expert_ids.shape[-1], activation, config, *outlines)
-    store = BorrowedStore(pipeline.unit_class, pipeline.setup.problem, tensors)
+    kinds = [None if t is None else (t.shape, t.dtype, t.device) for t in vars(weights).values()]
+    pipeline = _pipeline_for(batch.expert_ids.shape[-1], activation, config, *kinds)
+    store = BorrowedStore(pipeline.unit_class, pipeline.setup.problem, weights)
     return pipeline.run(store, batch)[0]
 
 
 @functools.cache
 def _pipeline_for(
-    top_k: int,
-    activation: Activation,
-    config: BorrowedConfig,
-    w1: _Outline,
-    *others: _Outline | None,
+    top_k: int, activation: Activation, config: BorrowedConfig, *kinds: Any
 ) -> Pipeline:
-    (experts, width, hidden), dtype, device = w1
+    """`kinds` has the shape, dtype and device of w1, w3, w2, b1, b3 and b2, or None."""
+    ((experts, width, hidden), dtype, device), *others = kinds
     gated, bias = activation.is_gated, others[2] is not None
     shapes = {
         "w3": (experts, width, hidden) if gated else None,
@@ -110,8 +102,6 @@ def _pipeline_for(
     for (name, shape), found in zip(shapes.items(), others, strict=True):
         if found != (wanted := shape and (torch.Size(shape), dtype, device)):
             raise ValueError(f"{name} is {found}, but w1 and the activation call for {wanted}")
-    if device.type == "meta":
-        raise RuntimeError("the experts' weights are on the meta device, and hold no values")
     problem = MoEProblem(
         num_experts=experts,
         top_k=top_k,
@@ -124,7 +114,7 @@ def _pipeline_for(
     )
     spec = LayerSpec(problem=problem, config=ModelConfig(**config._asdict()), span=range(width))
     slots = SlotTable(None, 0, experts, spec.config.mapping, device, None)
-    return build(spec, Ranks(spec.config.mapping), slots, device).pipeline
+    return build(spec, Ranks(spec.config.mapping), slots, device)[0]
 
 
 # An exported program holds this signature, so arguments may only be added, with defaults.
@@ -162,7 +152,8 @@ def _run_op(
             activation = SimpleActivation(simple)
     batch = Batch(x, expert_ids=ids, weights=scores, output_dtype=output_dtype)
     config = BorrowedConfig(backend, max_num_tokens, may_degrade, probes)
-    return _run(batch, (w1, w3, w2, b1, b3, b2), activation, config)
+    weights = MoEBorrowedWeights(w1=w1, w3=w3, w2=w2, b1=b1, b3=b3, b2=b2)
+    return _run(batch, weights, activation, config)
 
 
 def _fake(*arguments: Any) -> Tensor:

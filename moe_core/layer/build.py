@@ -2,7 +2,6 @@
 
 import logging
 from dataclasses import replace
-from typing import NamedTuple
 
 import torch
 
@@ -22,16 +21,10 @@ from .probe import PROBED_DEVICE_TYPE, probe, probe_borrowed
 _log = logging.getLogger(__name__)
 
 
-class BuiltLayer(NamedTuple):
-    pipeline: Pipeline
-    report: MoEResolutionReport
-    unit: MoEImplBase | None  # borrowed weights need only its class
-
-
 def build(
     spec: LayerSpec, ranks: Ranks, slots: SlotTable, device: torch.device, shared: bool = False
-) -> BuiltLayer:
-    """A collective: every rank gets the same unit and strategy, or every rank raises."""
+) -> tuple[Pipeline, MoEResolutionReport, MoEImplBase | None]:
+    """A collective: all ranks get the same, or all raise. Borrowed weights need no unit."""
     ranks.use_device(device)
     should_probe = device.type == PROBED_DEVICE_TYPE and spec.config.probe_backends
     failed_probes: dict[Unit, str] = {}
@@ -39,7 +32,8 @@ def build(
         unit = fault = None  # a refused unit's storage is freed before the next is allocated
         with ranks.all_or_none("choosing a unit") as same:
             strategy, report = plan(spec, slots.num_local_slots, device, failed_probes)
-            unit_class, setup = winner_of(report), _unit_setup(spec, report, ranks, slots, device)
+            unit_class = winner_of(report)
+            setup = _unit_setup(spec.layer_idx, report, ranks, slots.slot_start, device)
             same |= {"device": device.type, "dtype": str(spec.problem.dtype)}
             same |= {"unit": report.winner, "strategy": strategy.name, "tuning": report.tuning}
             same |= {"moe_max_num_tokens": setup.deployment.max_num_tokens}
@@ -66,16 +60,11 @@ def build(
                 low_precision_combine=spec.config.use_low_precision_moe_combine,
             )
         )
-    pipeline = Pipeline(unit_class, setup, slots, comm, ranks, spec.reduce_results)
-    return BuiltLayer(pipeline, report, unit)
+    return Pipeline(unit_class, setup, slots, comm, ranks, spec.reduce_results), report, unit
 
 
 def _unit_setup(
-    spec: LayerSpec,
-    report: MoEResolutionReport,
-    ranks: Ranks,
-    slots: SlotTable,
-    device: torch.device,
+    layer_idx: int, report: MoEResolutionReport, ranks: Ranks, first_slot: int, device: torch.device
 ) -> MoEUnitSetup:
     unit, deployment = winner_of(report), report.deployment
     if (most := unit.input_requirement.max_num_tokens) is not None:
@@ -85,11 +74,11 @@ def _unit_setup(
         deployment=deployment,
         device=device,
         binding=MoEEplbBinding(
-            layer_idx=spec.layer_idx,
+            layer_idx=layer_idx,
             num_experts=report.problem.num_experts,
             num_slots=deployment.num_slots,
-            slot_start=slots.slot_start,
-            slot_end=slots.slot_start + slots.num_local_slots,
+            slot_start=first_slot,
+            slot_end=first_slot + deployment.num_local_slots,
         ),
         activation_format=report.activation_format,
         group=ranks.group if unit.scheduler_kind is MoESchedulerKind.FUSED_COMM else None,

@@ -33,8 +33,7 @@ from moe_core.tensors import concrete_device, is_shared, plain
 from .arguments import build_problem, check_layout, checked_config, shared_settings
 from .build import build
 from .dtensor import call_with_dtensors, is_dtensor
-from .handles import drop_handle, new_handle
-from .ops import call_op, is_traced
+from .ops import call_op, drop_handle, is_traced, new_handle
 
 RoutingHook = Callable[["ConfigurableMoE", Tensor, Tensor], tuple[Tensor, Tensor] | None]
 
@@ -94,15 +93,15 @@ class ConfigurableMoE(nn.Module):
             check_layout(mapping, self.group, reduce_results)
             problem = build_problem(
                 routing_method,
-                num_experts,
-                hidden_size,
-                intermediate_size,
-                dtype,
                 config,
                 override_quant_config,
-                activation,
-                bias,
-                apply_router_weight_on_input,
+                num_experts=num_experts,
+                hidden_size=hidden_size,
+                intermediate_size=intermediate_size,
+                dtype=dtype,
+                activation=activation,
+                bias=bool(bias),
+                apply_router_weight_on_input=bool(apply_router_weight_on_input),
             )
             spec = LayerSpec(
                 problem=problem,
@@ -250,13 +249,11 @@ class ConfigurableMoE(nn.Module):
         return y, weights
 
     def _run(self, batch: Batch) -> Result:
-        # Copies of the hooks, which another thread may add or remove meanwhile.
-        if self._phase_hooks:
-            batch = batch.but(phase_hooks=tuple(self._phase_hooks.values()))
-        parts, hooks = self._parts, self._routing_hooks
-        bound = [functools.partial(hook, self) for hook in tuple(hooks.values())] if hooks else ()
+        if self._routing_hooks or self._phase_hooks:  # copied: another thread may add or remove one
+            bound = [functools.partial(hook, self) for hook in tuple(self._routing_hooks.values())]
+            batch = batch.but(routing_hooks=bound, phase_hooks=tuple(self._phase_hooks.values()))
         method: Any = self._modules["routing_method"]  # far quicker than nn.Module's lookup
-        return parts.pipeline.run(parts.store, batch, method, bound)
+        return self._parts.pipeline.run(self._parts.store, batch, method)
 
     def _check_marker(self) -> None:
         marker, own = self._buffers[_MARKER], self._parts.marker
@@ -298,21 +295,14 @@ class ConfigurableMoE(nn.Module):
         super()._save_to_state_dict(destination, prefix, keep_vars)
         destination.update({prefix + key: t for key, t in self._parts.store.state().items()})
 
-    def _load_from_state_dict(
-        self,
-        state_dict: dict[str, Any],
-        prefix: str,
-        local_metadata: dict[str, Any],
-        strict: bool,
-        missing_keys: list[str],
-        *errors: list[str],
-    ) -> None:
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        local_metadata, _, missing_keys, *_ = args
         # What a subclass has added is loaded in the usual way.
         added = {*self._parameters, *self._buffers, *self._modules} - {"backend", "routing_method"}
         local = {k.removeprefix(prefix): t for k, t in state_dict.items() if k.startswith(prefix)}
         own = {key: t for key, t in local.items() if key.partition(".")[0] not in added}
         rest = {prefix + key: t for key, t in local.items() if key not in own}
-        super()._load_from_state_dict(rest, prefix, local_metadata, strict, missing_keys, *errors)
+        super()._load_from_state_dict(rest, prefix, *args)
         experts = [t for key, t in own.items() if not key.startswith(_ROUTING_PREFIX)]
         if not experts and self._ranks.size == 1:
             missing_keys += [prefix + key for key in self._parts.store.state()]
@@ -331,9 +321,8 @@ class ConfigurableMoE(nn.Module):
         target = fn(torch.empty(1, dtype=self.dtype, device=self.device))
         shared = is_shared(target) and not self._parts.store.is_shared
         if shared or (target.device, target.dtype) != (self.device, self.dtype):
-            self._guard.exclusively(
-                self._rebuild, target.device, checked_dtype(target.dtype), shared
-            )
+            dtype = checked_dtype(target.dtype)
+            self._guard.exclusively(self._rebuild, target.device, dtype, shared)
         for child in self.children():
             if recurse and child is not self.backend:
                 child._apply(fn)
@@ -379,12 +368,9 @@ class ConfigurableMoE(nn.Module):
             )
 
         def contents() -> tuple[Tensor, SlotTable, dict[str, Tensor] | None]:
-            store, marker = self._parts.store, self._parts.marker  # torch.load may move the marker
-            return (
-                marker,
-                copy.copy(store.slots),
-                store.state() if store.unit.weights_loaded else None,
-            )
+            store = self._parts.store
+            saved = store.state() if store.unit.weights_loaded else None
+            return self._parts.marker, copy.copy(store.slots), saved  # torch.load may move a marker
 
         return {
             **super().__getstate__(),  # type: ignore[no-untyped-call]

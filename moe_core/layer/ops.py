@@ -1,20 +1,48 @@
 """A whole call as one custom op. A tracer then sees only shapes, so any unit works under it."""
 
+import secrets
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from moe_contracts import MoEExecutionContractMixin
 from moe_core.runtime.batch import Batch
 from moe_core.runtime.gradients import NO_BACKWARD
 from moe_core.runtime.pipeline import Pipeline, Result, cast_for_autocast
 
-from .handles import layer_of
-
 _MODES = torch._C._TorchDispatchModeKey
 _TRACING_MODES = (_MODES.FAKE, _MODES.PROXY, _MODES.FUNCTIONAL)
+# By handle. It keeps no layer alive.
+_layers: "weakref.WeakValueDictionary[int, nn.Module]" = weakref.WeakValueDictionary()
+
+
+def new_handle(layer: nn.Module, device: torch.device) -> Tensor:
+    """An empty tensor whose width stands for `layer`.
+
+    A compiler bakes an int into its graph, and a value on a GPU cannot be read without waiting.
+    A dynamic size is neither: one graph serves every layer. The width is random, so that a graph
+    from another process finds no layer rather than the wrong one.
+    """
+    number = (1 << 48) + secrets.randbits(48)
+    _layers[number] = layer
+    handle = torch.empty((0, number), dtype=torch.uint8, device=device)
+    # What torch._dynamo.maybe_mark_dynamic does, without the seconds that importing it takes.
+    handle._dynamo_weak_dynamic_indices = {1}  # type: ignore[attr-defined]
+    return handle
+
+
+def drop_handle(handle: Tensor) -> None:
+    _layers.pop(handle.shape[1], None)
+
+
+def live_layers() -> list[nn.Module]:
+    """Every layer in this process, in the order in which they got their units."""
+    # `valuerefs` copies at once, where `values` would trip over another thread's new layer.
+    layers = (reference() for reference in _layers.valuerefs())
+    return [layer for layer in dict.fromkeys(layers) if layer is not None]
 
 
 def is_traced() -> bool:
@@ -101,7 +129,12 @@ def _run(
 ) -> tuple[Tensor, Tensor]:
     fields: dict[str, Any] = dict(zip(names.split(), tensors, strict=False)) | {"counts": counts}
     batch = Batch(**fields, padded=padded, output_dtype=output_dtype, unfinalized=unfinalized_k > 0)
-    layer = layer_of(handle)
+    layer: Any = _layers.get(handle.shape[1])
+    if layer is None:
+        raise RuntimeError(
+            "this graph was traced from a MoE layer that no longer exists, or is in another "
+            "process. A graph does not hold the experts' weights"
+        )
     y, weights = layer._guard.read(layer._run, batch)
     return y, y.new_empty(0, dtype=torch.float32) if weights is None else weights
 

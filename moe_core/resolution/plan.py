@@ -7,16 +7,16 @@ import torch
 
 from moe_contracts import MoEDeployment, MoEEnvironment, MoEProblem, MoESchedulerKind
 from moe_core.comm import Communication
-from moe_core.comm.local import LocalCommunication
+from moe_core.comm.base import LocalCommunication
 from moe_core.config import ModelConfig
+from moe_core.config.hardware import describe_hardware
 from moe_core.config.tuning import TuningFile
 
-from .discovery import reference_unit
+from .discovery import all_units, reference_unit
 from .environment import detect_environment
 from .report import CommunicationReport, MoEResolutionReport
-from .resolve import AUTO, Unit, find_units, resolve
+from .resolve import AUTO, Unit, find_units, resolve, winner_of
 from .strategy import choose_strategy
-from .tuned import follow_tuning
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,4 +100,41 @@ def _choose_unit(
     )
     if spec.tuning is None or report.unit_class is None:
         return report
-    return follow_tuning(report, spec.tuning, device, failed_probes)
+    return _follow_tuning(report, spec.tuning, device, failed_probes)
+
+
+def _follow_tuning(
+    report: MoEResolutionReport,
+    tuning: TuningFile,
+    device: torch.device,
+    failed_probes: Mapping[Unit, str],
+) -> MoEResolutionReport:
+    """Lets a tuning file overrule AUTO's order of preference."""
+    problem, deployment = report.problem, report.deployment
+    entry, sentence = tuning.lookup(problem, deployment, describe_hardware(device))
+    if entry is None:
+        return _noting(report, sentence)
+    if report.selected_by == "auto" and entry.unit in (unit.__name__ for unit in all_units()):
+        tuned = resolve(problem, deployment, entry.unit, failed_probes=failed_probes)
+        if tuned.unit_class is not None:
+            others = tuple(r for r in report.rejected if r.name != entry.unit)
+            eligible = tuple(dict.fromkeys(tuned.eligible + report.eligible))
+            report = replace(
+                tuned,
+                requested=report.requested,
+                selected_by="tuned",
+                eligible=eligible,
+                rejected=others,
+            )
+    if report.winner != entry.unit:
+        return _noting(report, f"the tuning file is not followed: it is for {entry.unit}")
+    offered = {"", *winner_of(report).tuning_choices(problem, deployment)}
+    if stale := sorted({choice for _, choice in entry.choices} - offered):
+        return _noting(
+            report, f"the tuning file has {stale[0]}, which {entry.unit} no longer offers"
+        )
+    return _noting(replace(report, tuning=entry.choices), sentence)
+
+
+def _noting(report: MoEResolutionReport, note: str) -> MoEResolutionReport:
+    return replace(report, notes=(*report.notes, note))

@@ -1,8 +1,7 @@
 """Choosing a strategy. Pure, like the choice of a unit."""
 
 from moe_contracts import MoEDeployment, MoEEligibility, MoEProblem, MoERejectReason
-from moe_core.comm.base import STRATEGY_REGISTRY, Communication
-from moe_core.comm.local import LocalCommunication
+from moe_core.comm.base import STRATEGY_REGISTRY, Communication, LocalCommunication
 
 from .report import CommunicationReport, MoERejection, MoEResolutionError
 

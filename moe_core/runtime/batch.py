@@ -29,6 +29,7 @@ class Batch(NamedTuple):
     slot_ids: Tensor = _UNSET  # int32 [T, K]
     x_sf: Tensor | None = None  # the scales of `x`, once the unit has quantized it
     unfinalized: bool = False  # the result is each expert's row, not their weighted sum
+    routing_hooks: Sequence[Callable[[Tensor, Tensor], tuple[Tensor, Tensor] | None]] = ()
     phase_hooks: Sequence[PhaseHook] = ()
 
     def but(self, **changes: Any) -> "Batch":

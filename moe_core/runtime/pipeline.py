@@ -1,7 +1,7 @@
 """route > slots > chunks > dispatch > compute > combine."""
 
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import fields
 
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from moe_contracts import MoEImplBase, MoERunContext, MoESchedulerKind, MoEUnitSetup
 from moe_core.comm import Communication, TokenBatch, Transfer
-from moe_core.comm.local import LocalCommunication
+from moe_core.comm.base import LocalCommunication
 from moe_core.comm.ranks import Ranks
 from moe_core.comm.sync import CallSync
 from moe_core.config.dtypes import FLOAT_DTYPES
@@ -26,7 +26,6 @@ from .batch import Batch, in_chunks
 from .gradients import differentiated, without_derivative
 from .inputs import checked_logits, checked_routing, checked_rows
 
-RoutingHook = Callable[[Tensor, Tensor], tuple[Tensor, Tensor] | None]
 Result = tuple[Tensor, Tensor | None]  # the rows and, if they are unfinalized, their weights
 
 # Strategies and units see the batch through these records, whose fields it has by the same names.
@@ -70,41 +69,30 @@ class Pipeline:
             ranks.size == 1 and can.supports_backward and not problem.borrowed_weights
         )
 
-    def run(
-        self,
-        store: Store,
-        batch: Batch,
-        method: BaseMoeRoutingMethod | None = None,
-        routing_hooks: Sequence[RoutingHook] = (),
-    ) -> Result:
+    def run(self, store: Store, batch: Batch, method: BaseMoeRoutingMethod | None = None) -> Result:
         """Without `method`, the batch must be routed already."""
         if torch.is_autocast_enabled(self.autocast_type):  # it would lower a unit's precision
             with without_autocast(self.setup.device):
                 batch = cast_for_autocast(batch, self.setup.problem.dtype)
-                return self.run(store, batch, method, routing_hooks)
+                return self.run(store, batch, method)
         if self._gpu_index is not None and self._gpu_index != torch.cuda.current_device():
             with as_current(self.setup.device):
-                return self.run(store, batch, method, routing_hooks)
+                return self.run(store, batch, method)
         # On a GPU a message would make the host wait, so counts that are known are trusted.
         is_unknown = self._use_dp and not batch.padded and batch.counts is None
         if not (self._communicates and (self._on_host or is_unknown)):
-            return self._run(store, self._no_sync, batch, method, routing_hooks)
+            return self._run(store, self._no_sync, batch, method)
         sync = CallSync(self.ranks, self._use_dp, is_active=True)
         with self.ranks.uninterrupted():
             try:
-                result = self._run(store, sync, batch, method, routing_hooks)
+                result = self._run(store, sync, batch, method)
                 sync.check()
             except Exception as error:
                 sync.fail(error)
         return result
 
     def _run(
-        self,
-        store: Store,
-        sync: CallSync,
-        batch: Batch,
-        method: BaseMoeRoutingMethod | None,
-        routing_hooks: Sequence[RoutingHook],
+        self, store: Store, sync: CallSync, batch: Batch, method: BaseMoeRoutingMethod | None
     ) -> Result:
         setup, dtype = self.setup, batch.output_dtype or self.setup.problem.dtype
         store.check_ready()
@@ -115,9 +103,10 @@ class Pipeline:
             raise RuntimeError(f"torch.func's transforms cannot follow {self.unit_class.__name__}")
         ids, weights = self._route(store, batch, shape, method)
         inputs = [x, weights, batch.router_logits, *store.parameters]
-        for hook in routing_hooks:
+        for hook in batch.routing_hooks:
             if (new := hook(ids, weights if self.differentiable else weights.detach())) is not None:
-                ids, weights = checked_routing(*new, shape, *self._id_rules)
+                ids, weights = new
+                ids, weights = checked_routing(ids, weights, shape, *self._id_rules)
                 inputs.append(weights)
         if self.differentiable or not (sources := differentiated(inputs)):
             return self._run_routed(store, sync, batch, x, ids, weights, dtype)

@@ -1,7 +1,6 @@
 """Where a layer's experts are: in a unit's slots, or in the caller's own tensors."""
 
-from .base import Store
-from .borrowed import BorrowedStore
+from .base import BorrowedStore, Store
 from .packed import ExpertSource, PackedStore
 
 __all__ = ["BorrowedStore", "ExpertSource", "PackedStore", "Store"]

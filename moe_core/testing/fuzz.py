@@ -7,8 +7,7 @@ from dataclasses import fields
 from typing import Any
 
 from moe_contracts import MoESchedulerKind
-from moe_core.comm.base import STRATEGY_REGISTRY
-from moe_core.comm.local import LocalCommunication
+from moe_core.comm.base import STRATEGY_REGISTRY, LocalCommunication
 
 from .case import Case
 from .catalog import ACTIVATIONS, DTYPES, FORMATS, ID_PATTERNS, ROUTINGS

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from moe_contracts import MoEImplBase, MoERejectReason, MoERunContext
-from moe_core.config import QuantConfig
+from moe_core.factory import arguments_of
 from moe_core.layer import ConfigurableMoE
 from moe_core.resolution import MoEResolutionError
 from moe_core.resolution.plan import SimulatedConfig
@@ -101,27 +101,20 @@ class Trial:
         case, problem = self.case, self.problem
         arguments: dict[str, Any] = {
             "device": self.device,
-            "activation": problem.activation,
-            "bias": case.bias,
-            "apply_router_weight_on_input": case.weight_on_input,
             "communication_method": case.strategy or None,
             "reduce_results": None,
         }
         arguments |= {name: options.pop(name) for name in arguments.keys() & options.keys()}
         config = SimulatedConfig(
             environment=self.subject.environment,
-            quant_config=QuantConfig(
-                weight_format=problem.weight_format, activation_format=problem.activation_format
-            ),
             moe_max_num_tokens=case.chunk or None,
             use_low_precision_moe_combine=case.fp8_combine,
             probe_backends=False,
             **options,
         )
         routing = routing_method_for(make_routing_spec(case))
-        sizes = (case.experts, case.hidden, case.width, problem.dtype)
         with refusals():
-            return layer_class(routing, *sizes, model_config=config, **arguments)
+            return layer_class(routing, **arguments_of(problem), model_config=config, **arguments)
 
     def load(self, layer: ConfigurableMoE, seed_offset: int = 0) -> Experts:
         """Varied scales if the unit takes them, and plain ones otherwise."""
