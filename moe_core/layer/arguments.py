@@ -19,7 +19,8 @@ from moe_core.routing.base import BaseMoeRoutingMethod, check_num_experts, setti
 
 
 def checked_config(model_config: ModelConfig | None) -> ModelConfig:
-    check("model_config", model_config, ModelConfig | None)
+    if not isinstance(model_config, ModelConfig | None):
+        raise TypeError(f"model_config must be a ModelConfig, got {type(model_config).__name__}")
     return model_config or ModelConfig()
 
 

@@ -1,4 +1,5 @@
 // The Python module. Tensors arrive as addresses; binding.py vouches for what lies there.
+#include <dlfcn.h>
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
@@ -51,6 +52,14 @@ double best_rate(int threads, Work work) {
     best = std::max(best, std::accumulate(done.begin(), done.end(), 0.0) / seconds.count());
   }
   return best;
+}
+
+// Ends the calling thread's OpenMP team, which starts again when it is next needed. A forked child
+// would wait for those threads for ever. The runtime is torch's, and may be too old to do this.
+void end_threads() {
+  if (void* pause = dlsym(RTLD_DEFAULT, "omp_pause_resource_all")) {
+    reinterpret_cast<int (*)(int)>(pause)(/*omp_pause_soft=*/1);
+  }
 }
 
 void bind_enums(nb::module_& m) {

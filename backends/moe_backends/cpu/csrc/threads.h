@@ -9,7 +9,6 @@ void GOMP_parallel(void (*body)(void*), void* data, unsigned threads, unsigned f
 void GOMP_barrier();
 int omp_get_thread_num();
 int omp_get_num_threads();
-int omp_pause_resource_all(int kind);
 }
 
 namespace moe {
@@ -24,10 +23,6 @@ struct Worker {
   Index first(Index size) const { return size * index / count; }
   Index last(Index size) const { return size * (index + 1) / count; }
 };
-
-// Ends the calling thread's team, which starts again when it is next needed. A forked child has no
-// such threads, and GNU's runtime would wait for them for ever.
-inline void end_threads() { omp_pause_resource_all(/*omp_pause_soft=*/1); }
 
 // `body` must not throw.
 template <class Body>
