@@ -1,7 +1,7 @@
 """Keeping the ranks in step through one call, and telling each how many tokens the others have.
 
-The ranks exchange a message before each collective, and at the end. A rank that has failed sends
-its error instead, so that all raise, and none waits for rows that will never come.
+The ranks exchange a message before each collective. A rank that has failed sends its error instead,
+so that all raise, and none waits for rows that will never come.
 """
 
 from collections.abc import Callable
@@ -25,10 +25,10 @@ class CallSync:
     def __init__(self, ranks: Ranks, use_dp: bool, is_active: bool) -> None:
         self._ranks, self._use_dp, self._is_active = ranks, use_dp, is_active
         self._header: tuple[dict[str, Any], dict[str, Any]] | None = None  # until it is sent
-        self._in_collective = False
+        self._in_collective = self._some_rank_has_hooks = False
 
     def begin(
-        self, x: Tensor, expert_ids: Tensor, given: Any, padded: bool, same: dict[str, Any]
+        self, x: Tensor, ids: Tensor, given: Any, padded: bool, hooks: bool, same: dict[str, Any]
     ) -> list[int]:
         """The rows, padding included, of each rank that has its own. All must agree on `same`."""
         rows = len(x)
@@ -37,12 +37,9 @@ class CallSync:
             self._check_own_count(counts, padded, rows)
         is_even = padded or not self._use_dp
         if self._is_active:
-            sample = None if self._use_dp else _sample(x, expert_ids)
-            own = {"rows": rows, "counts": counts, "sample": sample}
-            self._header = (
-                own,
-                same | {"use_dp_padding": padded, "number of tokens": rows if is_even else None},
-            )
+            own: dict[str, Any] = {"rows": rows, "counts": counts, "hooks": hooks}
+            same = same | {"use_dp_padding": padded, "number of tokens": rows if is_even else None}
+            self._header = own | {"sample": None if self._use_dp else _sample(x, ids)}, same
         if is_even:
             return [rows] * (self._ranks.size if self._use_dp else 1)
         return self.check() or counts or [rows]
@@ -56,6 +53,10 @@ class CallSync:
         result = start(*arguments)
         self._in_collective = False
         return result
+
+    def after_last_collective(self) -> None:
+        """A message costs as much as a collective, so only a phase hook's failure earns another."""
+        self._is_active = self._is_active and self._some_rank_has_hooks
 
     def fail(self, error: Exception) -> NoReturn:
         """Raise, and have the other ranks raise too if they can still be told."""
@@ -75,6 +76,7 @@ class CallSync:
         headers, all_rows = self._ranks.gather(_ACTION, own, same), None
         if own:
             all_rows = [header["rows"] for header in headers]
+            self._some_rank_has_hooks = any(header["hooks"] for header in headers)
             if self._use_dp:
                 _check_claims(headers, [] if same["use_dp_padding"] else all_rows)
             else:

@@ -10,7 +10,6 @@ from moe_contracts import (
     Activation,
     ActivationType,
     MoEBorrowedWeights,
-    MoEExecutionContractMixin,
     MoEProblem,
     SimpleActivation,
     SiTuActivation,
@@ -156,10 +155,10 @@ def _run_op(
     return _run(batch, weights, activation, config)
 
 
-def _fake(*arguments: Any) -> Tensor:
-    x, output_dtype = arguments[0], next((a for a in arguments if isinstance(a, torch.dtype)), None)
-    check_all_or_none_meta(arguments)
-    return MoEExecutionContractMixin.traced_output(x, output_dtype or x.dtype)
+def _fake(x: Tensor, *arguments: Any) -> Tensor:
+    output_dtype = next((a for a in arguments if isinstance(a, torch.dtype)), None)
+    check_all_or_none_meta([x, *arguments])
+    return x.new_empty(x.shape, dtype=output_dtype or x.dtype)
 
 
 _op = define_op("borrowed", _run_op, _fake, capturable=True)

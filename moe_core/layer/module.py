@@ -115,9 +115,8 @@ class ConfigurableMoE(nn.Module):
             balancer = config.moe_load_balancer
             slots = SlotTable(balancer, layer_idx, problem.num_experts, mapping, device, self.group)
             same |= shared_settings(spec, routing_method, slots.placement)
-            self.routing_method = (
-                routing_method if device.type == "meta" else routing_method.to(device)
-            )
+            is_meta = device.type == "meta"
+            self.routing_method = routing_method if is_meta else routing_method.to(device)
         self._ranks.agree_on_name("layer")
         self._routing_hooks: dict[int, RoutingHook] = OrderedDict()
         self._phase_hooks: dict[int, PhaseHook] = OrderedDict()
@@ -313,9 +312,8 @@ class ConfigurableMoE(nn.Module):
         try:
             self.load_weights(own)
         except ValueError as error:
-            raise RuntimeError(
-                f"loading {prefix.rstrip('.') or 'the MoE layer'}: {error}"
-            ) from error
+            where = prefix.rstrip(".") or "the MoE layer"
+            raise RuntimeError(f"loading {where}: {error}") from error
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         target = fn(torch.empty(1, dtype=self.dtype, device=self.device))

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from moe_contracts import MoEExecutionContractMixin
 from moe_core.runtime.batch import Batch
 from moe_core.runtime.gradients import NO_BACKWARD
 from moe_core.runtime.pipeline import Pipeline, Result, cast_for_autocast
@@ -148,8 +147,7 @@ def _fake(handle: Tensor, tensors: list[Tensor], *settings: Any) -> tuple[Tensor
         )
     check_all_or_none_meta([handle, *tensors])
     if unfinalized_k == 0:
-        y = MoEExecutionContractMixin.traced_output(x, output_dtype)
-        return y, x.new_empty(0, dtype=torch.float32)
+        return x.new_empty(x.shape, dtype=output_dtype), x.new_empty(0, dtype=torch.float32)
     shape = (*x.shape[:-1], unfinalized_k)
     rows = x.new_empty((*shape, x.shape[-1]), dtype=output_dtype)
     return rows, x.new_empty(shape, dtype=torch.float32)

@@ -149,7 +149,7 @@ class Pipeline:
         if is_plain_call and 0 < tokens <= self._fast_rows:
             # The fast path: nothing is cut or sent, and Python's overhead matters at batch 1.
             if batch.counts is not None:
-                sync.begin(x, ids, batch.counts, False, {})
+                sync.begin(x, ids, batch.counts, False, False, {})
             rows, x_sf = store.quantize(x)
             ctx = MoERunContext(
                 x=rows, x_sf=x_sf, slot_ids=store.to_slots(ids), weights=weights, output_dtype=dtype
@@ -176,8 +176,9 @@ class Pipeline:
             "forward_unfinalized": batch.unfinalized,
             "output_dtype": None if self._use_dp else str(batch.output_dtype),
         }
-        counts = sync.begin(batch.x, ids, batch.counts, bool(batch.padded), same)
-        if batch.padded and batch.counts is not None:
+        padded, has_hooks = bool(batch.padded), bool(batch.phase_hooks)
+        counts = sync.begin(batch.x, ids, batch.counts, padded, has_hooks, same)
+        if padded and batch.counts is not None:
             ids = ids.clone()
             ids[batch.counts[self.ranks.index if self._use_dp else 0] :] = -1
         find = sync.collective if self._slots_are_collective else operator.call
@@ -243,6 +244,8 @@ class Pipeline:
                 yield receive(combining)
             combining = start(self.comm.combine, dispatched, rows, chunk.output_dtype)
             if following is None:
+                if not self.reduces:
+                    sync.after_last_collective()
                 yield receive(combining)
 
     def _compute(self, store: Store, sync: CallSync, batch: Batch) -> Tensor:
@@ -269,9 +272,9 @@ class Pipeline:
     def _all_reduce(self, sync: CallSync, y: Tensor, batch: Batch) -> Tensor:
         if self.reduces and len(y):
             sync.collective(dist.all_reduce, y, dist.ReduceOp.SUM, self.ranks.group)
-            batch.run_phase_hooks(
-                "combine", 2 * y.nbytes * (self.ranks.size - 1) // self.ranks.size
-            )
+            sync.after_last_collective()
+            size = self.ranks.size
+            batch.run_phase_hooks("combine", 2 * y.nbytes * (size - 1) // size)
         return y.to(batch.output_dtype)
 
     def _run_unit(self, store: Store, ctx: MoERunContext, rows: int) -> Tensor:

@@ -103,6 +103,9 @@ def fail_on_one_rank(layout, where):
             y = moe(x, logits)
         except MoERankError as error:
             assert "rank 1 failed at calling a layer: OutOfMemoryError: no room" in str(error)
+        except torch.OutOfMemoryError:  # the other rank has its answer, and is not told
+            assert (where, dist.get_rank(), countdown) == ("wait", 1, [])
+            return chunk
         else:
             assert_close(y, routed_loop(random_weights(), x, logits))
             return chunk
@@ -115,6 +118,7 @@ def fail_on_one_rank(layout, where):
 def test_a_failure_in_each_chunk_of_each_phase(ranks, layout, where):
     first, second = ranks(2).run(fail_on_one_rank, layout, where)
     assert first == second > 0
+    ranks(2).run(pass_no_tensor)  # they are still in step
 
 
 def pass_no_tensor():
