@@ -62,7 +62,8 @@ class Round:
 
     def wait(self, most_seconds: float = math.inf) -> None:
         """Until the round has ended here, or has stalled."""
-        self._thread.join(min(most_seconds, self._timeout - self.seconds))
+        if self._thread.is_alive():  # an interrupt may have kept it from starting
+            self._thread.join(min(most_seconds, self._timeout - self.seconds))
 
     def _run(self, choose: Chooser, channel: Channel) -> None:
         try:

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 from moe_core import ConfigurableMoE, Mapping, QuantConfig
+from moe_core.resolution import detect_environment
 from moe_core.resolution.plan import SimulatedConfig
 from moe_core.routing import RenormalizeMoeRoutingMethod
 from tests.providers.kernels import KERNELS, RIGHT, double_for
@@ -28,7 +29,7 @@ def layer_for(kernel, environment=None, mapping=None):
         activation=kernel.activation,
         bias=kernel.bias,
         model_config=SimulatedConfig(
-            environment=environment,
+            environment=environment or detect_environment(torch.device("cpu")),
             moe_backend=kernel.unit,
             quant_config=quant,
             mapping=mapping or Mapping(),
