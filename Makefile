@@ -14,7 +14,7 @@ ONE_THREAD := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive
 NATIVE_SOURCES := CMakeLists.txt $(wildcard backends/moe_backends/cpu/csrc/*)
 
 .PHONY: install demo lint test test-slow test-granite test-kernels test-providers test-sanitizers \
-	test-cpu-paths test-peers test-package evidence support clean
+	test-stand-in test-cpu-paths test-peers test-package evidence support clean
 
 install: $(VENV)/.installed
 
@@ -45,6 +45,9 @@ test-granite: install
 
 test-kernels: install
 	$(ONE_THREAD) bash tests/gpu/run.sh
+
+test-stand-in: install
+	$(ONE_THREAD) $(PYTEST) -n 2 --dist loadfile -m stand_in tests/stand_in
 
 test-providers: install
 	$(ONE_THREAD) bash tests/providers/run.sh
