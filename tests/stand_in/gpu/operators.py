@@ -47,6 +47,11 @@ def _written(op, args, kwargs):
     return _tensors([given.get(a.name) for a in arguments if a.is_write])
 
 
+def _is_wrapped_number(argument, value):
+    """torch wraps the 2 of `x % 2` in a tensor, but hands a Python kernel the number again."""
+    return isinstance(argument.type, torch.TensorType) and not isinstance(value, torch.Tensor)
+
+
 def _device_of(name, args, kwargs, written):
     tensors = _tensors((args, kwargs))
     if name in _INDEXING and args[0].is_cuda:  # indices may come from the host
@@ -83,6 +88,8 @@ def _compute(op, kernel, *args, **kwargs):
         twin.set_(torch.empty(0, dtype=twin.dtype), 0, twin.shape, twin.stride())
     if stream.graph is not None:
         stream.graph.will_write(map(allocation_of, written))
+    if kernel is op and any(map(_is_wrapped_number, op._schema.arguments, args)):
+        kernel = op.overloadpacket
     result = kernel(*host_args, **host_kwargs)
     for tensor, twin in zip(written, twins, strict=True):
         if tensor.shape != twin.shape:
