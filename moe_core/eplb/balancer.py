@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self, TypeVar
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from moe_core.comm.ranks import MoERankError, Ranks
@@ -25,7 +26,7 @@ from .online import OnlinePlanner, PlacementPolicy
 from .planner import plan_placement
 from .report import BalancerReport, LayerBalance
 from .rounds import Chooser, Round, Status
-from .window import LoadWindow
+from .window import HostCopy, LoadWindow
 
 _log = logging.getLogger(__name__)
 _Result = TypeVar("_Result")
@@ -64,6 +65,7 @@ class MoeLoadBalancer:
                 self._model_of.setdefault(layer, number)
         self._layers = list(self._model_of)
         self._ranks = Ranks(self._layers[0].model_config.mapping)
+        self._ranks.use_device(self._layers[0].device)
         with self._ranks.all_or_none("building the load balancer") as same:
             if not 0 <= decay <= 1:
                 raise ValueError(f"decay must be from 0 to 1, got {decay}")
@@ -92,6 +94,7 @@ class MoeLoadBalancer:
         fewest = min(filter(None, updates.values()), default=1)
         self._layers_per_round = min(fewest, _MAX_LAYERS_PER_ROUND)
         self._channel: Channel | None = None
+        self._due: tuple[list[int], HostCopy] | None = None  # the next round's layers and loads
         self._round: Round | None = None
         self._steps, self._next_round = 0, warmup_steps + interval
         self._pause = interval  # after a failure; it doubles with each in a row
@@ -109,9 +112,10 @@ class MoeLoadBalancer:
             self._window.advance(keep_counts=not is_dummy and self._steps > self._warmup_steps)
             if not self._turns:
                 return
+            self._start_due_round()
             suspended = self._advance_round(is_step=True, must_succeed=False)
             if not suspended and self._round is None and self._steps >= self._next_round:
-                self._start_planned_round()
+                self._read_loads()
 
     def wait(self) -> None:
         """Finish the round in progress, if any, instead of leaving it to a later step."""
@@ -148,7 +152,7 @@ class MoeLoadBalancer:
 
     def report(self) -> BalancerReport:
         """The loads up to the last step, and totals since the balancer was built."""
-        self._check_open()
+        self._begin_call()
         shares = [self._window.own_share(i).tolist() for i in range(len(self._layers))]
         by_rank = self._ranks.gather("reporting the balance", (shares, self._totals))
         all_shares, totals = [own[0] for own in by_rank], [Counter(own[1]) for own in by_rank]
@@ -184,7 +188,7 @@ class MoeLoadBalancer:
         self._window.close()
         for layer in self._layers:
             _balancers.pop(id(layer), None)
-        self._round = self._channel = None
+        self._due = self._round = self._channel = None
         self._layers.clear()
         self._model_of.clear()
 
@@ -194,13 +198,14 @@ class MoeLoadBalancer:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _check_open(self) -> None:
+    def _begin_call(self) -> None:
         if not self._layers:
             raise RuntimeError("this load balancer is closed, or a newer one has taken its layers")
+        self._ranks.use_device(self._layers[0].device)  # the layers may have been moved
 
     @contextlib.contextmanager
     def _call(self) -> Iterator[None]:
-        self._check_open()
+        self._begin_call()
         start = time.monotonic()
         try:
             with self._ranks.uninterrupted():
@@ -234,20 +239,29 @@ class MoeLoadBalancer:
             self._round = self._channel = None
             raise
 
-    def _start_planned_round(self) -> None:
+    def _read_loads(self) -> None:
         indices = self._turns[: self._layers_per_round]
         self._turns = self._turns[len(indices) :] + indices
         self._next_round = self._steps + self._interval
-        snapshots = [Snapshot(self._layers[index]) for index in indices]
-        loads = [self._window.own_share(index) for index in indices]
-        self._start(snapshots, functools.partial(self._planner.choose, snapshots, loads))
+        loads = HostCopy(torch.cat([self._window.own_share(index) for index in indices]))
+        self._due = indices, loads
+        # A GPU's are awaited in the next step, when it has that iteration's work to go on with.
+        if not loads.is_queued:
+            self._start_due_round()
+
+    def _start_due_round(self) -> None:
+        if self._due is not None:
+            (indices, loads), self._due = self._due, None
+            snapshots = [Snapshot(self._layers[index]) for index in indices]
+            self._start(snapshots, functools.partial(self._planner.choose, snapshots, loads.wait()))
 
     def _start(self, snapshots: list[Snapshot], choose: Chooser) -> None:
         if self._channel is None:
-            self._channel = Channel(self._ranks, self._layers[0].device, self._timeout)
+            self._channel = Channel(self._ranks, self._timeout)
         self._round = Round(snapshots, choose, self._channel, self._timeout)
 
     def _finish(self, *, must_succeed: bool) -> None:
+        self._start_due_round()
         while self._round is not None:
             # In short waits, so that a rank whose peer has failed learns it before the timeout.
             self._round.wait(0.1)
@@ -276,7 +290,9 @@ class MoeLoadBalancer:
         done, self._round = self._round, None
         self._totals["background_seconds"] += done.seconds
         names = ", ".join(str(snapshot.layer.layer_idx) for snapshot in done.snapshots)
-        if verdict is Status.STAGED:
+        if verdict is Status.READY:
+            verdict = done.finish_staging(self._ranks)
+        if verdict is Status.READY:
             self._pause = self._interval
             self._commit(done)
         elif verdict is Status.STALE:

@@ -1,4 +1,4 @@
-"""Connections between a layer's ranks that no forward pass shares."""
+"""How a layer's ranks send each other loads, plans and weights."""
 
 import math
 import uuid
@@ -11,11 +11,14 @@ import torch.distributed as dist
 from torch import Tensor
 
 from moe_core.comm.ranks import Ranks
+from moe_core.tensors import as_current
+
+HOST = torch.device("cpu")
 
 
 class Message(NamedTuple):
     peer: int
-    tensor: Tensor  # contiguous, on the channel's device
+    tensor: Tensor  # contiguous, on the channel's `carrier`
     outgoing: bool
 
 
@@ -25,51 +28,60 @@ def check_timeout(timeout: float) -> None:
 
 
 class Channel:
-    """A background thread can use it in any order with the layers' collectives.
+    """Opening one is a collective.
 
-    Opening one is a collective. Only weights use NCCL, where the layers do: a kernel that waited
-    for a rank to finish planning would hold up its GPU, and NCCL's timeout ends the process.
+    Host tensors use gloo connections that no forward pass shares, so a background thread can send
+    them at any time. GPU tensors use the layers' own NCCL group, and only the thread that calls
+    the layers may send them: NCCL can deadlock if ranks launch its kernels in different orders,
+    even on two communicators.
     """
 
-    def __init__(self, ranks: Ranks, device: torch.device, timeout: float) -> None:
-        self.rank, self.size, self.device = ranks.index, ranks.size, device
-        # One for all rounds, because freed memory is reused only within a stream.
-        self.stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-        self._control: Any = None
-        self._data: Any = None
+    def __init__(self, ranks: Ranks, timeout: float) -> None:
+        self.rank, self._group = ranks.index, ranks.group
+        self._gloo: Any = None
         if ranks.group is None:
             return
         # `dist.new_group` would need either every rank of the world, or that all members have
         # made the same number of groups before.
         name = ranks.gather("opening a channel", uuid.uuid4().hex)[0]
-        parent = ranks.group.get_group_store()
+        store = dist.PrefixStore(name, ranks.group.get_group_store())  # type: ignore[attr-defined]
+        self._gloo = dist.ProcessGroupGloo(store, self.rank, ranks.size, timedelta(seconds=timeout))
 
-        def connect(backend: Any) -> Any:
-            store = dist.PrefixStore(name + backend.__name__, parent)  # type: ignore[attr-defined]
-            return backend(store, self.rank, self.size, timeout=timedelta(seconds=timeout))
+    def carrier(self, device: torch.device) -> torch.device:
+        """Where weights from `device` must be, to be sent or received."""
+        if self._group is None or f"{device.type}:nccl" in dist.get_backend_config(self._group):
+            return device
+        return HOST
 
-        self._control = self._data = connect(dist.ProcessGroupGloo)
-        if f"{device.type}:nccl" in dist.get_backend_config(ranks.group):
-            self._data = connect(dist.ProcessGroupNCCL)
-        else:
-            self.device = torch.device("cpu")
+    def connect(self, carrier: torch.device) -> None:
+        """A collective, before an `exchange`: NCCL's first call in a group needs every rank."""
+        if self._group is not None and carrier != HOST:
+            with as_current(carrier):
+                dist.all_reduce(torch.zeros(1, device=carrier), group=self._group)
 
     def all_reduce(self, tensor: Tensor) -> Tensor:
-        """The sum over all ranks, on the host."""
-        total = tensor.to("cpu", copy=True)
-        if self._control is not None:
-            self._control.allreduce([total]).wait()
+        """The sum of a host tensor over all ranks."""
+        total = tensor.clone()
+        if self._gloo is not None:
+            self._gloo.allreduce([total]).wait()
         return total
 
     def barrier(self) -> None:
-        self.all_reduce(torch.zeros(1, device="cpu"))
+        self.all_reduce(torch.zeros(1, device=HOST))
 
     def exchange(self, messages: Iterable[Message]) -> None:
-        """Send and receive. Two ranks must list the messages between them in the same order."""
-        pending = []
-        for peer, tensor, outgoing in messages:
-            if tensor.numel():
-                post = self._data.send if outgoing else self._data.recv
-                pending.append(post([tensor.view(-1).view(torch.uint8)], peer, 0))
-        for work in pending:
-            work.wait()
+        """Send and receive. Two ranks must list the messages between them in the same order.
+
+        Over NCCL they are one batch, for which the current stream waits and the host does not.
+        """
+        pending, batch = [], []
+        for peer, tensor, outgoing in (message for message in messages if message.tensor.numel()):
+            data = tensor.view(-1).view(torch.uint8)
+            if data.is_cpu:
+                pending.append((self._gloo.send if outgoing else self._gloo.recv)([data], peer, 0))
+            else:
+                post = dist.isend if outgoing else dist.irecv
+                batch.append(dist.P2POp(post, data, group=self._group, group_peer=peer))
+        with as_current(batch[0].tensor.device if batch else HOST):
+            for work in pending + (dist.batch_isend_irecv(batch) if batch else []):
+                work.wait()

@@ -54,7 +54,7 @@ class Snapshot:
         self.version, self.placement = self.store.guard.read(
             lambda: (self.store.version, self.store.slots.placement)
         )
-        self.weights = self.store.unit.weights
+        self.weights, self.device = self.store.unit.weights, self.store.unit.setup.device
         self.mapping = layer.model_config.mapping
         self.num_experts = layer.problem.num_experts
 
@@ -66,9 +66,10 @@ class Snapshot:
 class Move:
     """One layer's way to a new placement. Nothing that the layer reads changes until `commit`."""
 
-    def __init__(self, snapshot: Snapshot, placement: list[int], device: torch.device) -> None:
-        """Allocates the staging memory, on `device`: only the experts that this rank writes."""
+    def __init__(self, snapshot: Snapshot, placement: list[int], channel: Channel) -> None:
+        """Allocates the staging memory: only the experts that this rank writes."""
         self.snapshot, self.placement = snapshot, placement
+        self._channel, self._carrier = channel, channel.carrier(snapshot.device)
         mapping = snapshot.mapping
         self._width = len(placement) // mapping.moe_ep_size
         self._rank = mapping.moe_ep_rank
@@ -77,7 +78,7 @@ class Move:
         )
         self._staged: dict[int, dict[str, Tensor]] = {
             transfer.expert: {
-                name: torch.empty(tensor.shape[1:], dtype=tensor.dtype, device=device)
+                name: torch.empty(tensor.shape[1:], dtype=tensor.dtype, device=self._carrier)
                 for name, tensor in snapshot.weights.items()
             }
             for transfer in self._transfers
@@ -88,16 +89,15 @@ class Move:
         expert_bytes = sum(tensor[0].nbytes for tensor in snapshot.weights.values())
         self.bytes_received = expert_bytes * sum(t.target_rank == self._rank for t in remote)
 
-    def stage(self, channel: Channel) -> None:
-        channel.exchange(self._messages(channel.device))
+    def stage(self) -> None:
+        if self.experts_moved:
+            self._channel.connect(self._carrier)
+        self._channel.exchange(self._messages())
 
     def commit(self) -> None:
         self.snapshot.store.place(self.placement, self._staged)
-        for staged in (t for expert in self._staged.values() for t in expert.values() if t.is_cuda):
-            # It was allocated on the background stream.
-            staged.record_stream(torch.cuda.current_stream(staged.device))
 
-    def _messages(self, device: torch.device) -> Iterator[Message]:
+    def _messages(self) -> Iterator[Message]:
         mapping = self.snapshot.mapping
         # Under tensor parallelism, ranks trade with those that hold the same shard.
         first_peer = mapping.moe_tp_rank * mapping.moe_ep_size
@@ -107,6 +107,8 @@ class Move:
                 if source == target == self._rank:
                     self._staged[expert][name].copy_(stored[slot])
                 elif source == self._rank:
-                    yield Message(first_peer + target, stored[slot].to(device), outgoing=True)
+                    yield Message(
+                        first_peer + target, stored[slot].to(self._carrier), outgoing=True
+                    )
                 elif target == self._rank:
                     yield Message(first_peer + source, self._staged[expert][name], outgoing=False)

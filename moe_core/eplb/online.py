@@ -35,12 +35,11 @@ class OnlinePlanner:
         self._latest: dict[int, tuple[list[int], Floats]] = {}
 
     def choose(
-        self, snapshots: list[Snapshot], own_loads: list[Tensor], channel: Channel
+        self, snapshots: list[Snapshot], own_loads: Tensor, channel: Channel
     ) -> list[list[int]]:
         """A collective. Rank 0 alone plans, so ranks agree even if the policy is not repeatable."""
-        all_loads = (
-            channel.all_reduce(torch.cat(own_loads)).double().split(list(map(len, own_loads)))
-        )
+        experts = [snapshot.num_experts for snapshot in snapshots]
+        all_loads = channel.all_reduce(own_loads).double().split(experts)
         sizes = [len(snapshot.placement) for snapshot in snapshots]
         plans = torch.zeros(sum(sizes), dtype=torch.int64, device="cpu")
         if channel.rank == 0:

@@ -15,7 +15,7 @@ from moe_core.layer import ConfigurableMoE, store_of
 from moe_core.resolution.report import plain_fields
 from moe_core.store.sharding import shard_expert
 
-from .channel import Channel, Message, check_timeout
+from .channel import HOST, Channel, Message, check_timeout
 from .layers import layers_of
 
 # What `_describe` gives on each rank.
@@ -39,18 +39,23 @@ def transfer_experts(
     size, rank = dist.get_world_size(group), dist.get_rank(group)
     ranks = Ranks(Mapping(size, rank, tp_size=size, group=group))
     with ranks.all_or_none("finding the layers"):
-        check_timeout(timeout)
         sources, targets = ({} if model is None else layers_of(model) for model in (old, new))
         if not sources and not targets:
             raise ValueError("a rank needs an old model or a new one")
+        device = next(iter((targets or sources).values())).device
+        ranks.use_device(device)
+        check_timeout(timeout)
         for index, layer in sources.items():
             if not layer.backend.weights_loaded:
                 raise ValueError(f"layer {index} of the old model has no weights")
-    channel = Channel(ranks, next(iter((targets or sources).values())).device, timeout)
+    channel = Channel(ranks, timeout)
+    on_gpus = all(ranks.gather("naming the devices", device.type == "cuda"))
+    carrier = channel.carrier(device) if on_gpus else HOST
+    channel.connect(carrier)
     listed = ranks.gather("listing the layers", list(targets))
     for index in sorted({i for indices in listed for i in indices}):
         source, target = sources.get(index), targets.get(index)
-        fetch = functools.partial(_fetch, index, source, target, ranks, channel)
+        fetch = functools.partial(_fetch, index, source, target, ranks, channel, carrier)
         with ranks.all_or_none(f"transferring layer {index}"):
             experts = fetch() if source is None else store_of(source).guard.exclusively(fetch)
         with ranks.all_or_none(f"loading layer {index}"):
@@ -104,20 +109,21 @@ def _fetch(
     target: ConfigurableMoE | None,
     ranks: Ranks,
     channel: Channel,
+    carrier: torch.device,
 ) -> dict[int, dict[str, Tensor]]:
     """The whole canonical tensors of the experts that this rank's new layer holds."""
     experts: dict[int, dict[str, Tensor]] = {}
 
     def allocate(layer: ConfigurableMoE, width: int) -> dict[str, Tensor]:
         specs = sorted(layer.problem.canonical_specs(width).items())
-        return {k: torch.empty(s.shape, dtype=s.dtype, device=channel.device) for k, s in specs}
+        return {k: torch.empty(s.shape, dtype=s.dtype, device=carrier) for k, s in specs}
 
     pairs = ranks.gather("describing a layer", [_describe(source), _describe(target)])
     for expert, span, sender, receiver in _routes(index, *zip(*pairs, strict=True)):
         part: dict[str, Tensor] = {}
         if source is not None and sender == channel.rank:
             stored = store_of(source).read_expert(expert)
-            part = {key: stored[key].to(channel.device).contiguous() for key in sorted(stored)}
+            part = {key: stored[key].to(carrier).contiguous() for key in sorted(stored)}
             if receiver != sender:
                 channel.exchange(Message(receiver, t, outgoing=True) for t in part.values())
         if target is not None and receiver == channel.rank:

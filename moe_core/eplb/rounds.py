@@ -1,15 +1,19 @@
-"""One round of rebalancing, run by a background thread: choose placements, and stage them."""
+"""One round of rebalancing: choose placements, and stage them.
+
+A background thread chooses, and stages layers that are on the CPU. It never touches a GPU: a copy,
+an allocation or a wait there would break another thread's graph capture.
+"""
 
 import atexit
+import contextlib
 import enum
 import math
 import threading
 import time
 import weakref
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
 
-import torch
+from moe_core.comm.ranks import Ranks
 
 from .channel import Channel
 from .moves import Move, Snapshot
@@ -22,7 +26,7 @@ _rounds: "weakref.WeakSet[Round]" = weakref.WeakSet()
 class Status(enum.IntEnum):
     """Of one rank. The highest among the ranks is the verdict of all."""
 
-    STAGED = 0
+    READY = 0  # the background thread has done its part
     STALE = 1  # the layer was reloaded or rebuilt meanwhile
     RUNNING = 2
     FAILED = 3
@@ -36,13 +40,13 @@ class Round:
         self.snapshots = snapshots
         self.moves: list[Move] = []
         self.error: str | None = None
-        self._timeout = timeout
+        self._channel, self._timeout = channel, timeout
+        self._on_host = all(snapshot.device.type == "cpu" for snapshot in snapshots)
+        self._changes: list[tuple[Snapshot, list[int]]] = []
         self._started = time.monotonic()
         self._ended: float | None = None
-        if channel.stream is not None:
-            channel.stream.wait_stream(torch.cuda.current_stream(channel.stream.device))
         self._thread = threading.Thread(
-            target=self._run, args=(choose, channel), name="moe-core-eplb", daemon=True
+            target=self._run, args=(choose,), name="moe-core-eplb", daemon=True
         )
         _rounds.add(self)
         self._thread.start()
@@ -55,7 +59,7 @@ class Round:
     def status(self) -> Status:
         has_ended = self._ended is not None
         if has_ended and self.error is None:
-            return Status.STALE if any(s.is_stale for s in self.snapshots) else Status.STAGED
+            return Status.STALE if any(s.is_stale for s in self.snapshots) else Status.READY
         if self.seconds >= self._timeout:
             return Status.STALLED
         return Status.FAILED if has_ended else Status.RUNNING
@@ -65,24 +69,39 @@ class Round:
         if self._thread.is_alive():  # an interrupt may have kept it from starting
             self._thread.join(min(most_seconds, self._timeout - self.seconds))
 
-    def _run(self, choose: Chooser, channel: Channel) -> None:
+    def finish_staging(self, ranks: Ranks) -> Status:
+        """A collective, once all ranks are READY: stage what is on a GPU. Gives the new verdict."""
+        if self._changes and not self._on_host:
+            for phase in (self._allocate, self._transfer):
+                with self._noting_errors():
+                    phase()
+                if any(ranks.gather("staging experts", self.error is not None)):
+                    return Status.FAILED
+        return Status.READY
+
+    def _run(self, choose: Chooser) -> None:
+        with self._noting_errors():
+            chosen = zip(self.snapshots, choose(self._channel), strict=True)
+            self._changes = [(old, new) for old, new in chosen if new != old.placement]
+            if self._changes and self._on_host:
+                self._allocate()
+                self._channel.barrier()  # nothing is sent until every rank has its memory
+                self._transfer()
+        self._ended = time.monotonic()
+
+    def _allocate(self) -> None:
+        self.moves = [Move(snapshot, new, self._channel) for snapshot, new in self._changes]
+
+    def _transfer(self) -> None:
+        for move in self.moves:
+            move.stage()
+
+    @contextlib.contextmanager
+    def _noting_errors(self) -> Iterator[None]:
         try:
-            with ExitStack() as stack:
-                if (stream := channel.stream) is not None:
-                    stack.enter_context(torch.cuda.stream(stream))
-                    stack.callback(stream.synchronize)
-                self.moves = [
-                    Move(snapshot, placement, channel.device)
-                    for snapshot, placement in zip(self.snapshots, choose(channel), strict=True)
-                    if placement != snapshot.placement
-                ]
-                if self.moves:
-                    channel.barrier()  # nothing is sent until every rank has its memory
-                for move in self.moves:
-                    move.stage(channel)
+            yield
         except Exception as error:
             self.error = f"{type(error).__name__}: {error}"
-        self._ended = time.monotonic()
 
 
 @atexit.register

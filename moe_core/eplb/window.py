@@ -9,6 +9,21 @@ from torch import Tensor
 from moe_core.layer import ConfigurableMoE, store_of
 
 
+class HostCopy:
+    """A tensor on its way to the host. Starting the copy does not wait for a GPU."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.is_queued = tensor.is_cuda
+        self._copy = tensor.to("cpu", non_blocking=self.is_queued)
+        if self.is_queued:
+            self._arrival = torch.cuda.current_stream(tensor.device).record_event()
+
+    def wait(self) -> Tensor:
+        if self.is_queued:
+            self._arrival.synchronize()
+        return self._copy.clone()  # not pinned: to free pinned memory is a call to CUDA
+
+
 class LoadWindow:
     """Switches counting on for these layers, from zero."""
 
@@ -23,8 +38,8 @@ class LoadWindow:
             store_of(layer).slots.take_counts()
 
     def advance(self, *, keep_counts: bool) -> None:
-        # Never in place: the background thread may be reading the last step's loads.
-        loads = self._loads if self._decay == 1 else self._loads * self._decay
+        loads = self._loads.to(self._layers[0].device)  # the layers may have been moved
+        loads = loads if self._decay == 1 else loads * self._decay
         counts = [store_of(layer).slots.take_counts().to(loads.device) for layer in self._layers]
         self._loads = loads + torch.cat(counts) if keep_counts else loads
 

@@ -119,12 +119,14 @@ def generate_text(
     layers = list(layers_of(model).values())
     own_bytes = sum(tensor.nbytes for layer in layers for tensor in layer.backend.weights.values())
     start, first, last = steps.times[0], steps.times[1], steps.times[-1]
+    ranks = Ranks(model_config.mapping)
+    ranks.use_device(device)
     return GenerationReport(
         text=tokenizer.decode(token_ids, **_DECODING),
         token_ids=token_ids,
         prompt_tokens=prompt_tokens,
         units=list(dict.fromkeys(map(_describe_unit, layers))),
-        expert_bytes=Ranks(model_config.mapping).gather("counting the experts' bytes", own_bytes),
+        expert_bytes=ranks.gather("counting the experts' bytes", own_bytes),
         prompt_tokens_per_s=prompt_tokens / (first - start),
         tokens_per_s=(len(token_ids) - 1) / (last - first) if last > first else None,
     )

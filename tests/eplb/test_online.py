@@ -24,11 +24,11 @@ def test_sampling_noise_moves_nothing_and_a_hot_expert_does(experts, ranks, pair
         layer=SimpleNamespace(layer_idx=0),
     )
     planner, rng = OnlinePlanner(plan_placement), np.random.default_rng(0)
-    channel = Channel(Ranks(Mapping()), torch.device("cpu"), timeout=1)
+    channel = Channel(Ranks(Mapping()), timeout=1)
 
     def stays(odds):
         window = 0.95 ** np.arange(60) @ rng.multinomial(pairs, odds / odds.sum(), size=60)
-        return planner.choose([layer], [torch.tensor(window)], channel) == [layer.placement]
+        return planner.choose([layer], torch.tensor(window), channel) == [layer.placement]
 
     odds = np.ones(experts)
     assert all(stays(odds) for _ in range(30))
