@@ -26,6 +26,7 @@ class BaseMoeRoutingMethod(nn.Module):
         self._sources: dict[str, Callable[[], Tensor]] = {}
         self._held: set[str] = set()
         self._writable: set[str] = set()  # which of those a load may overwrite in place
+        self._pinned: dict[str, Tensor] = {}  # copies of host tensors that a GPU has asked for
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -95,7 +96,27 @@ class BaseMoeRoutingMethod(nn.Module):
                 f"{name} was made on the meta device and has no values: load a state dict that "
                 "has it, or give it as a callable"
             )
-        return plain(tensor).to(device, _state_dtype(tensor))
+        tensor, dtype = plain(tensor), _state_dtype(tensor)
+        if device.type == "cuda" and tensor.is_cpu and not torch.compiler.is_compiling():
+            return self._upload(name, tensor.to(dtype), device)
+        return tensor.to(device, dtype)
+
+    def _upload(self, name: str, tensor: Tensor, device: torch.device) -> Tensor:
+        """From pinned memory, so that the host does not wait, and a graph can capture the copy."""
+        if tensor.requires_grad and torch.is_grad_enabled():
+            return tensor.pin_memory().to(device, non_blocking=True)
+        pinned = self._pinned.get(name)
+        if pinned is None or (pinned.shape, pinned.dtype) != (tensor.shape, tensor.dtype):
+            with torch.inference_mode(False):
+                pinned = self._pinned[name] = tensor.detach().clone().pin_memory()
+        elif not torch.equal(pinned, tensor):
+            torch.cuda.synchronize(device)  # earlier calls may not have read the old values yet
+            pinned.copy_(tensor)
+        return pinned.to(device, non_blocking=True)
+
+    def __getstate__(self) -> dict[str, Any]:
+        state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
+        return state | {"_pinned": {}}  # a copy would not be pinned
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         # State follows the model to another device, but `.half()` must not round it.
