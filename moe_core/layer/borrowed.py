@@ -112,7 +112,9 @@ def _pipeline_for(
         borrowed_weights=True,
     )
     spec = LayerSpec(problem=problem, config=ModelConfig(**config._asdict()), span=range(width))
-    slots = SlotTable(None, 0, experts, spec.config.mapping, device, None)
+    # Experts are their own slots, so the table is never read. On a GPU it would be made inside the
+    # first call, which a CUDA graph may be capturing, or warming up in its own memory pool.
+    slots = SlotTable(None, 0, experts, spec.config.mapping, torch.device("cpu"), None)
     return build(spec, Ranks(spec.config.mapping), slots, device)[0]
 
 

@@ -1,5 +1,6 @@
 """A small run of a freshly built unit against the reference, before any weights are loaded."""
 
+import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -35,6 +36,10 @@ _TOLERANCES = {None: 0.03, "int8": 0.08, "fp8": 0.15, "mxfp8": 0.15, "nvfp4": 0.
 _verdicts: dict[object, str | None] = {}
 
 
+class _UnitError(Exception):
+    """The unit itself has raised."""
+
+
 def probe(unit: MoEImplBase) -> str | None:
     """What is wrong with the unit, or None. Each class is tried once for a problem and device."""
     setup = unit.setup
@@ -43,7 +48,7 @@ def probe(unit: MoEImplBase) -> str | None:
     key = (type(unit), setup.problem, setup.deployment, setup.device, setup.tuning)
     # A fused exchange needs all ranks, so none may skip it on the strength of its own memory.
     if key not in _verdicts or setup.group is not None:
-        _verdicts[key] = _guarded(lambda: _compare_packed(unit))
+        _verdicts[key] = _verdict(lambda: _compare_packed(unit), setup.device)
     return _verdicts[key]
 
 
@@ -68,17 +73,34 @@ def probe_borrowed(
             _TOLERANCES[None],
         )
 
-    return _guarded(compare)
+    return _verdict(compare, device)
 
 
-def _guarded(compare: Callable[[], str | None]) -> str | None:
+def _verdict(compare: Callable[[], str | None], device: torch.device) -> str | None:
+    """Verdicts are remembered, so an error that is not the unit's is raised, and gives none."""
+    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError(
+            "a unit is compared with the reference before its first use, which cannot be done in "
+            "a CUDA graph capture. Make one call before capturing, or set probe_backends=False"
+        )
     try:
         with torch.no_grad():
             return compare()
+    except _UnitError as error:
+        return str(error)
+    except Exception as error:
+        error.add_note("This came from probing a unit, which probe_backends=False leaves out.")
+        raise
+
+
+@contextlib.contextmanager
+def _blaming_the_unit() -> Iterator[None]:
+    try:
+        yield
     except torch.OutOfMemoryError:
         raise  # no fault of the unit's
     except Exception as error:
-        return f"its probe raised {type(error).__name__}: {error}"
+        raise _UnitError(f"its probe raised {type(error).__name__}: {error}") from error
 
 
 def _compare_packed(unit: MoEImplBase) -> str | None:
@@ -91,7 +113,8 @@ def _compare_packed(unit: MoEImplBase) -> str | None:
     load_slots(reference, experts.__getitem__)
     # The last slots, where offsets are largest. Staging leaves the unit counted as not loaded.
     first = deployment.num_local_slots - count
-    stage_weights(unit, lambda slot: experts[slot - first] if slot >= first else None)
+    with _blaming_the_unit():
+        stage_weights(unit, lambda slot: experts[slot - first] if slot >= first else None)
     if unit.scheduler_kind is MoESchedulerKind.FUSED_COMM:
         first += setup.binding.slot_end % setup.binding.num_slots  # the next rank's copies
 
@@ -116,8 +139,10 @@ def _compare_routing(unit: MoEImplBase, normal: _Normal) -> str | None:
         spec = RoutingSpec(
             top_k=problem.top_k, scoring="softmax", renormalize=True, selection_bias=bias
         )
-        if (routed := unit.route(spec, logits)) is not None:
-            ids, weights = route_in_torch(spec, logits)
+        ids, weights = route_in_torch(spec, logits)
+        with _blaming_the_unit():
+            if (routed := unit.route(spec, logits)) is None:
+                continue
             if not (torch.equal(routed[0], ids) and torch.allclose(routed[1], weights, rtol=1e-3)):
                 return "it routes differently from the reference"
     return None
@@ -129,7 +154,8 @@ def _compare(
     faults = []
     for ctx in contexts:  # all of them even after a fault, since other ranks may be waiting
         expected = run_reference(replace(ctx, output_dtype=torch.float32))
-        errors = (run(ctx).float() - expected).norm(dim=1)
+        with _blaming_the_unit():
+            errors = (run(ctx).float() - expected).norm(dim=1)
         sizes = expected.norm(dim=1)
         worst = (errors / sizes.clamp(min=sizes.mean() + 1e-20)).max().item()
         if not worst <= allowed:
