@@ -8,6 +8,7 @@ from moe_core.resolution.resolve import find_units
 from moe_core.testing import check_unit
 from moe_core.testing.hashing import source_hashes
 from moe_core.testing.records import SHIPPED, Record
+from tests.providers.extras import requirement_of
 from tests.providers.kernels import alone_in_a_group, double_for
 
 RUNS = {
@@ -35,7 +36,9 @@ def record_of(report, hashes):
     (unit,) = find_units(report.unit)
     provider = unit.providers[0]
     record = Record.of(unit, report, hashes)
-    record = replace(record, device="", versions={provider.module: provider.versions})
+    # The extra's range, which run.sh installs. A unit may admit more.
+    checked = ",".join(sorted(map(str, requirement_of(provider).specifier), reverse=True))
+    record = replace(record, device="", versions={provider.module: checked})
     # Only a stub of it can be installed, so nothing ties its double to it, and no case counts.
     if provider.module == "tensorrt_llm":
         return replace(record, label="source read", passed={}, declined={}, size=None)

@@ -24,7 +24,10 @@ check() {  # PATH PYTEST-ARGUMENT...
 
 install deepgemm sgl-deep-gemm==0.2.5
 install deepgemm-oldest sgl-deep-gemm==0.1.5.post1
-install marlin vllm==0.35.0
+install marlin vllm==0.36.0
+install marlin-oldest vllm==0.35.0
+install flashinfer-oldest flashinfer-python==0.7.6.post1
+install uv uv
 # After the first two lines, these are what importing FlashInfer needs.
 install flashinfer flashinfer-python==0.7.8 \
     nvidia-cutlass-dsl{,-libs-base,-libs-core,-libs-cu13}==4.9.0 \
@@ -32,12 +35,16 @@ install flashinfer flashinfer-python==0.7.8 \
     tabulate requests certifi charset-normalizer urllib3
 
 export FLASHINFER_NO_DOWNLOAD=1 FLASHINFER_WORKSPACE_BASE=$root/flashinfer-cache
+export PATH=$root/uv/bin:$PATH UV_CACHE_DIR=$root/uv-cache
 
 check "$root/deepgemm" $tests -k deepgemm
 check "$root/deepgemm-oldest" $tests/test_deepgemm_layouts.py $tests/test_calls.py -k deepgemm
 check "$root/marlin" $tests -k marlin
-check "$root/flashinfer:$root/flashinfer/nvidia_cutlass_dsl/dsl_packages" $tests -k flashinfer \
-    --disable-warnings
+check "$root/marlin-oldest" $tests/test_marlin_layouts.py $tests/test_calls.py -k marlin
+flashinfer=$root/flashinfer:$root/flashinfer/nvidia_cutlass_dsl/dsl_packages
+check "$flashinfer" $tests -k flashinfer --disable-warnings
+check "$root/flashinfer-oldest:$flashinfer" $tests/test_flashinfer_layouts.py $tests/test_calls.py \
+    -k flashinfer --disable-warnings
 # PyPI has only a stub of tensorrt-llm.
 check "" $tests -k "not (deepgemm or marlin or flashinfer)"
 "$PYTHON" -m pytest -q $tests

@@ -1,12 +1,10 @@
 """Which provider units accept real models, in each format and on each architecture."""
 
-import tomllib
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 import torch
-from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
 
 from moe_contracts import (
     Fp8BlockFormat,
@@ -24,6 +22,7 @@ from moe_contracts import (
 )
 from moe_core.resolution import resolve
 from moe_core.resolution.resolve import find_units
+from tests.providers.extras import requirement_of
 from tests.providers.kernels import GPT_OSS, KERNELS
 
 SMS = (80, 89, 90, 100, 120)
@@ -206,10 +205,9 @@ def test_the_most_ranks_of_a_mega_kernel(format_name, sm, most):
         assert verdict.eligible == (ranks == most)
 
 
-def test_each_extra_installs_the_range_that_its_units_declare():
-    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
-    for name in UNITS.values():
-        provider = find_units(name)[0].providers[0]
-        extra = provider.install.partition("[")[2].partition("]")[0]
-        requirements = set(map(Requirement, project["optional-dependencies"][extra]))
-        assert Requirement(provider.distributions[0] + provider.versions) in requirements
+@pytest.mark.parametrize("name", UNITS.values())
+def test_an_extra_installs_only_versions_that_its_units_admit(name):
+    provider = find_units(name)[0].providers[0]
+    bounds = requirement_of(provider).specifier
+    assert {bound.operator for bound in bounds} in ({"=="}, {">=", "<="})
+    assert all(bound.version in SpecifierSet(provider.versions) for bound in bounds)

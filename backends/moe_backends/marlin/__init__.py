@@ -31,7 +31,9 @@ class MarlinFusedMoE(PackedUnit):
     family = "MARLIN"
     # The op is private to vLLM, and its arguments change from one release to the next.
     providers = (
-        limits.from_extra("marlin", module="vllm", distribution="vllm", versions="==0.35.0"),
+        limits.from_extra(
+            "marlin", module="vllm", distribution="vllm", versions=">=0.35.0,<=0.36.0"
+        ),
     )
     capabilities = replace(
         ANY_ACTIVATION_AND_BIAS,

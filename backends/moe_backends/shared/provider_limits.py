@@ -25,10 +25,13 @@ def from_extra(extra: str, *, module: str, distribution: str, versions: str) -> 
 
 
 DEEP_GEMM = from_extra(
-    "deepgemm", module="deep_gemm", distribution="sgl-deep-gemm", versions=">=0.1.5.post1,<0.3"
+    "deepgemm", module="deep_gemm", distribution="sgl-deep-gemm", versions=">=0.1.5.post1,<0.4"
 )
 FLASHINFER = from_extra(
-    "flashinfer", module="flashinfer", distribution="flashinfer-python", versions="==0.7.8"
+    "flashinfer",
+    module="flashinfer",
+    distribution="flashinfer-python",
+    versions=">=0.7.6.post1,<=0.7.8",
 )
 BLACKWELL = (100, 103)
 
