@@ -18,6 +18,7 @@ from moe_contracts import (
     MoEEnvironment,
     MoEEplbBinding,
     MoEProblem,
+    MoERunContext,
     MoEUnitSetup,
     Mxfp4Format,
     Nvfp4Format,
@@ -47,11 +48,13 @@ class Kernel:
     bias: bool = False
     hidden_size: int = 512
     width: int = 512
-    num_experts: int = 3
+    num_experts: int = 3  # on this rank
+    ep_size: int = 1
+    use_dp: bool = False
 
     def problem(self):
         return MoEProblem(
-            num_experts=self.num_experts,
+            num_experts=self.num_experts * self.ep_size,
             top_k=2,
             hidden_size=self.hidden_size,
             intermediate_size=self.width,
@@ -70,6 +73,8 @@ class Kernel:
             env=self.environment(),
             num_local_slots=self.num_experts,
             local_intermediate_size=self.width,
+            ep_size=self.ep_size,
+            use_dp=self.use_dp,
             max_num_tokens=256,
         )
         return resolve(self.problem(), deployment, self.unit)
@@ -137,6 +142,21 @@ def double_for(name):
     """The double of the provider with which a name in KERNELS begins."""
     provider = name.partition("-")[0].replace("deepgemm", "deep_gemm")
     return import_module(f"tests.providers.doubles.{provider}")
+
+
+def run(unit, tokens, ids=(2, 0)):
+    """One call on rows of ones, all with the same ids, unless `ids` has a row for each."""
+    problem = unit.setup.problem
+    x, x_sf = unit.quantize_input(torch.ones(tokens, problem.hidden_size, dtype=problem.dtype))
+    ids = torch.as_tensor(ids, dtype=torch.int32).expand(tokens, -1).contiguous()
+    weights = torch.ones(ids.shape)
+    return unit.run_moe(
+        MoERunContext(x=x, x_sf=x_sf, slot_ids=ids, weights=weights, output_dtype=problem.dtype)
+    )
+
+
+def calls_to(calls, name):
+    return [call for call in calls if name in call.name.rpartition(".")[2]]
 
 
 def stacked(experts, *keys):

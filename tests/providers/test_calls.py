@@ -3,15 +3,16 @@
 import inspect
 import pkgutil
 import re
+import sys
 from importlib import import_module, metadata
 
 import pytest
 import torch
 from packaging.specifiers import SpecifierSet
 
-from moe_contracts import MoERunContext
+from moe_backends.marlin.gemm import load_ops
 from tests.providers.installed import functions_of, installed_file
-from tests.providers.kernels import KERNELS, double_for
+from tests.providers.kernels import KERNELS, double_for, run
 
 pytestmark = [pytest.mark.providers, pytest.mark.usefixtures("one_rank_group")]
 
@@ -27,16 +28,6 @@ def calls_of(provider):
                 run(unit, 130)
             made += calls
     return made
-
-
-def run(unit, tokens):
-    problem = unit.setup.problem
-    x, x_sf = unit.quantize_input(torch.ones(tokens, problem.hidden_size, dtype=problem.dtype))
-    ids = torch.tensor([[2, 0]], dtype=torch.int32).repeat(tokens, 1)
-    weights = torch.ones(tokens, 2)
-    unit.run_moe(
-        MoERunContext(x=x, x_sf=x_sf, slot_ids=ids, weights=weights, output_dtype=problem.dtype)
-    )
 
 
 def last_names(calls):
@@ -85,6 +76,14 @@ def test_marlin():
         assert torch._C._check_schema_allow_fake_script_object(schema, *call.args, **call.kwargs)
 
 
+def test_marlin_loads_the_library_without_importing_its_package(monkeypatch):
+    loaded = []
+    monkeypatch.setattr(torch.ops, "load_library", loaded.append)
+    load_ops.__wrapped__()
+    assert loaded == [installed_file("vllm", "vllm/_moe_C_stable_libtorch.abi3.so")]
+    assert "vllm" not in sys.modules
+
+
 def test_flashinfer():
     calls = calls_of("flashinfer")
     for call in calls:
@@ -99,6 +98,10 @@ def test_flashinfer():
         "cute_dsl_fused_moe",
         "b12x_fused_moe",
         "cutlass_fused_moe",
+        "autotune",
+        "warmup",
+        "get_tuned_knobs",
+        "destroy",
     }
 
 
@@ -114,6 +117,8 @@ def test_flashinfer_builds_its_own_mega_layer_from_our_arguments(monkeypatch):
         return t.hidden_states
 
     monkeypatch.setattr(mega_layer.MoEEpMegaLayer, "forward", forward)
+    monkeypatch.setattr(mega_layer.MoEEpMegaLayer, "warmup", lambda layer: None)
+    monkeypatch.setattr(mega_layer.MoEEpMegaLayer, "get_tuned_knobs", lambda layer: {})
     unit, _ = KERNELS["flashinfer-mega"].sized(512, 256).load()
     run(unit, 3)
     ((layer, tensors),) = seen

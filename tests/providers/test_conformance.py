@@ -8,7 +8,7 @@ import torch
 
 from moe_backends.shared.rearrange import Permute
 from moe_contracts import Int4Format, MoERunContext, SimpleActivation
-from moe_contracts.weight_owner import load_slots
+from moe_contracts.weight_owner import load_slots, unpack_slot
 from moe_core.layer.probe import probe
 from moe_core.resolution.resolve import find_units
 from moe_core.testing.records import shipped_records
@@ -40,10 +40,12 @@ def test_the_probe_admits_the_unit(name):
         assert probe(KERNELS[name].sized(256, 128).build()) is None
 
 
-def error_of(unit, kernel, tokens, *, size=1):
+def error_of(unit, kernel, tokens, *, size=1, edit=lambda expert: expert):
     """Against the reference unit, on random rows, with a repeated id and a -1."""
-    reference, experts = replace(kernel, unit="VanillaMoE").load()
-    load_slots(unit, experts.__getitem__)
+    reference = replace(kernel, unit="VanillaMoE").build()
+    experts = [edit(kernel.expert(seed)) for seed in range(kernel.num_experts)]
+    for each in (reference, unit):
+        load_slots(each, experts.__getitem__)
     generator = torch.Generator().manual_seed(tokens)
     x = (size * torch.randn(tokens, kernel.hidden_size, generator=generator)).to(kernel.dtype)
     ids = torch.randint(kernel.num_experts, (tokens, 2), generator=generator, dtype=torch.int32)
@@ -90,6 +92,30 @@ def test_the_double_agrees_and_notices_each_planted_layout_fault(name):
         for fault, packing in faults_in(unit.quant_method._packing):
             unit.quant_method._packing = packing
             assert error_of(unit, kernel, 9) > 1.5 * right, fault
+
+
+@pytest.mark.usefixtures("one_rank_group")
+@pytest.mark.parametrize("sizes", [(512, 1408), (2880, 256)], ids=str)
+def test_deepgemm_mega_can_divide_by_the_scales_of_padding(sizes):
+    kernel = KERNELS["deepgemm-mega-fp8"].sized(*sizes)
+    with double_for("deepgemm").installed(sm=kernel.sm):
+        assert error_of(kernel.build(), kernel, 130) < RIGHT["fp8"]
+
+
+@pytest.mark.usefixtures("one_rank_group")
+@pytest.mark.parametrize("scale", [0, 1e-38])
+@pytest.mark.parametrize("projection", ["w1", "w3", "w2"])
+def test_deepgemm_mega_takes_a_block_whose_scale_is_zero_or_nearly(projection, scale):
+    kernel, key = KERNELS["deepgemm-mega-fp8"], f"{projection}.weight_scale_inv"
+
+    def edit(expert):
+        expert[key][1, 2] = scale
+        return expert
+
+    unit = kernel.build()
+    with double_for("deepgemm").installed(sm=kernel.sm):
+        assert error_of(unit, kernel, 130, edit=edit) < RIGHT["fp8"]
+    assert unpack_slot(unit, 0)[key][1, 2] == scale
 
 
 @pytest.mark.parametrize("tile_rows", [64, 240])

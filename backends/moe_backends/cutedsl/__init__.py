@@ -12,16 +12,18 @@ from moe_contracts import (
     MoEDeployment,
     MoEProblem,
     MoERunContext,
+    MoEUnitSetup,
     Nvfp4Format,
 )
 
 from ..shared import provider_limits as limits
+from ..shared.autotuning import Autotuner
 from ..shared.capabilities import BF16_ON_CUDA
 from ..shared.choices import distinct_choices
 from ..shared.expert_scales import check_weight_scales, swiglu_arguments, weight_only_alphas
 from ..shared.flashinfer_calls import (
     ACTIVATION_CODES,
-    SCRATCH_LOCK,
+    WORKSPACE,
     mma_scale_view,
     sort_limits,
     sorted_expert_count,
@@ -43,6 +45,10 @@ class CuteDslFusedMoE(PackedUnit):
         activations=set(ACTIVATION_CODES),
         supports_activation_clamp=True,
     )
+
+    def __init__(self, setup: MoEUnitSetup) -> None:
+        super().__init__(setup)
+        self._autotuner = Autotuner()
 
     @classmethod
     def _requirements(cls, problem: MoEProblem, deployment: MoEDeployment) -> limits.Verdicts:
@@ -72,23 +78,39 @@ class CuteDslFusedMoE(PackedUnit):
         )
 
     def run_moe(self, ctx: MoERunContext) -> Tensor:
+        from flashinfer import autotune
+
+        ctx = distinct_choices(ctx)
+        self._autotuner.tune_once(ctx, autotune, lambda: self._run(self._largest_call(ctx)))
+        return self._run(ctx)
+
+    def _largest_call(self, ctx: MoERunContext) -> MoERunContext:
+        """These kernels are tuned up to the call's token count, on inputs of the tuner's own."""
+        shape = (self.setup.deployment.max_num_tokens, ctx.slot_ids.shape[1])
+        return replace(
+            ctx,
+            x=ctx.x.new_zeros(shape[0], ctx.x.shape[1]),
+            slot_ids=ctx.slot_ids.new_full(shape, -1),
+            weights=ctx.weights.new_zeros(shape),
+        )
+
+    def _run(self, ctx: MoERunContext) -> Tensor:
         from flashinfer import fused_moe
 
         problem, deployment, weights = self.setup.problem, self.setup.deployment, self.weights
-        ctx = distinct_choices(ctx)
         common = {
             "x": self.quant_method.pad_rows(ctx.x),
             "token_selected_experts": ctx.slot_ids,
             "token_final_scales": ctx.weights,
             "w1_weight": weights["weight1"],
             "w2_weight": weights["weight2"],
-            "num_experts": sorted_expert_count(problem, deployment),
+            "num_experts": sorted_expert_count(self.setup),
             "top_k": ctx.slot_ids.shape[1],
             "num_local_experts": deployment.num_local_slots,
             "activation_type": ACTIVATION_CODES[problem.activation.kind],
             "use_fused_finalize": False,  # the fused one adds 16-bit values in any order
         }
-        with SCRATCH_LOCK:
+        with WORKSPACE.use(ctx.x.device):
             if isinstance(problem.weight_format, Nvfp4Format):
                 y = fused_moe.cute_dsl_fused_moe(
                     quant_mode="w4a16",

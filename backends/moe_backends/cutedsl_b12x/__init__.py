@@ -6,13 +6,14 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from moe_contracts import MoEDeployment, MoEProblem, MoERunContext
+from moe_contracts import MoEDeployment, MoEProblem, MoERunContext, MoEUnitSetup
 
 from ..shared import provider_limits as limits
+from ..shared.autotuning import Autotuner
 from ..shared.capabilities import BF16_ON_CUDA
-from ..shared.choices import distinct_choices
+from ..shared.choices import choice_spread, distinct_choices
 from ..shared.expert_scales import check_static_scales, static_scales
-from ..shared.flashinfer_calls import SCRATCH_LOCK, mma_scale_view
+from ..shared.flashinfer_calls import WORKSPACE, mma_scale_view
 from ..shared.packed_unit import PackedUnit
 from ..shared.packing import Packing, Tensors, both_gemms, check_finite
 from ..shared.rearrange import SWIZZLE_128X4
@@ -39,6 +40,10 @@ class CuteDslB12xFusedMoE(PackedUnit):
         syncs_host=True,  # b12x refuses graph capture when its cache misses, as it always does here
     )
 
+    def __init__(self, setup: MoEUnitSetup) -> None:
+        super().__init__(setup)
+        self._autotuner = Autotuner()
+
     @classmethod
     def _requirements(cls, problem: MoEProblem, deployment: MoEDeployment) -> limits.Verdicts:
         yield limits.needs_sm(deployment, (120, 121), "b12x")
@@ -60,9 +65,15 @@ class CuteDslB12xFusedMoE(PackedUnit):
         )
 
     def run_moe(self, ctx: MoERunContext) -> Tensor:
+        from flashinfer import autotune
+
         x, ctx = self.quant_method.pad_rows(ctx.x), distinct_choices(ctx)
-        run = self._run_b12x if len(x) < _GROUPED_GEMM_MIN_TOKENS else self._run_grouped_gemm
-        return self.quant_method.trim_rows(run(x, ctx), ctx)
+        if len(x) < _GROUPED_GEMM_MIN_TOKENS:
+            y = self._run_b12x(x, ctx)  # it has no tactics to tune
+        else:
+            self._autotuner.tune_once(ctx, autotune, lambda: self._run_grouped_gemm(x, ctx))
+            y = self._run_grouped_gemm(x, ctx)
+        return self.quant_method.trim_rows(y, ctx)
 
     def _run_b12x(self, x: Tensor, ctx: MoERunContext) -> Tensor:
         from flashinfer import fused_moe
@@ -71,7 +82,7 @@ class CuteDslB12xFusedMoE(PackedUnit):
         # dropped. Views made for this call end the entry with it, so a reload is never missed.
         weights = {name: tensor[:] for name, tensor in self.weights.items()}
         y = torch.empty_like(x)
-        with SCRATCH_LOCK:
+        with WORKSPACE.use(x.device):
             fused_moe.b12x_fused_moe(
                 x=x,
                 w1_weight=weights["weight1"],
@@ -112,6 +123,7 @@ class CuteDslB12xFusedMoE(PackedUnit):
                 weights["alpha2"],
             ],
             output=y,
+            ep_size=choice_spread(self.setup),  # as rank 0; with 1 it takes every id to be here
             tune_max_num_tokens=self.setup.deployment.max_num_tokens,
             use_fused_finalize=False,
             nvfp4_4over6=None,

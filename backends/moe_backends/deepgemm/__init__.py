@@ -1,5 +1,6 @@
 """DeepGEMM's grouped GEMMs, in bf16 and in FP8 with 128 x 128 blocks."""
 
+import math
 from dataclasses import replace
 
 import torch
@@ -9,7 +10,7 @@ from moe_contracts import Fp8BlockFormat, MoEDeployment, MoEProblem, MoERunConte
 
 from ..shared import provider_limits as limits
 from ..shared.capabilities import ANY_ACTIVATION_AND_BIAS
-from ..shared.choices import add_bias, distinct_choices
+from ..shared.choices import add_bias, distinct_choices, expected_rows_per_slot
 from ..shared.fp8_rows import quantize_rows
 from ..shared.packed_unit import PackedUnit
 from ..shared.sorted_rows import activate, weighted_sum
@@ -37,12 +38,13 @@ class DeepGemmFusedMoE(PackedUnit):
 
     def run_moe(self, ctx: MoERunContext) -> Tensor:
         num_slots = self.setup.deployment.num_local_slots
+        expected_rows = math.ceil(expected_rows_per_slot(self.setup, ctx.slot_ids))
         groups: Groups
         if fits_masked_layout(len(ctx.x)):
             ctx = distinct_choices(ctx)  # so that no slot gets more rows than there are tokens
-            groups = MaskedGroups(ctx.slot_ids, num_slots)
+            groups = MaskedGroups(ctx.slot_ids, num_slots, expected_rows)
         else:
-            groups = ContiguousGroups(ctx.slot_ids, num_slots)
+            groups = ContiguousGroups(ctx.slot_ids, num_slots, expected_rows)
 
         x_sf = None if ctx.x_sf is None else ctx.x_sf[:, None]
         projected = groups.multiply(ctx.x[:, None], x_sf, *self._matrix(1))

@@ -61,32 +61,44 @@ class Groups(ABC):
 
 
 class ContiguousGroups(Groups):
-    """One list of rows, in which each slot starts at a tile."""
+    """One list of rows, in which each slot starts at a tile.
 
-    def __init__(self, slot_ids: Tensor, num_slots: int) -> None:
+    Given each slot's end, the kernel visits only the tiles in use. Given each row's slot, it would
+    load and store those of the padding and of the ids of -1 too.
+    """
+
+    def __init__(self, slot_ids: Tensor, num_slots: int, expected_rows: int) -> None:
         import deep_gemm
 
         align = deep_gemm.get_mk_alignment_for_contiguous_layout()
         rows = sort_by_slot(slot_ids, num_slots, align=align)
         super().__init__(rows.positions, (len(rows.slots),))
-        self._slots = rows.slots
+        self._ends, self._expected_rows = rows.unpadded_ends, expected_rows
 
     def _gemm(self, a: _Operand, b: _Operand, out: Tensor) -> None:
         import deep_gemm
 
         if isinstance(a, tuple):
-            deep_gemm.m_grouped_fp8_fp4_gemm_nt_contiguous(a, b, out, self._slots)
+            gemm = deep_gemm.m_grouped_fp8_fp4_gemm_nt_contiguous
         else:
-            deep_gemm.m_grouped_bf16_gemm_nt_contiguous(a, b, out, self._slots)
+            gemm = deep_gemm.m_grouped_bf16_gemm_nt_contiguous
+        gemm(
+            a,
+            b,
+            out,
+            self._ends,
+            use_psum_layout=True,
+            expected_m_for_psum_layout=self._expected_rows,
+        )
 
 
 class MaskedGroups(Groups):
     """A fixed tile for each slot, with a count of the rows in use. Idle slots cost nothing."""
 
-    def __init__(self, slot_ids: Tensor, num_slots: int) -> None:
+    def __init__(self, slot_ids: Tensor, num_slots: int, expected_rows: int) -> None:
         rows = sort_by_slot(slot_ids, num_slots)
         self._counts = rows.ends.diff(prepend=rows.ends.new_zeros(1))
-        self._expected_count = -(-slot_ids.numel() // num_slots)
+        self._expected_rows = expected_rows
         places = slot_ids * _MASKED_CAPACITY + rows.positions - (rows.ends - self._counts)[slot_ids]
         positions = torch.where(slot_ids < 0, num_slots * _MASKED_CAPACITY, places)
         super().__init__(positions, (num_slots, _MASKED_CAPACITY))
@@ -95,8 +107,6 @@ class MaskedGroups(Groups):
         import deep_gemm
 
         if isinstance(a, tuple):
-            deep_gemm.m_grouped_fp8_fp4_gemm_nt_masked(
-                a, b, out, self._counts, self._expected_count
-            )
+            deep_gemm.m_grouped_fp8_fp4_gemm_nt_masked(a, b, out, self._counts, self._expected_rows)
         else:
-            deep_gemm.m_grouped_bf16_gemm_nt_masked(a, b, out, self._counts, self._expected_count)
+            deep_gemm.m_grouped_bf16_gemm_nt_masked(a, b, out, self._counts, self._expected_rows)

@@ -16,7 +16,7 @@ from moe_contracts import (
 
 from ..shared import provider_limits as limits
 from ..shared.capabilities import ANY_ACTIVATION_AND_BIAS
-from ..shared.choices import add_bias
+from ..shared.choices import add_bias, expected_rows_per_slot
 from ..shared.packed_unit import PackedUnit
 from ..shared.sorted_rows import activate, weighted_sum
 from .gemm import MarlinGemm, weight_type_id
@@ -59,7 +59,8 @@ class MarlinFusedMoE(PackedUnit):
 
     def run_moe(self, ctx: MoERunContext) -> Tensor:
         problem, weights, ids = self.setup.problem, self.weights, ctx.slot_ids
-        gemm = MarlinGemm(ctx, weights, weight_type_id(problem.weight_format))
+        rows_per_slot = expected_rows_per_slot(self.setup, ids)
+        gemm = MarlinGemm(ctx, weights, weight_type_id(problem.weight_format), rows_per_slot)
         projected = gemm.multiply(self.quant_method.pad_rows(ctx.x), 1)
         if (rest := weights.get("rest1")) is not None:
             halves = projected.unflatten(2, (rest.shape[1], -1))

@@ -1,5 +1,9 @@
 """The calls to vLLM's two ops."""
 
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+
 import torch
 from torch import Tensor
 
@@ -13,6 +17,15 @@ _BLOCK_ROWS = (8, 16, 32, 48, 64)
 _NUM_LOCKS = 2048
 
 
+@cache
+def load_ops() -> None:
+    """Registers torch.ops._moe_C. Importing vllm would change Inductor's settings for everyone."""
+    spec = find_spec("vllm")
+    if spec is None or spec.origin is None:
+        raise ImportError('Marlin needs vllm: pip install "moe-core[marlin]"')
+    torch.ops.load_library(Path(spec.origin).with_name("_moe_C_stable_libtorch.abi3.so"))
+
+
 def weight_type_id(weight_format: WeightFormat) -> int:
     """vLLM's ScalarType.id: exponent bits, mantissa bits, sign, bias, finiteness and NaN kind."""
     if isinstance(weight_format, Int4Format):
@@ -24,12 +37,12 @@ def weight_type_id(weight_format: WeightFormat) -> int:
 class MarlinGemm:
     """One call's choices, sorted into blocks of rows that share a slot."""
 
-    def __init__(self, ctx: MoERunContext, weights: Tensors, type_id: int) -> None:
-        import vllm._moe_C_stable_libtorch  # noqa: F401  (registers torch.ops._moe_C)
-
+    def __init__(
+        self, ctx: MoERunContext, weights: Tensors, type_id: int, rows_per_slot: float
+    ) -> None:
+        load_ops()
         self._ctx, self._weights, self._type_id = ctx, weights, type_id
         ids, num_slots = ctx.slot_ids, len(weights["weight1"])
-        rows_per_slot = ids.numel() / num_slots
         block = next((b for b in _BLOCK_ROWS if rows_per_slot < 0.9 * b), _BLOCK_ROWS[-1])
         capacity = padded_capacity(ids.numel(), num_slots, block)
         self._block = block

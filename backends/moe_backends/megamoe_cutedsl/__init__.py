@@ -17,10 +17,11 @@ from moe_contracts import (
 )
 
 from ..shared import provider_limits as limits
+from ..shared.autotuning import tuning_mode
 from ..shared.capabilities import BF16_ON_CUDA
 from ..shared.choices import distinct_choices
 from ..shared.expert_scales import check_weight_scales, weight_only_alphas
-from ..shared.flashinfer_calls import SCRATCH_LOCK
+from ..shared.flashinfer_calls import WORKSPACE
 from ..shared.fused_group import exchange_group, max_tokens_per_rank
 from ..shared.packed_unit import PackedUnit
 from ..shared.packing import Packing, both_gemms, gate_up
@@ -31,6 +32,8 @@ _NVSHMEM = MoEProvider(
     distributions=("nvshmem4py-cu13", "nvshmem4py-cu12"),
     install="pip install nvshmem4py-cu13",
 )
+# What the tuner chose, for each group and shape. Ranks fill it together, so they agree on a miss.
+_tuned_knobs: dict[tuple[object, ...], dict[str, Any]] = {}
 
 
 class MegaMoECuteDsl(PackedUnit):
@@ -72,13 +75,34 @@ class MegaMoECuteDsl(PackedUnit):
             fc1_alpha=self.weights["alpha1"],
             fc2_alpha=self.weights["alpha2"],
         )
-        with SCRATCH_LOCK:
-            y = self._layer.forward(tensors)
+        layer = self._layer
+        with WORKSPACE.use(ctx.x.device):
+            y = layer.forward(tensors)
         return self.quant_method.trim_rows(y, ctx)
 
     @cached_property
     def _layer(self) -> Any:
-        """Built by all ranks together, in their first call. It holds views of `weights`."""
+        """Built by all ranks together, in their first call, which no graph can capture.
+
+        A layer that tunes itself cannot share its exchange buffers, so one is built only to tune.
+        """
+        from flashinfer import autotune
+
+        setup = self.setup
+        shapes = (self.weights["weight1"].shape, setup.problem.top_k, max_tokens_per_rank(setup))
+        key = (exchange_group(setup), setup.device, *shapes)
+        if key in _tuned_knobs:
+            return self._build_layer(_tuned_knobs[key])
+        tuner = self._build_layer("auto")
+        with tuning_mode(autotune, setup.device), WORKSPACE.use(setup.device):
+            tuner.warmup()
+        _tuned_knobs[key] = tuner.get_tuned_knobs()
+        layer = self._build_layer(_tuned_knobs[key])
+        tuner.destroy()  # only now, since the last layer to go shuts NVSHMEM down
+        return layer
+
+    def _build_layer(self, knobs: dict[str, Any] | str) -> Any:
+        """It holds views of `weights`."""
         from flashinfer import moe_ep
 
         setup, weights, group = self.setup, self.weights, exchange_group(self.setup)
@@ -97,7 +121,9 @@ class MegaMoECuteDsl(PackedUnit):
             weights=None,
             backend=moe_ep.MegaConfig(
                 megakernel=moe_ep.Sm100_Bf16_Nvfp4_Bf16_Cutedsl_MegaMoeConfig(
-                    intermediate_size=self.quant_method.width, top_k=setup.problem.top_k
+                    intermediate_size=self.quant_method.width,
+                    top_k=setup.problem.top_k,
+                    knobs=knobs,
                 ),
                 preprocess_weights=False,
                 transformed_weights=tuple(

@@ -1,7 +1,6 @@
 """DeepGEMM's mega kernels: FP8 blocks on Hopper, MXFP4 weights by MXFP8 rows on Blackwell."""
 
 import math
-import threading
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -25,21 +24,33 @@ from ..shared.capabilities import BF16_ON_CUDA
 from ..shared.choices import distinct_choices
 from ..shared.fused_group import exchange_group, max_tokens_per_rank
 from ..shared.packed_unit import PackedUnit
-from ..shared.packing import Packing, both_gemms, round_up
+from ..shared.packing import Packing, Tensors, both_gemms, round_up, stack
 from ..shared.rearrange import TRANSPOSE, Permute, View, interleave_halves
+from ..shared.streams import SharedWorkspace
 
 _PAIRS = interleave_halves(8)
 # Four exponents to a word; rows 32 apart made neighbours for the copy to tensor memory; N-major.
 _EXPONENTS = (View(torch.int32), Permute(rows=(-1, 4, 32), order=(0, 2, 1, 3)), TRANSPOSE)
+# Its inverse times that of the least activation scale (1e-10 / 448) leaves fp32 room for sums of
+# 1e10, and it changes no weight by more than 4e-13.
+_LEAST_SCALE = 2.0**-50
+
+
+def _invertible_scales(expert: Tensors) -> Tensors:
+    """For many tokens, Hopper's kernel divides its running sum by each block's scale."""
+    scales = {
+        "scale1": stack(expert, ("w1.weight_scale_inv", "w3.weight_scale_inv")),
+        "scale2": expert["w2.weight_scale_inv"],
+    }
+    return {name: s.masked_fill(s.abs() < _LEAST_SCALE, _LEAST_SCALE) for name, s in scales.items()}
+
 
 # The multiples give each token's scales a multiple of 16 bytes in the exchange buffer.
 _HOPPER = Packing(
     hidden_multiple=512,
     width_multiple=256,
-    stored={
-        **both_gemms("weight", ("w1.weight", "w3.weight"), pairing=_PAIRS),
-        **both_gemms("scale", ("w1.weight_scale_inv", "w3.weight_scale_inv")),
-    },
+    stored=both_gemms("weight", ("w1.weight", "w3.weight"), pairing=_PAIRS),
+    derive=_invertible_scales,
 )
 _BLACKWELL = Packing(
     hidden_multiple=512,
@@ -52,7 +63,7 @@ _BLACKWELL = Packing(
 
 # An exchange buffer can take gigabytes, so layers of one shape share it, and take turns.
 _buffers: WeakValueDictionary[tuple[object, ...], Any] = WeakValueDictionary()
-_buffer_lock = threading.Lock()
+_WORKSPACE = SharedWorkspace()
 
 
 class MegaMoEDeepGemm(PackedUnit):
@@ -105,7 +116,7 @@ class MegaMoEDeepGemm(PackedUnit):
             scales = weights["scale1"].mT, weights["scale2"].mT
         x, ctx = self.quant_method.pad_rows(ctx.x), distinct_choices(ctx)
         y = torch.empty_like(x)
-        with _buffer_lock:
+        with _WORKSPACE.use(x.device):
             buffer = self._buffer
             inputs = (buffer.x, buffer.x_sf, buffer.topk_idx, buffer.topk_weights)
             stage(x, ctx.slot_ids, ctx.weights, *inputs, len(x))

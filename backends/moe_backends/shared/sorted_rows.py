@@ -27,6 +27,7 @@ class SortedRows:
     tokens: Tensor  # int64 [R]; always a valid token, so `x[tokens]` is the GEMM's input
     slots: Tensor  # int32 [R]; -1 for a row that is padding or not here
     ends: Tensor  # int32 [L]; where each slot's rows end, padding included
+    unpadded_ends: Tensor  # int32 [L]
     positions: Tensor  # int64 [T, K]; the row of each choice, past `ends[-1]` if its id is -1
 
 
@@ -37,16 +38,20 @@ def sort_by_slot(slot_ids: Tensor, num_slots: int, *, align: int = 1) -> SortedR
     every_slot = torch.arange(num_slots, dtype=keys.dtype, device=device)
     ends = torch.searchsorted(keys, every_slot, right=True, out_int32=True)
     tokens, slots = pairs // top_k, torch.where(keys == num_slots, -1, keys)
-    rows = torch.arange(num_pairs, device=device)
+    rows, unpadded_ends = torch.arange(num_pairs, device=device), ends
     if align > 1:
         zero = ends.new_zeros(1)
         padding = (-ends.diff(prepend=zero) % align).cumsum(0, dtype=torch.int32)
-        rows, ends = rows + torch.cat((zero, padding))[keys], ends + padding
+        padding_before = torch.cat((zero, padding))
+        rows, unpadded_ends = rows + padding_before[keys], ends + padding_before[:-1]
+        ends = ends + padding
         capacity = padded_capacity(num_pairs, num_slots, align)
         tokens = tokens.new_zeros(capacity).scatter_(0, rows, tokens)
         slots = slots.new_full((capacity,), -1).scatter_(0, rows, slots)
     positions = torch.empty_like(pairs).scatter_(0, pairs, rows).view(slot_ids.shape)
-    return SortedRows(tokens=tokens, slots=slots, ends=ends, positions=positions)
+    return SortedRows(
+        tokens=tokens, slots=slots, ends=ends, unpadded_ends=unpadded_ends, positions=positions
+    )
 
 
 def padded_capacity(num_pairs: int, num_slots: int, align: int) -> int:

@@ -6,12 +6,13 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from moe_contracts import Fp8TensorFormat, MoEDeployment, MoEProblem, MoERunContext
+from moe_contracts import Fp8TensorFormat, MoEDeployment, MoEProblem, MoERunContext, MoEUnitSetup
 from moe_contracts.formats.fp8 import round_to_fp8
 
 from ..shared import provider_limits as limits
+from ..shared.autotuning import Autotuner
 from ..shared.capabilities import SWIGLU_AND_BIAS
-from ..shared.choices import distinct_choices
+from ..shared.choices import choice_spread, distinct_choices
 from ..shared.expert_scales import (
     check_static_scales,
     static_scales,
@@ -41,6 +42,10 @@ class TrtllmCutlassFusedMoE(PackedUnit):
         weight_formats={"unquantized", "fp8_tensor"},
     )
 
+    def __init__(self, setup: MoEUnitSetup) -> None:
+        super().__init__(setup)
+        self._autotuner = Autotuner()
+
     @classmethod
     def _requirements(cls, problem: MoEProblem, deployment: MoEDeployment) -> limits.Verdicts:
         if isinstance(problem.weight_format, Fp8TensorFormat):
@@ -64,9 +69,15 @@ class TrtllmCutlassFusedMoE(PackedUnit):
         )
 
     def run_moe(self, ctx: MoERunContext) -> Tensor:
+        from tensorrt_llm._torch.autotuner import autotune  # also registers torch.ops.trtllm
+
+        self._autotuner.tune_once(ctx, autotune, lambda: self._run(ctx))
+        return self._run(ctx)
+
+    def _run(self, ctx: MoERunContext) -> Tensor:
         x = self.quant_method.pad_rows(ctx.x)
         if self.setup.activation_format is None:
-            y = self._fused_moe(replace(distinct_choices(ctx), x=x), [])
+            y = self._fused_moe(replace(distinct_choices(ctx), x=x), [], rows_per_token=1)
         else:
             y = self._run_fp8(x, ctx)
         return self.quant_method.trim_rows(y, ctx)
@@ -80,11 +91,12 @@ class TrtllmCutlassFusedMoE(PackedUnit):
         choices = replace(ctx, x=codes, slot_ids=ids.reshape(-1, 1), weights=ones)
         # The last scale is read only for LoRA.
         scales = [weights["alpha1"], weights["inverse_step2"], weights["alpha2"], ones[0, 0]]
-        return weighted_sum(self._fused_moe(choices, scales).unflatten(0, ids.shape), ctx)
+        outputs = self._fused_moe(choices, scales, rows_per_token=self.setup.problem.top_k)
+        return weighted_sum(outputs.unflatten(0, ids.shape), ctx)
 
-    def _fused_moe(self, ctx: MoERunContext, quant_scales: list[Tensor]) -> Tensor:
-        import tensorrt_llm  # noqa: F401  (registers torch.ops.trtllm)
-
+    def _fused_moe(
+        self, ctx: MoERunContext, quant_scales: list[Tensor], *, rows_per_token: int
+    ) -> Tensor:
         weights = self.weights
         outputs: list[Tensor] = torch.ops.trtllm.fused_moe(
             input=ctx.x,
@@ -99,8 +111,9 @@ class TrtllmCutlassFusedMoE(PackedUnit):
             swiglu_alpha=weights.get("swiglu_alpha"),
             swiglu_beta=weights.get("swiglu_beta"),
             swiglu_limit=weights.get("swiglu_limit"),
+            ep_size=choice_spread(self.setup),  # as rank 0; with 1 it takes every id to be here
             use_fused_finalize=False,  # the fused one adds 16-bit values in any order
-            tune_max_num_tokens=self.setup.deployment.max_num_tokens,
+            tune_max_num_tokens=self.setup.deployment.max_num_tokens * rows_per_token,
         )
         return outputs[0]
 

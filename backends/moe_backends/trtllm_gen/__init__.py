@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moe_contracts import Fp8BlockFormat, MoEDeployment, MoEProblem, MoERunContext
+from moe_contracts import Fp8BlockFormat, MoEDeployment, MoEProblem, MoERunContext, MoEUnitSetup
 
 from ..shared import provider_limits as limits
+from ..shared.autotuning import Autotuner
 from ..shared.capabilities import SWIGLU_AND_BIAS
 from ..shared.choices import distinct_choices
 from ..shared.flashinfer_calls import ACTIVATION_CODES, sort_limits, sorted_expert_count
@@ -32,6 +33,10 @@ class TRTLLMGenFusedMoE(PackedUnit):
     )
     _packing = staticmethod(packing)
 
+    def __init__(self, setup: MoEUnitSetup) -> None:
+        super().__init__(setup)
+        self._autotuner = Autotuner()
+
     @classmethod
     def _requirements(cls, problem: MoEProblem, deployment: MoEDeployment) -> limits.Verdicts:
         weight_format = problem.weight_format
@@ -53,17 +58,23 @@ class TRTLLMGenFusedMoE(PackedUnit):
         return x, None
 
     def run_moe(self, ctx: MoERunContext) -> Tensor:
+        from flashinfer import autotune
+
+        ctx = distinct_choices(ctx)
+        self._autotuner.tune_once(ctx, autotune, lambda: self._run(ctx))
+        return self._run(ctx)
+
+    def _run(self, ctx: MoERunContext) -> Tensor:
         from flashinfer import fused_moe
 
         problem, deployment, weights = self.setup.problem, self.setup.deployment, self.weights
-        ctx = distinct_choices(ctx)
         x = self.quant_method.pad_rows(ctx.x)
         y = torch.empty_like(x, dtype=torch.bfloat16)
         common = {
             "topk_ids": (ctx.slot_ids, ctx.weights),
             "gemm1_weights": weights["weight1"],
             "gemm2_weights": weights["weight2"],
-            "num_experts": sorted_expert_count(problem, deployment),
+            "num_experts": sorted_expert_count(self.setup),
             "top_k": ctx.slot_ids.shape[1],
             "n_group": None,
             "topk_group": None,

@@ -51,6 +51,17 @@ def _contiguous_rows(grouped_layout, a_MC, experts, tile_rows):
         yield expert, row[computed & (owner == expert)]
 
 
+def _psum_rows(ends, a_MC, experts, tile_rows):
+    """A group starts at the first tile after the end of the last. No other tile is visited."""
+    expect("grouped_layout", ends, torch.int32, (experts,))
+    start = 0
+    for expert, end in enumerate(ends.tolist()):
+        require(start <= end <= len(a_MC), f"group {expert} starts at {start} and ends at {end}")
+        if end > start:
+            yield expert, slice(start, end)
+        start = round_up(end, tile_rows)
+
+
 def _masked_rows(masked_m, expected_m, a_EMC, experts):
     expect("masked_m", masked_m, torch.int32, (experts,))
     require(len(a_EMC) == experts, "a and b must have as many groups")
@@ -73,25 +84,32 @@ class GroupedGemms:
     def set_mk_alignment_for_contiguous_layout(self, new_value):
         self._tile_rows = new_value
 
-    def m_grouped_bf16_gemm_nt_contiguous(self, a, b, d, grouped_layout, compiled_dims="nk"):
+    def m_grouped_bf16_gemm_nt_contiguous(
+        self, a, b, d, grouped_layout, compiled_dims="nk", **psum
+    ):
         experts = self._check_operands(a, b, d, torch.bfloat16, leading=1)
-        self._multiply_bf16(a, b, d, _contiguous_rows(grouped_layout, a, experts, self._tile_rows))
+        self._multiply_bf16(a, b, d, self._groups(grouped_layout, a, experts, **psum))
 
     def m_grouped_bf16_gemm_nt_masked(self, a, b, d, masked_m, expected_m, compiled_dims="nk"):
         experts = self._check_operands(a, b, d, torch.bfloat16, leading=2)
         self._multiply_bf16(a, b, d, _masked_rows(masked_m, expected_m, a, experts))
 
-    def m_grouped_fp8_fp4_gemm_nt_contiguous(self, a, b, d, grouped_layout, recipe=None):
+    def m_grouped_fp8_fp4_gemm_nt_contiguous(self, a, b, d, grouped_layout, recipe=None, **psum):
         not_modelled(recipe=recipe)
         experts = self._check_operands(a[0], b[0], d, FP8, leading=1)
-        self._multiply_fp8(
-            a, b, d, _contiguous_rows(grouped_layout, a[0], experts, self._tile_rows)
-        )
+        self._multiply_fp8(a, b, d, self._groups(grouped_layout, a[0], experts, **psum))
 
     def m_grouped_fp8_fp4_gemm_nt_masked(self, a, b, d, masked_m, expected_m, recipe=None):
         not_modelled(recipe=recipe)
         experts = self._check_operands(a[0], b[0], d, FP8, leading=2)
         self._multiply_fp8(a, b, d, _masked_rows(masked_m, expected_m, a[0], experts))
+
+    def _groups(self, layout, a, experts, use_psum_layout=False, expected_m_for_psum_layout=None):
+        if expected_m_for_psum_layout is not None:
+            require(use_psum_layout, "only the psum layout takes an expected m")
+            require(isinstance(expected_m_for_psum_layout, int), "the expected m must be an int")
+        rows = _psum_rows if use_psum_layout else _contiguous_rows
+        return rows(layout, a, experts, self._tile_rows)
 
     def _check_operands(self, a, b, d, dtype, leading):
         require(self._major in (9, 10), "the grouped GEMMs need SM90 or SM100")

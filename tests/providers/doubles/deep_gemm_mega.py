@@ -72,7 +72,11 @@ def _check_launch(y, l1, l2, buffer, dtype, per_byte, clamp):
 
 def _launch(y, x_TH, buffer, local_experts, run_expert):
     ids_TK, weights_TK = buffer.topk_idx[: len(y)], buffer.topk_weights[: len(y)]
-    y.copy_(route_over_ranks(buffer.group, x_TH, ids_TK, weights_TK, local_experts, run_expert))
+    y.copy_(
+        route_over_ranks(
+            buffer.group, x_TH, ids_TK, weights_TK, local_experts, run_expert, buffer.hidden
+        )
+    )
 
 
 def _mxfp4_matrix(weights, expert):
@@ -81,6 +85,21 @@ def _mxfp4_matrix(weights, expert):
     row = torch.arange(codes.shape[1])
     stored_at = row // 128 * 128 + row % 32 * 4 + row % 128 // 32
     return scaled(from_fp4(codes[expert]), from_ue8m0(scales[expert][stored_at]), 32)
+
+
+def _rescaling_product(a_MC, a_scales, b_NC, b_scales):
+    """SM90's kReuseAccumAsFinal: the sum is divided by a block's scale, added to, and scaled back.
+
+    The kernel does this from 64 tokens an expert on, and the double always.
+    """
+    total_MN = torch.zeros(len(a_MC), len(b_NC))
+    blocks = zip(a_MC.float().split(128, 1), b_NC.float().split(128, 1), strict=True)
+    for block, (a, b) in enumerate(blocks):
+        scales_MN = a_scales[:, block, None] * b_scales[:, block].repeat_interleave(128)
+        if block:
+            total_MN *= 1 / scales_MN.masked_fill(scales_MN.abs() < 2.0**-126, 0)  # rcp.ftz
+        total_MN = (total_MN + a @ b.T) * scales_MN
+    return total_MN
 
 
 class MegaKernels:
@@ -181,19 +200,21 @@ class MegaKernels:
         check_block_scales("l1 scales", l1_scales, *l1.shape)
         check_block_scales("l2 scales", l2_scales, *l2.shape)
 
-        def run_expert(expert, x_MH, weights_M1):
+        def run_expert(expert, rows, weights_M1):
+            x = rows.split([sym_buffer.hidden, sym_buffer.hidden // 128], 1)
             # Gate and up rows alternate, but their scales stay in two halves.
             halves_HI = alternate_runs(l1[expert].float().T, GATE_UP_RUN)
             gate, up = (
-                x_MH @ scaled(half, scales.T, 128, 128)
+                _rescaling_product(*x, half.T, scales)
                 for half, scales in zip(halves_HI, l1_scales[expert].chunk(2), strict=True)
             )
             inner_MI = swiglu(gate, up, limit=activation_clamp) * weights_M1
-            down_HI = scaled(l2[expert], l2_scales[expert], 128, 128)
-            return (through_fp8(inner_MI, 128, floor=1e-10) @ down_HI.T).bfloat16()
+            inner = quantize_fp8(inner_MI, 128, floor=1e-10)
+            return _rescaling_product(*inner, l2[expert], l2_scales[expert]).bfloat16()
 
-        x_TH = scaled(sym_buffer.x[: len(y)], sym_buffer.x_sf[: len(y)], 128)
-        _launch(y, x_TH, sym_buffer, len(l1), run_expert)
+        # A token's codes and scales travel together.
+        rows = torch.cat((sym_buffer.x[: len(y)].float(), sym_buffer.x_sf[: len(y)]), 1)
+        _launch(y, rows, sym_buffer, len(l1), run_expert)
 
     def fp8_fp4_mega_moe(
         self,

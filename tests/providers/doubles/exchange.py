@@ -7,10 +7,11 @@ from .boundary import require
 from .numerics import route
 
 
-def route_over_ranks(group, x_TH, ids_TK, weights_TK, local_experts, run_expert):
+def route_over_ranks(group, x_TH, ids_TK, weights_TK, local_experts, run_expert, hidden=None):
     """Sends each token to the ranks that hold its experts, which lie in equal runs by rank.
 
     `run_expert(local expert, rows, weights)` runs where the expert is. An id below 0 is skipped.
+    Its result has `hidden` columns, by default as many as `x_TH`.
     """
     require(
         bool((ids_TK < local_experts * group.size()).all()),
@@ -24,7 +25,7 @@ def route_over_ranks(group, x_TH, ids_TK, weights_TK, local_experts, run_expert)
         ids - group.rank() * local_experts,
         weights,
         local_experts,
-        rows.shape[1],
+        hidden or rows.shape[1],
         lambda expert, tokens, weights_M1: run_expert(expert, rows[tokens], weights_M1),
     )
     if group.size() > 1:

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from .boundary import expect, expect_multiple, not_modelled, recorded, require
 from .exchange import route_over_ranks
 from .numerics import FP8, alternate_runs, entry, nvfp4_matrix, round_up, swiglu
+from .streams import with_one_workspace
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ class KernelConfig:
     top_k: int
     _: KW_ONLY
     gate_up_clamp: float | None = None
+    knobs: dict | str | None = None
 
 
 @dataclass
@@ -119,9 +121,32 @@ class MegaLayer(torch.nn.Module):
         self._group = None
 
 
-def moe_ep_attributes(sm, calls):
+def _method(calls):
+    return lambda f: recorded(calls, f"flashinfer.moe_ep.MoEEpMegaLayer.{f.__name__}", f)
+
+
+def moe_ep_attributes(sm, calls, tuner):
     class RecordedLayer(MegaLayer):
-        forward = recorded(calls, "flashinfer.moe_ep.MoEEpMegaLayer.forward", MegaLayer.forward)
+        _winner = None
+
+        @_method(calls)
+        def warmup(self):
+            if self._kernel.knobs == "auto" and tuner.is_tuning:
+                self._winner = {"timed": True}
+
+        @_method(calls)
+        def get_tuned_knobs(self):
+            require(self._winner is not None, "there is no completed tuning result")
+            return self._winner
+
+        @_method(calls)
+        @with_one_workspace
+        def forward(self, t):
+            if self._winner is None and self._kernel.knobs != {"timed": True}:
+                tuner.fallbacks.append(("mega", *t.topk_ids.shape))
+            return super().forward(t)
+
+        destroy = _method(calls)(MegaLayer.destroy)
 
     def make_layer(bootstrap, fleet_params, weights, backend):
         require(sm in (100, 103), "the NVFP4 mega kernel needs SM100 or SM103")

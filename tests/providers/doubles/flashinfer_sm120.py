@@ -99,10 +99,11 @@ class Sm120Kernels:
     def cutlass_fused_moe(
         self, input, token_selected_experts, token_final_scales, fc1_expert_weights,
         fc2_expert_weights, output_dtype, quant_scales, *, output=None, tune_max_num_tokens=8192,
-        use_fused_finalize=None, nvfp4_4over6=None,
+        use_fused_finalize=None, nvfp4_4over6=None, ep_size=1,
     ):  # fmt: skip
         w1, w2 = fc1_expert_weights, fc2_expert_weights
         not_modelled(weights_other_than_nvfp4=w1.dtype != torch.int64, nvfp4_4over6=nvfp4_4over6)
+        require(ep_size >= 1, "ep_size must be positive")  # rank 0 skips ids past its own
         require(self._major in (10, 12), "NVFP4 needs SM100 or SM120")
         require(output_dtype in HALVES, "output_dtype must have 16 bits")
         _, hidden = expect("input", input, output_dtype, (None, None))

@@ -1,12 +1,18 @@
-"""Stands in for two ops of vLLM 0.35.0, after marlin_moe_wna16/ and moe_align_sum_kernels.cu."""
+"""Stands in for two ops of vLLM, after marlin_moe_wna16/ and moe_align_sum_kernels.cu."""
 
 import functools
+import sys
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
 
+import pytest
 import torch
 
 from .boundary import expect, expect_aligned, expect_multiple, not_modelled, require, standing_in
 from .numerics import FP4_VALUES, FP8, HALVES, as_bytes, ceil_div, nibbles, scaled
 
+LIBRARY = "_moe_C_stable_libtorch.abi3.so"
 ALIGN_SCHEMA = (
     "moe_align_block_size(Tensor topk_ids, int num_experts, int block_size, "
     "Tensor! sorted_token_ids, Tensor! experts_ids, Tensor! num_tokens_post_pad, "
@@ -35,10 +41,19 @@ UINT4B8 = _type_id(mantissa=4, bias=8)
 FLOAT4 = _type_id(exponent=2, mantissa=1, signed=1, finite_only=1, nan_repr=0)
 
 
+@contextmanager
 def installed(sm):
+    """The package is a folder with an empty library in it. Importing the package is an error."""
     operators = {ALIGN_SCHEMA: _align, GEMM_SCHEMA: functools.partial(_gemm, MULTIPROCESSORS[sm])}
-    modules = {"vllm": {}, "vllm._moe_C_stable_libtorch": {}}
-    return standing_in([], modules, {"_moe_C": operators})
+    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
+        package = Path(folder, "vllm")
+        package.mkdir()
+        (package / "__init__.py").write_text('raise ImportError("this changes Inductor settings")')
+        (package / LIBRARY).touch()
+        patch.setattr(sys, "path", [folder, *sys.path])
+        patch.setattr(torch.ops, "load_library", lambda path: Path(path).stat())
+        with standing_in([], {}, {"_moe_C": operators}) as calls:
+            yield calls
 
 
 def _align(ids, experts, block, sorted_ids, block_experts, total, expert_map, scatter_idx=None):

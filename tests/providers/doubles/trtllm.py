@@ -5,6 +5,7 @@ import functools
 import torch
 
 from . import cutlass_runner
+from .autotuner import Autotuner
 from .boundary import expect, expect_aligned, expect_multiple, not_modelled, require, standing_in
 from .numerics import FP8, HALVES, entry, to_fp8
 
@@ -25,8 +26,14 @@ SCHEMA = (
 
 
 def installed(sm):
-    operators = {"trtllm": {SCHEMA: functools.partial(_fused_moe, sm)}}
-    return standing_in([], {"tensorrt_llm": {}}, operators)
+    tuner = Autotuner()
+    operators = {"trtllm": {SCHEMA: functools.partial(_fused_moe, sm, tuner)}}
+    modules = {
+        "tensorrt_llm": {"fallbacks": tuner.fallbacks},
+        "tensorrt_llm._torch": {},
+        "tensorrt_llm._torch.autotuner": {"autotune": tuner.autotune},
+    }
+    return standing_in([], modules, operators)
 
 
 def _fp8_products(fc1, fc2, quant_scales):
@@ -56,6 +63,7 @@ def _plain_products(fc1, fc2):
 
 def _fused_moe(
     sm,
+    tuner,
     x,
     ids,
     weights,
@@ -87,7 +95,7 @@ def _fused_moe(
 ):
     not_modelled(
         input_sf=input_sf,
-        parallelism=(tp_size, tp_rank, ep_size, ep_rank) != (1, 0, 1, 0) or enable_alltoall,
+        parallelism=(tp_size, tp_rank, ep_rank) != (1, 0, 0) or enable_alltoall,
         quantization=fp8_blocks or w4_groups or int8_channels or mxfp8_activations,
         min_latency_mode=min_latency_mode,
     )
@@ -100,6 +108,7 @@ def _fused_moe(
     expect_aligned(fc1_expert_weights=fc1, fc2_expert_weights=fc2)
     require(dtype in HALVES and x.dtype in (dtype, FP8), f"{x.dtype} input cannot give {dtype}")
     cutlass_runner.check_routing(x, ids, weights)
+    tuner.choose("fused_moe", ids, tune_max_num_tokens)
     if fc1_bias is not None or fc2_bias is not None:
         expect("fc1_expert_biases", fc1_bias, dtype, (experts, 2 * intermediate))
         expect("fc2_expert_biases", fc2_bias, dtype, (experts, hidden))

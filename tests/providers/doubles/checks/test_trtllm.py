@@ -62,7 +62,7 @@ def test_what_the_op_cannot_take_is_refused():
     with pytest.raises(ProviderError, match="twice"):
         fused_moe((x, torch.zeros_like(ids), weights), w1, w2)
     with pytest.raises(NotImplementedError, match="parallelism"):
-        fused_moe((x, ids, weights), w1, w2, ep_size=2)
+        fused_moe((x, ids, weights), w1, w2, ep_size=2, ep_rank=1)
 
 
 def test_the_double_leaves_nothing_behind():
