@@ -43,7 +43,9 @@ def measure(balancing):
         times["a bare all_reduce"] = microseconds(partial(dist.all_reduce, torch.zeros(1)))
         for tokens in (1, 64, 512):
             ids = torch.rand(tokens, EXPERTS).topk(TOP_K).indices.int()
-            times[f"{tokens} tokens"] = microseconds(partial(store_of(model[0]).to_slots, ids))
+            times[f"{tokens} tokens"] = microseconds(
+                partial(store_of(model[0]).slots.to_slots, ids)
+            )
     return times
 
 

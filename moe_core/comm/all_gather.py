@@ -2,11 +2,13 @@
 
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from torch import Tensor
 
 from .base import Communication, CommunicationSetup, TokenBatch, Transfer
-from .wire import decode_batch, encode_batch, return_rows
+from .wire import decode_batch, encode_batch, return_rows, row_ops_of
+
+# Renamed in torch 2.13. Given a list to fill instead, NCCL would make a copy for each rank.
+_all_gather = vars(dist).get("all_gather_single", dist.all_gather_into_tensor)
 
 
 class AllGatherReduceScatter(Communication):
@@ -19,15 +21,17 @@ class AllGatherReduceScatter(Communication):
     def dispatch(
         self, batch: TokenBatch, counts: list[int], fixed_shape: bool
     ) -> Transfer[TokenBatch]:
-        wire = F.pad(encode_batch(batch), (0, 0, 0, max(counts) - len(batch.x)))
-        gathered = wire.new_empty(len(counts), *wire.shape)
-        work = dist.all_gather(list(gathered), wire, group=self.setup.group, async_op=True)
+        most = max(counts)
+        wire = encode_batch(self.setup, batch, most)
+        gathered = wire.new_empty(len(counts) * most, wire.shape[1])
+        work = _all_gather(gathered, wire, group=self.setup.group, async_op=True)
 
         def wait() -> TokenBatch:
             work.wait()
-            real = [rows[:count] for rows, count in zip(gathered, counts, strict=True)]
-            is_even = min(counts) == max(counts)
-            return decode_batch(gathered.flatten(0, 1) if is_even else torch.cat(real), batch)
+            if min(counts) == most:
+                return decode_batch(self.setup, gathered, batch)
+            real = [gathered[rank * most :][:count] for rank, count in enumerate(counts)]
+            return decode_batch(self.setup, torch.cat(real), batch)
 
         return Transfer(wait=wait, bytes_sent=wire.nbytes * (len(counts) - 1), state=counts)
 
@@ -42,8 +46,8 @@ def reduce_scatter(
 ) -> Transfer[Tensor]:
     """The same traffic as the collective of that name, but summed in fp32 and in a fixed order."""
 
-    def sum_ranks(by_rank: tuple[Tensor, ...]) -> Tensor:
-        return sum(by_rank[1:], by_rank[0]).to(output_dtype)
+    def sum_ranks(received: Tensor) -> Tensor:
+        return row_ops_of(setup).sum_ranks(received, len(counts), output_dtype)
 
     own = counts[setup.mapping.tp_rank]
     return return_rows(setup, rows, counts, [own] * len(counts), sum_ranks)

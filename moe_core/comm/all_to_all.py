@@ -40,20 +40,19 @@ class AllToAll(Communication):
     def dispatch(
         self, batch: TokenBatch, counts: list[int], fixed_shape: bool
     ) -> Transfer[TokenBatch]:
-        wire = encode_batch(batch)
         if fixed_shape:
             # Any skew must fit, so each destination has room for every row.
-            everything = [len(wire)] * len(counts)
+            everything = [len(batch.x)] * len(counts)
             route = _Route(
                 counts=counts, send_counts=everything, receive_counts=counts, tokens=None
             )
-            wire = wire.repeat(len(counts), 1)
+            wire = encode_batch(self.setup, batch, sum(everything))
         else:
             route = self._route(batch.slot_ids, counts)
-            wire = wire[route.tokens]
+            wire = encode_batch(self.setup, batch, len(batch.x))[route.tokens]
         transfer = exchange(self.setup, wire, route.send_counts, route.receive_counts)
         return Transfer(
-            wait=lambda: decode_batch(transfer.wait(), batch),
+            wait=lambda: decode_batch(self.setup, transfer.wait(), batch),
             bytes_sent=transfer.bytes_sent,
             state=route,
         )
@@ -67,7 +66,8 @@ class AllToAll(Communication):
         tokens_by_rank = route.tokens.split(route.send_counts)
         own = route.counts[self.setup.mapping.tp_rank]
 
-        def sum_ranks(by_rank: tuple[Tensor, ...]) -> Tensor:
+        def sum_ranks(received: Tensor) -> Tensor:
+            by_rank = received.float().split(route.send_counts)
             y = rows.new_zeros(own, rows.shape[1], dtype=torch.float32)
             # A rank at a time: no token repeats within one, so the order of the sum is fixed.
             for tokens, partial in zip(tokens_by_rank, by_rank, strict=True):

@@ -1,33 +1,46 @@
 """Rows as bytes, so that one collective carries tensors of several dtypes."""
 
 from collections.abc import Callable
-from dataclasses import fields, replace
+from dataclasses import dataclass, fields, replace
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from moe_contracts.formats.fp8 import FP8_MAX, round_to_fp8
+from moe_core.row_ops import TORCH_ROW_OPS, RowOps, as_bytes
 
 from .base import CommunicationSetup, TokenBatch, Transfer
 
 
-def encode_batch(batch: TokenBatch) -> Tensor:
-    return _join(list(_parts(batch).values()))
+@dataclass(frozen=True, kw_only=True)
+class LayerCommunicationSetup(CommunicationSetup):
+    """What a layer gives its strategy. The further field is for our own strategies alone."""
+
+    row_ops: RowOps
 
 
-def decode_batch(wire: Tensor, like: TokenBatch) -> TokenBatch:
+def row_ops_of(setup: CommunicationSetup) -> RowOps:
+    return setup.row_ops if isinstance(setup, LayerCommunicationSetup) else TORCH_ROW_OPS
+
+
+def encode_batch(setup: CommunicationSetup, batch: TokenBatch, num_rows: int) -> Tensor:
+    """The batch's rows are repeated until there are `num_rows`."""
+    return row_ops_of(setup).pack([*_parts(batch).values()], num_rows)
+
+
+def decode_batch(setup: CommunicationSetup, wire: Tensor, like: TokenBatch) -> TokenBatch:
     parts = _parts(like)
-    return replace(like, **dict(zip(parts, _separate(wire, list(parts.values())), strict=True)))
+    arrived = row_ops_of(setup).unpack(wire, [*parts.values()])
+    return replace(like, **dict(zip(parts, arrived, strict=True)))
 
 
 def exchange(
     setup: CommunicationSetup, rows: Tensor, send_counts: list[int], receive_counts: list[int]
 ) -> Transfer[Tensor]:
-    """Start an all-to-all of uint8 rows, which are grouped by destination."""
-    received = rows.new_empty(sum(receive_counts), rows.shape[1])
+    """Start an all-to-all of rows that are grouped by destination."""
+    received, sent = rows.new_empty(sum(receive_counts), rows.shape[1]), as_bytes(rows)
     work = dist.all_to_all_single(
-        received, rows, receive_counts, send_counts, group=setup.group, async_op=True
+        as_bytes(received), sent, receive_counts, send_counts, group=setup.group, async_op=True
     )
 
     def wait() -> Tensor:
@@ -35,7 +48,7 @@ def exchange(
         return received
 
     remote_rows = sum(send_counts) - send_counts[setup.mapping.tp_rank]
-    return Transfer(wait=wait, bytes_sent=remote_rows * rows.shape[1])
+    return Transfer(wait=wait, bytes_sent=remote_rows * sent.shape[1])
 
 
 def return_rows(
@@ -43,45 +56,25 @@ def return_rows(
     rows: Tensor,
     send_counts: list[int],
     receive_counts: list[int],
-    sum_ranks: Callable[[tuple[Tensor, ...]], Tensor],
+    sum_ranks: Callable[[Tensor], Tensor],
 ) -> Transfer[Tensor]:
-    """Send partial sums home. `sum_ranks` gets the fp32 rows from each rank, in rank order."""
-    parts = [rows]
+    """Send partial sums home. `sum_ranks` gets the rows from every rank, in rank order."""
+    ops, rows, parts = row_ops_of(setup), rows.contiguous(), None
     if setup.low_precision_combine:
         scale = (rows.abs().amax(dim=1, keepdim=True).float() / FP8_MAX).clamp(min=1e-30)
         parts = [round_to_fp8(rows / scale), scale]
-    transfer = exchange(setup, _join(parts), send_counts, receive_counts)
+        rows = ops.pack(parts, len(rows))
+    transfer = exchange(setup, rows, send_counts, receive_counts)
 
     def wait() -> Tensor:
-        values, *scales = _separate(transfer.wait(), parts)
-        return sum_ranks(
-            (values.float() * scales[0] if scales else values.float()).split(receive_counts)
-        )
+        if parts is None:
+            return sum_ranks(transfer.wait())
+        codes, scales = ops.unpack(transfer.wait(), parts)
+        return sum_ranks(codes.float() * scales)
 
     return Transfer(wait=wait, bytes_sent=transfer.bytes_sent)
 
 
 def _parts(batch: TokenBatch) -> dict[str, Tensor]:
-    return {f.name: t for f in fields(batch) if (t := getattr(batch, f.name)) is not None}
-
-
-def _width(part: Tensor) -> int:
-    return part.shape[1] * part.element_size()
-
-
-def _as_bytes(part: Tensor) -> Tensor:
-    # Flat first: a [T, 1] or empty tensor may have strides that a dtype view refuses.
-    flat = part.as_strided((part.numel(),), (1,))
-    return flat.view(torch.uint8).view(len(part), _width(part))
-
-
-def _join(parts: list[Tensor]) -> Tensor:
-    columns = [_as_bytes(part.contiguous()) for part in parts]
-    return columns[0] if len(columns) == 1 else torch.cat(columns, dim=1)
-
-
-def _separate(wire: Tensor, like: list[Tensor]) -> list[Tensor]:
-    parts = [part.new_empty(len(wire), part.shape[1]) for part in like]
-    for part, columns in zip(parts, wire.split([_width(p) for p in like], dim=1), strict=True):
-        _as_bytes(part).copy_(columns)
-    return parts
+    found = {field.name: getattr(batch, field.name) for field in fields(batch)}
+    return {name: t.contiguous() for name, t in found.items() if t is not None}

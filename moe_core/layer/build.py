@@ -7,8 +7,8 @@ import torch
 
 from moe_contracts import MoEEplbBinding, MoEImplBase, MoESchedulerKind, MoEUnitSetup
 from moe_contracts.unit import build_unit
-from moe_core.comm import CommunicationSetup
 from moe_core.comm.ranks import Ranks
+from moe_core.comm.wire import LayerCommunicationSetup
 from moe_core.resolution import MoEResolutionReport
 from moe_core.resolution.plan import LayerSpec, plan
 from moe_core.resolution.resolve import Unit, winner_of
@@ -17,6 +17,7 @@ from moe_core.store.slots import SlotTable
 from moe_core.tensors import as_current, without_autocast
 
 from .probe import PROBED_DEVICE_TYPE, probe, probe_borrowed
+from .row_kernels import choose_row_ops
 
 _log = logging.getLogger(__name__)
 
@@ -51,16 +52,19 @@ def build(
     if report.selected_by == "degraded" or failed_probes:
         _log.warning("layer %d: %s", spec.layer_idx, report.describe())
     with ranks.all_or_none("building the strategy"):
+        with as_current(device), without_autocast(device):
+            ops = choose_row_ops(unit_class, setup, should_probe)
         comm = strategy(
-            CommunicationSetup(
+            LayerCommunicationSetup(
                 problem=spec.problem,
                 deployment=setup.deployment,
                 mapping=spec.config.mapping,
                 group=ranks.group,
                 low_precision_combine=spec.config.use_low_precision_moe_combine,
+                row_ops=ops,
             )
         )
-    return Pipeline(unit_class, setup, slots, comm, ranks, spec.reduce_results), report, unit
+    return Pipeline(unit_class, setup, slots, comm, ranks, ops, spec.reduce_results), report, unit
 
 
 def _unit_setup(

@@ -8,9 +8,12 @@ from collections.abc import Callable
 from importlib.metadata import entry_points
 from types import ModuleType
 
+import torch
+
 import moe_backends
 from moe_contracts import MoEImplBase
 from moe_contracts.unit import UNIT_REGISTRY
+from moe_core.row_ops import RowOps
 
 ENTRY_POINT_GROUP = "moe_core.backends"
 
@@ -46,6 +49,20 @@ def reference_unit() -> type[MoEImplBase]:
     from moe_backends.vanilla import VanillaMoE
 
     return VanillaMoE
+
+
+def triton_unit() -> type[MoEImplBase]:
+    from moe_backends.triton_fused import TritonFusedMoE
+
+    return TritonFusedMoE
+
+
+def triton_row_ops(device: torch.device) -> RowOps:
+    """This imports triton."""
+    from moe_backends.triton_fused.device import device_of
+    from moe_backends.triton_fused.row_ops import TritonRowOps
+
+    return TritonRowOps(device_of(device))
 
 
 def cpu_limits() -> ModuleType:

@@ -5,7 +5,10 @@ from torch import Tensor
 
 from moe_contracts import MoEProblem
 from moe_core.config.dtypes import FLOAT_DTYPES
+from moe_core.row_ops import TORCH_ROW_OPS, RowOps
 from moe_core.tensors import plain
+
+from .gradients import differentiated
 
 _ID_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
@@ -42,6 +45,7 @@ def checked_routing(
     device: torch.device,
     num_experts: int,
     may_raise: bool,
+    ops: RowOps,
 ) -> tuple[Tensor, Tensor]:
     """Contiguous [T, K] int32 ids in [-1, E), and fp32 weights.
 
@@ -59,9 +63,9 @@ def checked_routing(
             f"got {ids.dtype} and {weights.dtype}"
         )
     if not may_raise:
-        ids = ids.int() if ids.element_size() < 4 else ids
-        ids = torch.where((ids >= 0) & (ids < num_experts), ids, -1)
-    elif count := ids.numel():
+        ops = TORCH_ROW_OPS if differentiated([weights]) else ops  # a kernel would cut the graph
+        return ops.clean_routing(ids, weights, num_experts)
+    if count := ids.numel():
         # For one token, a list is quicker than a reduction.
         values = ids.tolist()[0] if count == k else [int(end) for end in ids.aminmax()]
         lowest, highest = min(values), max(values)

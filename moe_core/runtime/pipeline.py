@@ -17,6 +17,7 @@ from moe_core.comm.sync import CallSync
 from moe_core.config.dtypes import FLOAT_DTYPES
 from moe_core.routing.base import BaseMoeRoutingMethod, spec_of
 from moe_core.routing.top_k import check_bias_size, route_in_torch
+from moe_core.row_ops import RowOps
 from moe_core.store import Store
 from moe_core.store.slots import SlotTable
 from moe_core.tensors import as_current, autocast_type, plain, without_autocast
@@ -43,6 +44,7 @@ class Pipeline:
         slots: SlotTable,
         comm: Communication,
         ranks: Ranks,
+        ops: RowOps,
         reduce_results: bool,
     ) -> None:
         problem, deployment, can = setup.problem, setup.deployment, unit_class.capabilities
@@ -57,7 +59,8 @@ class Pipeline:
         self.is_meta = setup.device.type == "meta"
         self._on_host = setup.device.type == "cpu"
         # A bad id raises only where that stalls neither a GPU nor another rank.
-        self._id_rules = setup.device, problem.num_experts, self._on_host and ranks.size == 1
+        may_raise = self._on_host and ranks.size == 1
+        self._ops, self._id_rules = ops, (setup.device, problem.num_experts, may_raise, ops)
         self._gpu_index = setup.device.index if setup.device.type == "cuda" else None
         self.autocast_type = autocast_type(setup.device)
         self._no_sync = CallSync(ranks, deployment.use_dp, is_active=False)
@@ -122,7 +125,7 @@ class Pipeline:
         """Contiguous [T, K] int32 ids in [-1, E), and fp32 weights."""
         if method is None or batch.expert_ids is not None:
             return checked_routing(batch.expert_ids, batch.weights, shape, *self._id_rules)
-        device, num_experts, _ = self._id_rules
+        device, num_experts, _, _ = self._id_rules
         logits = checked_logits(batch.router_logits, shape, device, num_experts)
         if (spec := spec_of(method, device)) is None:
             input_ids = plain(t) if isinstance(t := batch.input_ids, Tensor) else t
@@ -150,9 +153,9 @@ class Pipeline:
             # The fast path: nothing is cut or sent, and Python's overhead matters at batch 1.
             if batch.counts is not None:
                 sync.begin(x, ids, batch.counts, False, False, {})
-            rows, x_sf = store.quantize(x)
+            (rows, x_sf), ids = store.quantize(x), store.to_slots(ids, self._ops)
             ctx = MoERunContext(
-                x=rows, x_sf=x_sf, slot_ids=store.to_slots(ids), weights=weights, output_dtype=dtype
+                x=rows, x_sf=x_sf, slot_ids=ids, weights=weights, output_dtype=dtype
             )
             y = self._run_unit(store, ctx, tokens)
             return y if x is batch.x else y.view(batch.x.shape), None
@@ -179,10 +182,11 @@ class Pipeline:
         padded, has_hooks = bool(batch.padded), bool(batch.phase_hooks)
         counts = sync.begin(batch.x, ids, batch.counts, padded, has_hooks, same)
         if padded and batch.counts is not None:
-            ids = ids.clone()
-            ids[batch.counts[self.ranks.index if self._use_dp else 0] :] = -1
+            real = batch.counts[self.ranks.index if self._use_dp else 0]
+            if real < len(ids):
+                ids = self._ops.keep_ids(ids, 0, self.setup.problem.num_experts, real)
         find = sync.collective if self._slots_are_collective else operator.call
-        slot_ids = find(store.to_slots, ids)
+        slot_ids = find(store.to_slots, ids, self._ops)
         batch.run_phase_hooks("route")
         return batch.but(
             router_logits=None, input_ids=None, expert_ids=None, slot_ids=slot_ids, counts=counts
@@ -258,8 +262,8 @@ class Pipeline:
         elif not len(batch.x):
             return batch.x.new_empty((0, setup.problem.hidden_size), dtype=batch.output_dtype)
         elif setup.deployment.ep_size > 1:
-            ids, first, end = batch.slot_ids, setup.binding.slot_start, setup.binding.slot_end
-            batch = batch.but(slot_ids=torch.where((ids >= first) & (ids < end), ids - first, -1))
+            first, end = setup.binding.slot_start, setup.binding.slot_end
+            batch = batch.but(slot_ids=self._ops.keep_ids(batch.slot_ids.contiguous(), first, end))
         launch = sync.collective if self.is_fused else operator.call
 
         def run(chunk: Batch) -> Tensor:

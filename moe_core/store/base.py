@@ -7,6 +7,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from moe_contracts import MoEBorrowedWeights, MoEImplBase, MoEProblem, MoERunContext, RoutingSpec
+from moe_core.row_ops import RowOps
 from moe_core.tensors import plain
 
 
@@ -22,7 +23,7 @@ class Store(ABC):
         """As the unit's `route`."""
         return None
 
-    def to_slots(self, expert_ids: Tensor) -> Tensor:
+    def to_slots(self, expert_ids: Tensor, ops: RowOps) -> Tensor:
         """As `SlotTable.to_slots`."""
         return expert_ids
 

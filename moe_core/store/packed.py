@@ -10,6 +10,7 @@ from torch import Tensor
 from moe_contracts import MoEImplBase, MoERunContext, RoutingSpec
 from moe_contracts.weight_owner import commit_weights, stage_weights, unpack_slot
 from moe_core.comm.ranks import Ranks
+from moe_core.row_ops import RowOps
 from moe_core.tensors import without_autocast
 
 from .base import Store
@@ -50,8 +51,8 @@ class PackedStore(Store):
     def route(self, spec: RoutingSpec, logits: Tensor) -> tuple[Tensor, Tensor] | None:
         return self.unit.route(spec, logits)
 
-    def to_slots(self, expert_ids: Tensor) -> Tensor:
-        return self.slots.to_slots(expert_ids)
+    def to_slots(self, expert_ids: Tensor, ops: RowOps) -> Tensor:
+        return self.slots.to_slots(expert_ids, ops)
 
     def quantize(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
         rows, scales = self.unit.quantize_input(x)

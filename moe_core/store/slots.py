@@ -14,6 +14,7 @@ from torch.distributed import ProcessGroup
 from moe_core.config import Mapping, MoeLoadBalancerConfig
 from moe_core.placement.initial import initial_placement
 from moe_core.placement.split import split_tokens
+from moe_core.row_ops import TORCH_ROW_OPS, RowOps
 
 
 class SlotTable:
@@ -38,8 +39,7 @@ class SlotTable:
         self.slot_start = mapping.moe_ep_rank * self.num_local_slots
         self.counting = config is not None
         self._is_identity = config is None and len(self.placement) == num_experts
-        self._has_replicas = config is not None and config.num_slots > num_experts
-        self.syncs_host = bool(config and config.split_tokens and self._has_replicas)
+        self.syncs_host = bool(config and config.split_tokens and config.num_slots > num_experts)
         # Ranks that see the same tokens must pick the same replicas, so only others take turns.
         self._dp_group = group if mapping.dp_size > 1 else None
         self._dp_rank = mapping.tp_rank if mapping.dp_size > 1 else 0
@@ -60,7 +60,6 @@ class SlotTable:
         with torch.inference_mode(False):
             self._slots, self._first, self._replicas = (t.to(device) for t in self._tables())
             self._counts = torch.zeros(self._num_experts + 1, dtype=torch.int64, device=device)
-            self._one = torch.ones(1, dtype=torch.int64, device=device)
 
     def place(self, placement: Sequence[int]) -> None:
         """Switch to a checked placement, whose weights are in their slots."""
@@ -76,31 +75,23 @@ class SlotTable:
         self._counts.zero_()
         return counts
 
-    def to_slots(self, expert_ids: Tensor) -> Tensor:
+    def to_slots(self, expert_ids: Tensor, ops: RowOps = TORCH_ROW_OPS) -> Tensor:
         """Count int32 [T, K] ids in [-1, E), and turn them into global slots; -1 stays -1."""
         if self._is_identity and not self.counting:
             return expert_ids
-        entries = expert_ids.view(-1) + 1
-        if self.counting:
-            self._counts.index_add_(0, entries, self._one.expand_as(entries))
-        if self._is_identity:
-            return expert_ids
-        if not self._has_replicas:
-            return self._slots.index_select(0, entries).view_as(expert_ids)
-        entries, order = entries.sort(stable=True)
-        slots = self._split_by_load(entries) if self.syncs_host else self._take_turns(entries)
+        if not self.syncs_host:
+            table = self._slots, self._first, self._replicas
+            counts = self._counts if self.counting else None
+            return ops.deal_slots(expert_ids, table, counts, self._dp_rank)
+        entries, order = (expert_ids.view(-1) + 1).sort(stable=True)
+        slots = self._split_by_load(entries)
         return torch.empty_like(slots).index_copy_(0, order, slots).view_as(expert_ids)
-
-    def _take_turns(self, entries: Tensor) -> Tensor:
-        """Slots for sorted entries: an expert's replicas get equal shares, to within one token."""
-        start = self._dp_rank
-        turn = torch.arange(start, start + len(entries), dtype=torch.int32, device=entries.device)
-        replica = turn % self._replicas.index_select(0, entries)
-        return self._slots.index_select(0, self._first.index_select(0, entries) + replica)
 
     def _split_by_load(self, entries: Tensor) -> Tensor:
         """Slots for sorted entries: this rank's part of what `split_tokens` gives for all."""
         own = entries.bincount(minlength=self._num_experts + 1)
+        if self.counting:
+            self._counts += own
         by_rank = own.new_empty(self._dp_group.size() if self._dp_group else 1, len(own))
         if self._dp_group:
             dist.all_gather(list(by_rank), own, group=self._dp_group)

@@ -11,7 +11,8 @@ from moe_backends.triton_fused.experts import borrowed_experts, stored_experts
 from moe_backends.triton_fused.forward import quantize, run_experts
 from moe_backends.triton_fused.packing import TritonQuantMethod
 from moe_backends.triton_fused.routing import route_tokens
-from moe_backends.triton_fused.tiles import REGIMES
+from moe_backends.triton_fused.row_ops import TritonRowOps
+from moe_backends.triton_fused.tiles import tile_choices
 from moe_contracts import (
     Fp8BlockFormat,
     Fp8ChannelFormat,
@@ -36,6 +37,7 @@ from moe_contracts import (
 from moe_core.testing.case import Case
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+META = torch.device("meta")
 
 
 def model(experts, top_k, hidden, width, **options):
@@ -116,12 +118,14 @@ VARIANTS = {
 PUBLISHED_AS = {"gpt-oss": "mxfp4", "Nemotron": "nvfp4", "Kimi-K3": "mxfp4"}
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False)
 class Recorder(Device):
+    place: torch.device = META
+    multiprocessors: int = 132
     launches: list = field(default_factory=list)
 
-    def run(self, kernel, grid, *args, **keywords):
-        self.launches.append((kernel, args, keywords))
+    def run(self, kernel, grid, *args, **options):
+        self.launches.append((kernel, args, options))
 
 
 def problems():
@@ -150,26 +154,54 @@ def awkward_problems():
     yield "awkward, groups of 48", model(4, 2, 96, 96, weight_format=Int4Format(group_size=48))
 
 
-def launches(sm):
-    """(label, kernel, args, keywords) for every problem, regime and way of sorting."""
-    for label, problem in (*problems(), *(awkward_problems() if sm == 90 else ())):
+def launches(sm, cases=None):
+    """(label, kernel, args, options) for every problem, choice of tiles and way of sorting."""
+    cases = cases or (*problems(), *(awkward_problems() if sm == 90 else ()))
+    for label, problem in cases:
         experts = _borrowed(label, problem) if problem.borrowed_weights else _stored(problem, sm)
-        calls = [(1, "decode"), (2, "decode"), *((8192, regime) for regime in REGIMES[1:])]
-        for tokens, regime in calls[::3] if label.startswith("awkward") else calls:
-            device = Recorder(sm=sm, multiprocessors=132)
-            x = _empty(tokens, problem.hidden_size, dtype=problem.dtype)
-            x, x_sf = quantize(device, experts.encoding, x)
-            spec = RoutingSpec(top_k=problem.top_k, scoring="softmax", renormalize=True)
-            route_tokens(device, spec, _empty(tokens, problem.num_experts, dtype=FP32))
-            logits = _empty(tokens, problem.num_experts, dtype=problem.dtype)
-            ids, weights = route_tokens(device, spec, logits)
-            output_dtype = FP32 if tokens == 2 else problem.dtype
-            ctx = MoERunContext(
-                x=x, x_sf=x_sf, slot_ids=ids, weights=weights, output_dtype=output_dtype
-            )
-            run_experts(device, experts, ctx, regime)
-            for launch in device.launches:
-                yield f"{label}, {regime}", *launch
+        # The tuner's variants are left to Hopper, for the time that compiling takes.
+        choices = tile_choices(experts.encoding, problem.dtype, sm)[: None if sm == 90 else 3]
+        calls = [(2, "decode"), *((1 if "decode" in c else 8192, c) for c in choices)]
+        if label.startswith("awkward"):
+            calls = [(1, "decode"), (8192, "prefill")]
+        for tokens, choice in calls:
+            for launch in call_launches(sm, problem, experts, tokens, choice):
+                yield f"{label}, {choice}", *launch
+    for launch in _row_op_launches(sm):
+        yield "ids and exchanges", *launch
+
+
+def call_launches(sm, problem, experts, tokens, choice):
+    device = Recorder(sm=sm)
+    x, x_sf = _empty(tokens, problem.hidden_size, dtype=problem.dtype), None
+    if experts.encoding.codes == "fp8":
+        x, x_sf = quantize(experts.encoding, x, device)
+    spec = RoutingSpec(top_k=problem.top_k, scoring="softmax", renormalize=True)
+    for dtype in (FP32, problem.dtype):
+        ids, weights = route_tokens(spec, _empty(tokens, problem.num_experts, dtype=dtype), device)
+    output_dtype = FP32 if tokens == 2 else problem.dtype
+    ctx = MoERunContext(x=x, x_sf=x_sf, slot_ids=ids, weights=weights, output_dtype=output_dtype)
+    run_experts(experts, ctx, choice, 2**30, device)  # the larger models' prefill runs in waves
+    return device.launches
+
+
+def _row_op_launches(sm):
+    device = Recorder(sm=sm)
+    ops, table = TritonRowOps(device), [_empty(257, dtype=torch.int32)] * 3
+    for tokens, dtype in ((1, BF16), (8192, FP16)):
+        ids, weights = _empty(tokens, 8, dtype=torch.int64), _empty(tokens, 8, dtype=dtype)
+        ids, weights = ops.clean_routing(ids, weights, 256)
+        ops.keep_ids(ids, 32, 64)
+        ops.deal_slots(ids, table, _empty(257, dtype=torch.int64), 0)
+        rows = _empty(8 * tokens, 7168, dtype=dtype)
+        ops.sum_ranks(rows, 8, dtype)
+        for x in (
+            [_empty(tokens, 7168, dtype=dtype)],
+            [_empty(tokens, 7168, dtype=torch.float8_e4m3fn), _empty(tokens, 56, dtype=FP32)],
+        ):
+            if sm >= 90 or len(x) == 1:
+                ops.unpack(ops.pack([*x, ids, weights], tokens), [*x, ids, weights])
+    return device.launches
 
 
 def formats(sm):
@@ -232,4 +264,4 @@ def _borrowed(label, problem):
         both = _empty(slots, (1 + is_gated) * width, hidden, dtype=BF16)
         w1, w3 = both.chunk(2, dim=1) if is_gated else (both, None)
         weights = MoEBorrowedWeights(w1=w1, w3=w3, w2=_empty(slots, hidden, width, dtype=BF16))
-    return borrowed_experts(problem, weights, torch.device("meta"))
+    return borrowed_experts(problem, weights)

@@ -97,7 +97,7 @@ def test_borrowed_gate_and_up_are_read_as_one_matrix_where_they_can_be(halves, i
     problem = Case.parse("dtype=fp32,experts=3,hidden=4,width=5").problem
     gate, up = halves(torch.arange(120.0).view(3, 10, 4))
     weights = MoEBorrowedWeights(w1=gate, w3=up, w2=torch.zeros(3, 4, 5))
-    experts = borrowed_experts(problem, weights, gate.device)
+    experts = borrowed_experts(problem, weights)
     assert (experts.gate is None) == is_one_launch
     if is_one_launch:
         assert experts.first.codes.data_ptr() == gate.data_ptr()

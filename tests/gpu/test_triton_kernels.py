@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from moe_contracts import MoEBorrowedWeights, MoERunContext
+from moe_contracts import MoEBorrowedWeights
 from moe_core.routing.top_k import route_in_torch
 from moe_core.testing.guards import GuardedAllocations
 from moe_core.testing.inputs import EDGE_COUNTS, make_logits, make_routing_spec
@@ -16,11 +16,12 @@ triton = pytest.importorskip("triton")
 import triton.language as tl  # noqa: E402
 
 from moe_backends.triton_fused import TritonFusedMoE  # noqa: E402
-from moe_backends.triton_fused.device import running_on  # noqa: E402
+from moe_backends.triton_fused.device import device_of  # noqa: E402
 from moe_backends.triton_fused.forward import run_experts  # noqa: E402
 from moe_backends.triton_fused.kernels.numerics import narrow  # noqa: E402
 from moe_backends.triton_fused.kernels.packed import _moves_as_ptx  # noqa: E402
-from moe_backends.triton_fused.schedule import make_schedule  # noqa: E402
+from moe_backends.triton_fused.plan import run_planned  # noqa: E402
+from moe_backends.triton_fused.schedule import make_schedule, sort_wave  # noqa: E402
 from moe_backends.triton_fused.tiles import REGIMES, Tile  # noqa: E402
 
 pytestmark = pytest.mark.kernels
@@ -41,12 +42,12 @@ def triton_trial(device, case, **changes):
     return trial_of("TritonFusedMoE", device, case, **changes)
 
 
-def run_with(trial, regime, sm=None):
+def run_with(trial, choice, sm=None, most_scratch=None):
     """With scratch that starts as NaN and lies between guards."""
-    unit = trial.layer.backend
-    with running_on(trial.device) as gpu, GuardedAllocations() as memory:
+    unit, gpu = trial.layer.backend, device_of(trial.device)
+    with GuardedAllocations() as memory:
         ctx = trial.context(unit, trial.batch)
-        y = run_experts(replace(gpu, sm=sm or gpu.sm), unit._experts, ctx, regime)
+        y = run_experts(unit._experts, ctx, choice, most_scratch, replace(gpu, sm=sm or gpu.sm))
     assert memory.overrun() is None
     trial.verify(y, trial.expected)
 
@@ -77,28 +78,76 @@ def test_every_tile_on_one_token_and_widths_that_end_in_a_partial_tile(device, k
     run_with(trial, regime)
 
 
-@pytest.mark.parametrize(("tokens", "top_k", "slots"), [(16, 32, 33), (171, 3, 4), (1100, 8, 3)])
-def test_the_sort_is_stable_and_its_tiles_cover_each_slot(device, tokens, top_k, slots):
+@pytest.mark.parametrize("tokens", [1, 5])
+@pytest.mark.parametrize("kind", [KINDS[0], *KINDS[2:5]])
+def test_split_k_with_more_and_fewer_steps_than_splits(device, kind, tokens):
+    sizes = {"hidden": 48, "width": 656 if tokens == 1 else 144}
+    trial = triton_trial(device, kind, experts=3, top_k=3, tokens=tokens, bias=True, **sizes)
+    trial.batch.ids[0, 0], trial.batch.weights[0, 0] = -1, torch.nan
+    run_with(trial, "decode_split_k")
+
+
+@pytest.mark.parametrize(
+    ("kind", "choice"), [(KINDS[0], "prefill_dynamic"), (KINDS[2], "prefill_small")]
+)
+def test_the_variants_of_prefill(device, kind, choice):
+    run_with(edge_trial(device, kind), choice)
+
+
+@pytest.mark.parametrize("share_here", [0, 0.3, 1])
+@pytest.mark.parametrize("kind", [KINDS[0], KINDS[2], KINDS[4]])
+def test_waves_give_the_right_answer_however_many_pairs_are_local(device, kind, share_here):
+    trial = triton_trial(device, kind, experts=3, top_k=3, tokens=14, hidden=32, width=32)
+    is_away = torch.rand(14, 3, generator=torch.Generator().manual_seed(0)) >= share_here
+    trial.batch.ids[is_away] = -1
+    run_with(trial, "decode", most_scratch=2000)  # 7 to 15 rows, for 42 pairs
+
+
+def plan_sort(plan, ids, weights, slots, most_rows, wave):
+    plan.scratch = plan.output
+    tile = Tile(2, 32, 32, 4, 3)
+    schedule = make_schedule(plan, ids, weights, slots, tile, most_rows)
+    sort_wave(plan, schedule, ids, weights, slots, tile, wave)
+
+
+def sort(device, tokens, top_k, slots, most_rows, wave=0):
+    """The ids and weights, and every tensor that the sort makes."""
     generator = torch.Generator().manual_seed(0)
     ids = torch.randint(-1, slots, (tokens, top_k), generator=generator, dtype=torch.int32)
     weights = torch.rand(ids.shape, generator=generator)
-    ctx = MoERunContext(
-        x=None, x_sf=None, slot_ids=ids.to(device), weights=weights.to(device), output_dtype=None
-    )
-    with running_on(device) as gpu, GuardedAllocations() as memory:
-        schedule = make_schedule(gpu, ctx, slots, Tile(2, 32, 32, 4, 3))
+    tensors = ids.to(device), weights.to(device)
+    with GuardedAllocations() as memory:
+        made = run_planned(device_of(device), plan_sort, tensors, (slots, most_rows, wave))
+    assert memory.overrun() is None
+    return ids, weights, *(tensor.cpu() for tensor in made)
 
+
+@pytest.mark.parametrize(("tokens", "top_k", "slots"), [(16, 32, 33), (171, 3, 4), (1100, 8, 3)])
+def test_the_sort_is_stable_and_its_tiles_cover_each_slot(device, tokens, top_k, slots):
+    ids, weights, *made = sort(device, tokens, top_k, slots, tokens * top_k)
+    totals, found_tiles, found_pairs, found_weights, positions = made[:5]
     pairs, tiles = [], []
     for slot in range(slots):
         own = (ids.flatten() == slot).nonzero().flatten().tolist()
         end = len(pairs) + len(own)
         tiles += [[slot, first, end] for first in range(len(pairs), end, 2)]
         pairs += own
-    assert memory.overrun() is None
-    assert schedule.totals.tolist() == [len(tiles), len(pairs)]
-    assert schedule.tiles[: len(tiles)].tolist() == tiles
-    assert schedule.pairs[: len(pairs)].tolist() == pairs
-    assert torch.equal(schedule.weights[: len(pairs)].cpu(), weights.flatten()[pairs])
+    assert totals.tolist() == [len(tiles), len(pairs)]
+    assert found_tiles[: len(tiles)].tolist() == tiles
+    assert found_pairs[: len(pairs)].tolist() == pairs
+    assert positions[pairs].tolist() == [*range(len(pairs))]
+    assert torch.equal(found_weights[: len(pairs)], weights.flatten()[pairs])
+
+
+@pytest.mark.parametrize(("tokens", "top_k", "most_rows"), [(40, 5, 10), (2100, 8, 3000)])
+def test_waves_are_as_few_as_hold_the_local_pairs_and_about_equal(device, tokens, top_k, most_rows):
+    ids, _, bounds, totals, _, pairs, *_ = sort(device, tokens, top_k, 2, most_rows, wave=1)
+    assert bounds[0] == 0 and bounds[-1] == tokens and (bounds.diff() >= 0).all()
+    sizes = [int((wave >= 0).sum()) for wave in ids.split(bounds.diff().tolist()) if len(wave)]
+    assert len(sizes) == -(-sum(sizes) // (most_rows - top_k + 1))
+    assert max(sizes) <= -(-sum(sizes) // len(sizes)) + top_k - 1 <= most_rows
+    second = [p for p in range(bounds[1] * top_k, bounds[2] * top_k) if ids.flatten()[p] >= 0]
+    assert sorted(pairs[: totals[1]].tolist()) == second
 
 
 @pytest.mark.parametrize("routing", ["softmax-renormalized", "sigmoid-biased-grouped"])
@@ -145,7 +194,7 @@ def test_a_nan_in_packed_weights_is_not_read_as_a_number(device, key):
     [
         ("x", lambda x: x.float(), "x is torch.float32"),
         ("x", lambda x: x[:, :32].contiguous(), r"expected torch.bfloat16 \[13, 64\]"),
-        ("x", lambda x: x.to("meta"), "on meta|run on meta"),
+        ("x", lambda x: x.to("meta"), "x must be contiguous and on .*, but is on meta"),
         ("slot_ids", lambda ids: ids.long(), "slot_ids is torch.int64"),
         ("weights", lambda weights: weights.T.contiguous().T, "weights must be contiguous"),
     ],

@@ -1,7 +1,8 @@
 """Weights as the kernels take them, whether the unit stores them or borrows them."""
 
+import functools
 from collections.abc import Mapping
-from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,13 +11,15 @@ from moe_contracts import Activation, MoEBorrowedWeights, MoEProblem, projection
 
 from .encoding import KernelFormat
 
+_UNQUANTIZED = KernelFormat()
 
-@dataclass(frozen=True, kw_only=True)
-class Projection:
+
+class Projection(NamedTuple):
     """One matrix of every slot. All but `codes` are contiguous; `packing.py` has their shapes."""
 
     codes: Tensor  # [L, N, elements] with any strides; or [L, N / 2, 2, elements]
     parts: int = 1  # 2 if rows alternate between gate and up
+    is_aligned: bool = True  # `codes` starts at a multiple of 16 bytes
     output_scale: Tensor | None = None
     group_scale: Tensor | None = None
     zero: Tensor | None = None
@@ -30,18 +33,42 @@ class Projection:
         return self.codes.shape[1:-1].numel() // self.parts
 
 
-@dataclass(frozen=True, kw_only=True)
 class Experts:
-    dtype: torch.dtype
-    encoding: KernelFormat
-    activation: Activation
-    gate: Projection | None  # only where it cannot be part of `first`
-    first: Projection
-    last: Projection
+    def __init__(
+        self,
+        dtype: torch.dtype,
+        encoding: KernelFormat,
+        activation: Activation,
+        first: Projection,
+        last: Projection,
+        gate: Projection | None = None,  # only where it cannot be part of `first`
+    ) -> None:
+        self.dtype, self.encoding, self.activation = dtype, encoding, activation
+        self.first, self.last, self.gate = first, last, gate
+        self.num_slots = last.codes.shape[0]
+        self._fields = first + last + (gate or ())
+        self.tensors = [field for field in self._fields if isinstance(field, Tensor)]
 
-    @property
-    def num_slots(self) -> int:
-        return self.last.codes.shape[0]
+    @functools.cached_property
+    def on_meta(self) -> "Experts":
+        """One object for all experts that differ only in their addresses: they share plans."""
+        layouts = [
+            (f.shape, f.stride(), f.dtype) if isinstance(f, Tensor) else f for f in self._fields
+        ]
+        return _on_meta(self.dtype, self.encoding, self.activation, *layouts)
+
+
+@functools.lru_cache(maxsize=256)
+def _on_meta(
+    dtype: torch.dtype, encoding: KernelFormat, activation: Activation, *layouts: Any
+) -> Experts:
+    fields = [
+        torch.empty_strided(f[0], f[1], dtype=f[2], device="meta") if isinstance(f, tuple) else f
+        for f in layouts
+    ]
+    size = len(Projection._fields)
+    projections = (Projection._make(fields[i : i + size]) for i in range(0, len(fields), size))
+    return Experts(dtype, encoding, activation, *projections)
 
 
 def stored_experts(
@@ -74,14 +101,13 @@ def stored_experts(
     )
 
 
-def borrowed_experts(
-    problem: MoEProblem, weights: MoEBorrowedWeights, device: torch.device
-) -> Experts:
+def borrowed_experts(problem: MoEProblem, weights: MoEBorrowedWeights) -> Experts:
     """The caller's matrices in place. Only biases are copied."""
-    _check_borrowed(problem, weights, device)
+    _check_borrowed(problem, weights)
 
-    def projection(matrix: Tensor, bias: Tensor | None) -> Projection:
-        return Projection(codes=matrix, bias=None if bias is None else bias.contiguous())
+    def projection(matrix: Tensor, bias: Tensor | None, parts: int = 1) -> Projection:
+        bias = None if bias is None else bias.contiguous()
+        return Projection(matrix, parts, is_aligned=matrix.data_ptr() % 16 == 0, bias=bias)
 
     gate, first = None, projection(weights.w1, weights.b1)
     if weights.w3 is not None:
@@ -90,11 +116,10 @@ def borrowed_experts(
             gate, first = first, projection(weights.w3, weights.b3)
         else:
             biases = [bias for bias in (weights.b1, weights.b3) if bias is not None]
-            bias = torch.stack(biases, dim=2) if biases else None
-            first = Projection(codes=both, parts=2, bias=bias)
+            first = projection(both, torch.stack(biases, dim=2) if biases else None, parts=2)
     return Experts(
         dtype=problem.dtype,
-        encoding=KernelFormat(),
+        encoding=_UNQUANTIZED,
         activation=problem.activation,
         gate=gate,
         first=first,
@@ -116,7 +141,7 @@ def _as_one_matrix(gate: Tensor, up: Tensor) -> Tensor | None:
     return None
 
 
-def _check_borrowed(problem: MoEProblem, weights: MoEBorrowedWeights, device: torch.device) -> None:
+def _check_borrowed(problem: MoEProblem, weights: MoEBorrowedWeights) -> None:
     if problem.activation.is_gated != (weights.w3 is not None):
         raise ValueError(f"w3 must be given exactly if {problem.activation} is gated")
     slots, hidden, width = problem.num_experts, problem.hidden_size, problem.intermediate_size
@@ -129,23 +154,14 @@ def _check_borrowed(problem: MoEProblem, weights: MoEBorrowedWeights, device: to
         ("b2", weights.b2, (slots, hidden)),
     ):
         if tensor is not None:
-            check_buffer(name, tensor, shape, problem.dtype, device, any_strides=True)
+            check_buffer(name, tensor, shape, problem.dtype)
+            if tensor.device != weights.w1.device:
+                raise ValueError(f"{name} is on {tensor.device}, and w1 on {weights.w1.device}")
 
 
-def check_buffer(
-    name: str,
-    tensor: Tensor,
-    shape: tuple[int, ...],
-    dtype: torch.dtype,
-    device: torch.device,
-    *,
-    any_strides: bool = False,
-) -> None:
-    """A kernel sees only an address, so whatever it assumes has to be checked here."""
-    if tensor.shape != shape or tensor.dtype != dtype or tensor.device != device:
+def check_buffer(name: str, tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> None:
+    """A kernel sees only an address, so whatever it assumes has to be checked."""
+    if tensor.shape != shape or tensor.dtype != dtype:
         raise ValueError(
-            f"{name} is {tensor.dtype} {list(tensor.shape)} on {tensor.device}, "
-            f"expected {dtype} {list(shape)} on {device}"
+            f"{name} is {tensor.dtype} {list(tensor.shape)}, expected {dtype} {list(shape)}"
         )
-    if not (any_strides or tensor.is_contiguous()):
-        raise ValueError(f"{name} must be contiguous, but has strides {tensor.stride()}")

@@ -3,15 +3,22 @@
 Each kind of weight has three, by the number of rows that an expert can expect. A decode tile is
 narrow and deep: one token has to keep every multiprocessor's loads in flight. A prefill tile is
 as large as registers allow. Nothing here depends on the routing, only on the token count.
+Variants whose worth only timing can show are offered to the tuner.
 """
 
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 import torch
 
+from .encoding import KernelFormat
 from .experts import Experts
 
+if TYPE_CHECKING:
+    from .device import Device
+
 REGIMES = ("decode", "batch", "prefill")
+_MOST_SPLIT_PAIRS = 256  # more fill the multiprocessors unsplit
 
 
 @dataclass(frozen=True)
@@ -25,6 +32,8 @@ class Tile:
     tma: bool = False  # where strides allow it
     flatten: bool = False  # load the next tile's operands during this one's epilogue
     persistent: bool = False  # one program for each multiprocessor
+    splits: int = 1  # programs that each take a part of the inputs, and write a sum of their own
+    synchronous: bool = False  # wait for each step's product before the next step's upcast
 
     @property
     def takes_unsorted(self) -> bool:
@@ -53,15 +62,49 @@ _REORDERED = _family(
 )
 
 
-def choose_regime(rows_per_slot: float) -> str:
+def tile_choices(encoding: KernelFormat, dtype: torch.dtype, sm: int) -> tuple[str, ...]:
+    """The regimes, and those of their variants that differ from them for these weights."""
+    choices = [*REGIMES, "decode_split_k"]
+    has_tensor_cores = dtype != torch.float32 or encoding.codes == "fp8"
+    if _is_large(sm) and has_tensor_cores and encoding.per_element == 1:
+        choices += ["prefill_dynamic", *["prefill_small"] * encoding.is_grouped]
+    return tuple(choices)
+
+
+def default_choice(rows_per_slot: float, beside_exchanges: bool = False) -> str:
     # Routing is uneven, so a tile is chosen while the mean fills only part of it.
-    return "decode" if rows_per_slot <= 8 else "batch" if rows_per_slot <= 64 else "prefill"
+    if rows_per_slot <= 64:
+        return "decode" if rows_per_slot <= 8 else "batch"
+    # A persistent program would wait for a multiprocessor that NCCL holds, and all others for it.
+    return "prefill_dynamic" if beside_exchanges else "prefill"
 
 
-def choose_tiles(experts: Experts, regime: str, sm: int) -> tuple[Tile, Tile]:
+def choose_tiles(
+    experts: Experts, choice: str, device: "Device", num_pairs: int
+) -> tuple[Tile, Tile]:
     """For the first projection and the last. Both have the same number of rows."""
+    regime, _, variant = choice.partition("_")
+    first, last = _regime_tiles(experts, regime, device.sm)
+    if variant == "split_k" and num_pairs <= _MOST_SPLIT_PAIRS:
+        last = replace(last, splits=4)  # the first's activation needs whole sums
+    elif variant == "dynamic":
+        first, last = replace(first, persistent=False), replace(last, persistent=False)
+    elif variant == "small":
+        # Two programs fit a multiprocessor, so one multiplies while the other applies its scales.
+        first = last = replace(first, rows=64, warps=4, persistent=False)
+    if experts.encoding.per_element > 1 and device.has_wgmma_race:
+        return replace(first, synchronous=True), replace(last, synchronous=True)
+    return first, last
+
+
+def _is_large(sm: int) -> bool:
+    """The data-centre chips from Hopper on have 227 KiB of shared memory, the others 99 or more."""
+    return sm // 10 in (9, 10)
+
+
+def _regime_tiles(experts: Experts, regime: str, sm: int) -> tuple[Tile, Tile]:
     encoding = experts.encoding
-    is_packed = encoding.per_element > 1
+    is_packed, is_large = encoding.per_element > 1, _is_large(sm)
     if experts.dtype == torch.float32 and encoding.codes != "fp8":
         tile = _FP32[regime]
         return (replace(tile, inputs=32) if is_packed else tile,) * 2
@@ -69,14 +112,13 @@ def choose_tiles(experts: Experts, regime: str, sm: int) -> tuple[Tile, Tile]:
         tile = (_PACKED if experts.first.input_order is None else _REORDERED)[regime]
         if encoding.per_element == 2 and regime == "decode":
             tile = replace(tile, inputs=128)
+        tile = replace(tile, tma=regime == "prefill" and is_large and tile.rows == 128)
         return tile, tile
 
     is_strided = experts.last.codes.stride(-1) != 1
     if is_strided and experts.gate is not None and regime == "prefill":
         regime = "batch"  # a prefill tile has no registers for strided addresses and gates both
     tile = (_FP8 if encoding.codes == "fp8" else _HALF)[regime]
-    # The data-centre chips from Hopper on have 227 KiB of shared memory, and the others 99 or more.
-    is_large = sm // 10 in (9, 10)
     if is_strided and regime != "decode":
         # More threads share its addresses. The smaller chips also stage it in registers.
         tile = replace(tile, warps=8, stages=tile.stages if is_large else 2)

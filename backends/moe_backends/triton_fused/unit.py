@@ -22,9 +22,11 @@ from moe_contracts import (
 from .encoding import KernelFormat, can_multiply_in_fp8, encoding_of
 from .experts import borrowed_experts, stored_experts
 from .packing import TritonQuantMethod
-from .tiles import REGIMES, choose_regime
+from .tiles import default_choice, tile_choices
 
 _MOST_SLOTS = 1024
+# Under expert parallelism most pairs are other ranks', and the host cannot know how many.
+_MOST_SCRATCH = 1_400_000_000
 # Those in kernels/activations.py, where swiglu runs as swiglu_bias.
 _ACTIVATIONS = (
     *("swiglu", "swiglu_clamp_after", "swiglu_bias", "situ", "geglu", "geglu_tanh"),
@@ -89,7 +91,9 @@ class TritonFusedMoE(MoEImplBase):
 
     @classmethod
     def tuning_choices(cls, problem: MoEProblem, deployment: MoEDeployment) -> tuple[str, ...]:
-        return REGIMES
+        in_fp8 = cls.can_implement(problem, deployment).activation_format == "fp8"
+        encoding = encoding_of(problem.weight_format, fp8_activations=in_fp8)
+        return tile_choices(encoding, problem.dtype, deployment.env.sm or 90)
 
     def _get_quant_method(self) -> MoEQuantMethod:
         return TritonQuantMethod(self.setup, _encoding(self.setup))
@@ -97,42 +101,35 @@ class TritonFusedMoE(MoEImplBase):
     def quantize_input(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
         if self.setup.activation_format is None:
             return x, None
-        from .device import running_on
         from .forward import quantize
 
-        with running_on(x.device) as device:
-            return quantize(device, self._experts.encoding, x)
+        return quantize(self._experts.encoding, x)
 
     def route(self, spec: RoutingSpec, logits: Tensor) -> tuple[Tensor, Tensor] | None:
-        from .device import running_on
         from .routing import route_tokens
 
-        with running_on(logits.device) as device:
-            return route_tokens(device, spec, logits)
+        return route_tokens(spec, logits)
 
     def run_moe(self, ctx: MoERunContext) -> Tensor:
-        from .device import running_on
         from .forward import run_experts
 
-        deployment, num_tokens = self.setup.deployment, len(ctx.slot_ids)
-        rows_per_slot = ctx.slot_ids.numel() / deployment.num_slots
+        deployment, (num_tokens, top_k) = self.setup.deployment, ctx.slot_ids.shape
+        rows_per_slot = num_tokens * top_k / deployment.num_slots
         if deployment.use_dp:  # an all-to-all sends only tokens that have an expert here
             rows_per_slot = max(rows_per_slot, num_tokens / deployment.num_local_slots)
-        regime = self.setup.tuned_choice(num_tokens) or choose_regime(rows_per_slot)
-        with running_on(ctx.x.device) as device:
-            return run_experts(device, self._experts, ctx, regime)
+        choice = self.setup.tuned_choice(num_tokens) if self.setup.tuning else None
+        choice = choice or default_choice(rows_per_slot, beside_exchanges=deployment.use_dp)
+        most_scratch = _MOST_SCRATCH if deployment.ep_size > 1 else None
+        return run_experts(self._experts, ctx, choice, most_scratch)
 
     @classmethod
     def run_borrowed(
         cls, problem: MoEProblem, weights: MoEBorrowedWeights, ctx: MoERunContext
     ) -> Tensor:
-        from .device import running_on
         from .forward import run_experts
 
-        experts = borrowed_experts(problem, weights, ctx.x.device)
-        regime = choose_regime(ctx.slot_ids.numel() / experts.num_slots)
-        with running_on(ctx.x.device) as device:
-            return run_experts(device, experts, ctx, regime)
+        experts = borrowed_experts(problem, weights)
+        return run_experts(experts, ctx, default_choice(ctx.slot_ids.numel() / experts.num_slots))
 
 
 def _encoding(setup: MoEUnitSetup) -> KernelFormat:

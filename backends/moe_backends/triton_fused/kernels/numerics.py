@@ -51,6 +51,14 @@ def dot(left, right, total, FP8_RUN: tl.constexpr):
 
 
 @triton.jit
+def await_product(total):
+    """`total`, unchanged. Triton cannot see into assembly, so it waits for the product here."""
+    return tl.inline_asm_elementwise(
+        "mov.b32 $0, $1;", "=r,r", [total], tl.float32, is_pure=True, pack=1
+    )
+
+
+@triton.jit
 def await_previous_kernel(CHAINED: tl.constexpr):
     """Every kernel calls this before it touches memory.
 

@@ -1,4 +1,4 @@
-"""One projection of every expert: a grouped product with its gather, epilogue and scatter.
+"""One projection of every expert: a grouped product with its gather and epilogue.
 
 Rows are the pairs in sorted order, cut into tiles that each belong to one slot. Where gate and up
 are one matrix (PARTS = 2), their rows alternate, so both halves of a channel meet in one thread.
@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from .activations import activate, activate_gated
-from .numerics import await_previous_kernel, dot, narrow, widen
+from .numerics import await_previous_kernel, await_product, dot, narrow, widen
 from .packed import widen_weights
 
 # Row tiles that run side by side, so that a block of weights is fetched once for all of them.
@@ -60,7 +60,7 @@ def project(
     routing_weights,
     # fp32 [P, N] from an earlier launch, if gate and up are two matrices.
     gates,
-    out,
+    out,  # sorted [P, splits, width]
     width,  # of the result: N / PARTS
     K,
     slot_stride,
@@ -143,7 +143,11 @@ def project(
 
         # Transposed, the weights are the operand that tensor cores take from registers.
         total = tl.zeros((BN, BM) if TILE.transposed else (BM, BN), tl.float32)
-        for step in tl.range(num_steps, num_stages=TILE.stages):
+        first_step = 0
+        if TILE.splits > 1:
+            first_step = tl.program_id(1) * num_steps // TILE.splits
+            num_steps = (tl.program_id(1) + 1) * num_steps // TILE.splits
+        for step in tl.range(first_step, num_steps, num_stages=TILE.stages):
             start = step * BK
             inputs = start + tl.arange(0, BK)
             is_input = inputs < K
@@ -161,7 +165,8 @@ def project(
                     code_starts + elements.to(tl.int64)[None, :] * input_stride, is_code, 0.0
                 )
             else:
-                w = codes_tma.load([slot32, first_output, start]).reshape(BN, BK)
+                w = codes_tma.load([slot32, first_output, step * (BK // PER_ELEMENT)])
+                w = w.reshape(BN, BK // PER_ELEMENT)
             if PER_ELEMENT > 1:
                 if input_factor is None:
                     factors: tl.constexpr = None
@@ -186,6 +191,8 @@ def project(
                 total = dot(w, x.T, total, FP8_RUN)
             else:
                 total = dot(x, w.T, total, FP8_RUN)
+            if TILE.synchronous:
+                total = await_product(total)
 
         result = total.T if TILE.transposed else total
         # Only scalars cross the loop: flattened, it keeps a copy of them for each stage.
@@ -199,16 +206,17 @@ def project(
         if output_scale is not None:
             result *= tl.load(output_scale + slot * N + outputs, outputs < N, other=0.0)[None, :]
         if bias is not None:
-            result += widen(tl.load(bias + slot * N + outputs, outputs < N, other=0.0))[None, :]
+            has_bias = (outputs < N) & (TILE.splits == 1 or tl.program_id(1) == 0)
+            result += widen(tl.load(bias + slot * N + outputs, has_bias, other=0.0))[None, :]
 
         columns = output_tile * (BN // PARTS) + tl.arange(0, BN // PARTS)
         is_result = is_row[:, None] & (columns < width)[None, :]
-        targets = positions
         if IS_LAST:
             result *= tl.load(routing_weights + positions, is_row, other=0.0)[:, None]
-            if not TILE.takes_unsorted or unsorted == 0:
-                targets = tl.load(pairs + positions, is_row, other=0)
-        places = targets.to(tl.int64)[:, None] * width + columns[None, :]
+        targets = positions.to(tl.int64)
+        if TILE.splits > 1:
+            targets = targets * TILE.splits + tl.program_id(1)
+        places = targets[:, None] * width + columns[None, :]
         if PARTS == 2:
             gate, up = tl.split(tl.reshape(result, (BM, BN // 2, 2)))
             result = activate_gated(gate, up, alpha, beta, limit, ACTIVATION)

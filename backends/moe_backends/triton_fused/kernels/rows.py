@@ -4,25 +4,47 @@ import triton
 import triton.language as tl
 
 from .numerics import await_previous_kernel, narrow, widen
+from .sort import tokens_of_wave
 
 
-@triton.jit(do_not_specialize=["top_k", "num_slots"], do_not_specialize_on_alignment=["slot_ids"])
+@triton.jit(
+    do_not_specialize=["wave", "num_tokens", "top_k", "num_slots"],
+    do_not_specialize_on_alignment=["slot_ids"],
+)
 def sum_choices(
-    terms, slot_ids, out, width, top_k, num_slots, BLOCK: tl.constexpr, CHAINED: tl.constexpr
+    terms,  # [rows, SPLITS, width]
+    slot_ids,
+    positions,  # None if the pairs are unsorted
+    out,
+    bounds,
+    wave,
+    num_tokens,
+    top_k,
+    width,
+    num_slots,
+    SPLITS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    CHAINED: tl.constexpr,
 ):
-    """[T, top_k, width] to [T, width], in a fixed order. Rows that are not here are not read."""
+    """Adds each token's rows in a fixed order. Rows that are not here are not read."""
     await_previous_kernel(CHAINED)
-    token = tl.program_id(0).to(tl.int64)
+    first_token, end_token = tokens_of_wave(bounds, wave, num_tokens)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    total = tl.zeros((BLOCK,), tl.float32)
-    for first in range(0, top_k, 8):
-        choices = first + tl.arange(0, 8)
-        pairs = token * top_k + choices
-        slots = tl.load(slot_ids + pairs, choices < top_k, other=-1)
-        is_term = ((slots >= 0) & (slots < num_slots))[:, None] & (columns < width)[None, :]
-        rows = tl.load(terms + pairs[:, None] * width + columns[None, :], is_term, other=0.0)
-        total += tl.sum(widen(rows), axis=0)
-    tl.store(out + token * width + columns, narrow(total, out.dtype.element_ty), columns < width)
+    for token in range(first_token + tl.program_id(0), end_token, tl.num_programs(0)):
+        total = tl.zeros((BLOCK,), tl.float32)
+        for first in range(0, top_k * SPLITS, 8):
+            parts = first + tl.arange(0, 8)
+            pairs = token * top_k + parts // SPLITS
+            slots = tl.load(slot_ids + pairs, parts < top_k * SPLITS, other=-1)
+            is_here = (slots >= 0) & (slots < num_slots)
+            rows = pairs if positions is None else tl.load(positions + pairs, is_here, other=0)
+            starts = terms + (rows.to(tl.int64) * SPLITS + parts % SPLITS) * width
+            is_term = is_here[:, None] & (columns < width)[None, :]
+            total += tl.sum(
+                widen(tl.load(starts[:, None] + columns[None, :], is_term, 0.0)), axis=0
+            )
+        places = out + tl.cast(token, tl.int64) * width + columns
+        tl.store(places, narrow(total, out.dtype.element_ty), columns < width)
 
 
 @triton.jit(do_not_specialize=["num_rows"])
