@@ -24,6 +24,7 @@ from triton.runtime.jit import create_function_from_signature
 from moe_backends.triton_fused import TritonFusedMoE
 from moe_core.testing.hashing import source_hashes
 from moe_core.testing.records import SHIPPED, Record
+from tests.gpu.hazards import hazards, overlaps
 from tests.gpu.reachable import formats, launches
 
 SHARED_KIB = {80: 163, 90: 227, 100: 227, 120: 99}  # the most that one block may ask for
@@ -35,7 +36,7 @@ class Configuration:
     sm: int
     source: ASTSource
     options: dict
-    needs_wgmma: bool
+    arguments: dict
 
     def compile(self):
         return triton.compile(self.source, GPUTarget("cuda", self.sm, 32), self.options)
@@ -53,13 +54,11 @@ def configurations(sm):
         if key in found:
             continue
         options, *source = kernel._pack_args(backend, keywords, bound, specialisation, options)
-        name, needs_wgmma = kernel.__name__, False
+        name = kernel.__name__
         if name == "project":
-            name += f" {keywords['ACTIVATION'] or 'last'}"
-            is_fp32 = bound["rows"].dtype == torch.float32
-            needs_wgmma = sm == 90 and label.endswith("prefill") and not is_fp32
+            name += f" {bound['ACTIVATION'] or 'last'}"
         found[key] = Configuration(
-            f"sm_{sm} {name}: {label}", sm, ASTSource(kernel, *source), vars(options), needs_wgmma
+            f"sm_{sm} {name}: {label}", sm, ASTSource(kernel, *source), vars(options), bound
         )
     return list(found.values())
 
@@ -72,6 +71,37 @@ def resource_usage(compiled):
         command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name]
         usage = subprocess.run(command, check=True, capture_output=True, text=True).stdout
     return map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
+
+
+def hopper_faults(configuration, compiled):
+    arguments, ptx, cubin = configuration.arguments, compiled.asm["ptx"], compiled.asm["cubin"]
+    tile, encoding = arguments["TILE"], arguments["ENCODING"]
+    faults = dict.fromkeys(hazards(cubin)[:1], True)
+    if ": awkward" in configuration.label or arguments["rows"].dtype == torch.float32:
+        return faults
+    has_wgmma, is_prefill = "wgmma.mma" in ptx, "prefill" in configuration.label
+    # FP8 sums that are scaled or moved to fp32 at each step have to wait for it.
+    must_wait = encoding.codes == "fp8" and (encoding.is_grouped or tile.rows < 128)
+    is_plain = arguments["input_order"] is None and "borrowed" not in configuration.label
+    return faults | {
+        "has no wgmma": is_prefill and not has_wgmma,
+        "has no TMA": is_prefill and is_plain and "cp.async.bulk.tensor" not in ptx,
+        "waits for each step's product": (
+            has_wgmma and not (must_wait or tile.synchronous) and not overlaps(cubin)
+        ),
+        "waits for a load in each step": is_plain and has_unpipelined_load(compiled.asm["ttgir"]),
+    }
+
+
+def has_unpipelined_load(ttgir):
+    """Whether the loop round the product loads a tensor straight into registers."""
+    lines = ttgir.splitlines()
+    product = next(i for i, line in enumerate(lines) if re.search(r"(tt\.|group_)dot ", line))
+    start = next(i for i in range(product, 0, -1) if "scf.for" in lines[i])
+    indent = re.match(" *", lines[start])[0]
+    end = next(i for i in range(product, len(lines)) if lines[i].startswith(indent + "}"))
+    step = (line for line in lines[start:end] if re.match(indent + "  %", line))
+    return any("tt.load" in line and ": tensor<" in line for line in step)
 
 
 def examine(configuration):
@@ -87,9 +117,10 @@ def examine(configuration):
         "exceeds shared memory": shared > SHARED_KIB[configuration.sm] * 1024,
         f"spills {stack} bytes": stack > 0 and ": awkward" not in configuration.label,
         "exceeds tensor memory": (compiled.metadata.tmem_size or 0) > 512,
-        "has no wgmma": configuration.needs_wgmma and "wgmma.mma" not in compiled.asm["ptx"],
         "rounds to tf32": ".tf32" in compiled.asm["ptx"],
     }
+    if configuration.sm == 90 and "TILE" in configuration.arguments:
+        faults |= hopper_faults(configuration, compiled)
     line = f"{configuration.label}: {registers} registers, {shared / 1024:.0f} KiB"
     return line, [fault for fault, is_found in faults.items() if is_found]
 

@@ -90,21 +90,24 @@ def _decode_scales(stored, ENCODING: tl.constexpr):
 
 
 @triton.constexpr_function
-def _gcd(a, b):
-    return math.gcd(a, b)
+def _run_length(group, bits, tile):
+    """A stretch of inputs that never crosses the edge of a group.
+
+    Triton prefetches only what gives each thread 32 bits. Shorter runs load a group's entry more
+    than once, but in time.
+    """
+    least_runs = max(32 * 32 * tile.warps // (bits * tile.outputs), 1)
+    return math.gcd(group, max(tile.inputs // least_runs, 1))
 
 
 @triton.jit
 def _load_groups(
-    table, slot, columns, num_columns, start, K, GROUP: tl.constexpr, BK: tl.constexpr
+    table, slot, columns, num_columns, start, K, GROUP: tl.constexpr, TILE: tl.constexpr
 ):
-    """[N, runs] of an [L, groups, num_columns] table, for inputs start..start + BK.
-
-    A run is the longest stretch of inputs that never crosses the edge of a group.
-    """
-    RUN: tl.constexpr = _gcd(GROUP, BK)
+    """[N, runs] of an [L, groups, num_columns] table, for the tile's inputs from `start` on."""
+    RUN: tl.constexpr = _run_length(GROUP, table.dtype.element_ty.primitive_bitwidth, TILE)
     num_groups = (K - 1) // GROUP + 1
-    groups = (start + tl.arange(0, BK // RUN) * RUN) // GROUP
+    groups = (start + tl.arange(0, TILE.inputs // RUN) * RUN) // GROUP
     table += slot * num_groups * num_columns
     inside = (columns < num_columns)[:, None] & (groups < num_groups)[None, :]
     return tl.load(table + columns[:, None] + groups[None, :] * num_columns, inside, other=0)
@@ -136,16 +139,17 @@ def widen_weights(
     dtype: tl.constexpr,
     ENCODING: tl.constexpr,
     PARTS: tl.constexpr,
+    TILE: tl.constexpr,
 ):
     """Weight rows `outputs` at inputs start.., in `dtype`, short of their per-row scale."""
-    BK: tl.constexpr = words.shape[1] * ENCODING.per_element
+    BK: tl.constexpr = TILE.inputs
     # fp16 lacks the range for scales, and a third rounding would cost too much accuracy.
     IN_BF16: tl.constexpr = dtype == tl.bfloat16 and input_factors is None and not INTERPRETED
     math_dtype: tl.constexpr = tl.bfloat16 if IN_BF16 else tl.float32
     values = _decode_tile(words, ENCODING, math_dtype)
 
     if zero is not None:
-        zeros = _load_groups(zero, slot, outputs, N, start, K, ENCODING.group, BK).to(tl.float32)
+        zeros = _load_groups(zero, slot, outputs, N, start, K, ENCODING.group, TILE).to(tl.float32)
         if ENCODING.codes == "int4":
             zeros += 128.0
         values -= _spread(zeros.to(math_dtype), BK)
@@ -160,7 +164,7 @@ def widen_weights(
         else:
             columns = outputs // (PARTS * ENCODING.row_block) * PARTS + outputs % PARTS
             num_columns = tl.cdiv(N, PARTS * ENCODING.row_block) * PARTS
-        stored = _load_groups(group_scale, slot, columns, num_columns, start, K, ENCODING.group, BK)
+        stored = _load_groups(group_scale, slot, columns, num_columns, start, K, ENCODING.group, TILE)
         scales = _decode_scales(stored, ENCODING)
         if INTERPRETED and dtype == tl.bfloat16 and input_factors is None:
             scales = widen(narrow(scales, dtype))  # as a GPU does on the next line

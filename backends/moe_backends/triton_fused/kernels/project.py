@@ -174,7 +174,7 @@ def project(
                     factors = tl.load(input_factor + slot * K + inputs, is_input, other=0.0)
                 w = widen_weights(
                     w, group_scale, zero, factors, slot, outputs, start, N, K,
-                    x.dtype, ENCODING, PARTS,
+                    x.dtype, ENCODING, PARTS, TILE,
                 )  # fmt: skip
 
             if FP8_BLOCKS:
@@ -206,7 +206,7 @@ def project(
         if output_scale is not None:
             result *= tl.load(output_scale + slot * N + outputs, outputs < N, other=0.0)[None, :]
         if bias is not None:
-            has_bias = (outputs < N) & (TILE.splits == 1 or tl.program_id(1) == 0)
+            has_bias = outputs < (N if TILE.splits == 1 else tl.where(tl.program_id(1) == 0, N, 0))
             result += widen(tl.load(bias + slot * N + outputs, has_bias, other=0.0))[None, :]
 
         columns = output_tile * (BN // PARTS) + tl.arange(0, BN // PARTS)
