@@ -85,7 +85,7 @@ def hopper_faults(configuration, compiled):
     is_plain = arguments["input_order"] is None and "borrowed" not in configuration.label
     return faults | {
         "has no wgmma": is_prefill and not has_wgmma,
-        "has no TMA": is_prefill and is_plain and "cp.async.bulk.tensor" not in ptx,
+        "has no TMA": tile.tma and is_plain and "cp.async.bulk.tensor" not in ptx,
         "waits for each step's product": (
             has_wgmma and not (must_wait or tile.synchronous) and not overlaps(cubin)
         ),

@@ -13,6 +13,7 @@ from moe_backends.triton_fused.packing import TritonQuantMethod
 from moe_backends.triton_fused.routing import route_tokens
 from moe_backends.triton_fused.row_ops import TritonRowOps
 from moe_backends.triton_fused.tiles import tile_choices
+from moe_backends.triton_fused.unit import MOST_SCRATCH
 from moe_contracts import (
     Fp8BlockFormat,
     Fp8ChannelFormat,
@@ -154,24 +155,24 @@ def awkward_problems():
     yield "awkward, groups of 48", model(4, 2, 96, 96, weight_format=Int4Format(group_size=48))
 
 
-def launches(sm, cases=None):
+def launches(sm):
     """(label, kernel, args, options) for every problem, choice of tiles and way of sorting."""
-    cases = cases or (*problems(), *(awkward_problems() if sm == 90 else ()))
+    cases = (*problems(), *(awkward_problems() if sm == 90 else ()))
     for label, problem in cases:
-        experts = _borrowed(label, problem) if problem.borrowed_weights else _stored(problem, sm)
+        experts = _borrowed(label, problem) if problem.borrowed_weights else stored(problem, sm)
         # The tuner's variants are left to Hopper, for the time that compiling takes.
         choices = tile_choices(experts.encoding, problem.dtype, sm)[: None if sm == 90 else 3]
         calls = [(2, "decode"), *((1 if "decode" in c else 8192, c) for c in choices)]
         if label.startswith("awkward"):
             calls = [(1, "decode"), (8192, "prefill")]
         for tokens, choice in calls:
-            for launch in call_launches(sm, problem, experts, tokens, choice):
+            for launch in call_launches(sm, problem, experts, tokens, choice, MOST_SCRATCH):
                 yield f"{label}, {choice}", *launch
     for launch in _row_op_launches(sm):
         yield "ids and exchanges", *launch
 
 
-def call_launches(sm, problem, experts, tokens, choice):
+def call_launches(sm, problem, experts, tokens, choice, most_scratch):
     device = Recorder(sm=sm)
     x, x_sf = _empty(tokens, problem.hidden_size, dtype=problem.dtype), None
     if experts.encoding.codes == "fp8":
@@ -181,7 +182,7 @@ def call_launches(sm, problem, experts, tokens, choice):
         ids, weights = route_tokens(spec, _empty(tokens, problem.num_experts, dtype=dtype), device)
     output_dtype = FP32 if tokens == 2 else problem.dtype
     ctx = MoERunContext(x=x, x_sf=x_sf, slot_ids=ids, weights=weights, output_dtype=output_dtype)
-    run_experts(experts, ctx, choice, 2**30, device)  # the larger models' prefill runs in waves
+    run_experts(experts, ctx, choice, most_scratch, device)
     return device.launches
 
 
@@ -225,7 +226,7 @@ def _empty(*shape, dtype):
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
-def _stored(problem, sm):
+def stored(problem, sm):
     slots, deployment = problem.num_experts, _deployment(problem, sm)
     binding = MoEEplbBinding(
         layer_idx=0, num_experts=slots, num_slots=slots, slot_start=0, slot_end=slots

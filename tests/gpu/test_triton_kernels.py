@@ -88,7 +88,8 @@ def test_split_k_with_more_and_fewer_steps_than_splits(device, kind, tokens):
 
 
 @pytest.mark.parametrize(
-    ("kind", "choice"), [(KINDS[0], "prefill_dynamic"), (KINDS[2], "prefill_small")]
+    ("kind", "choice"),
+    [(KINDS[0], "prefill_dynamic"), (KINDS[2], "prefill_small"), (KINDS[3], "prefill_tma")],
 )
 def test_the_variants_of_prefill(device, kind, choice):
     run_with(edge_trial(device, kind), choice)

@@ -66,8 +66,10 @@ def tile_choices(encoding: KernelFormat, dtype: torch.dtype, sm: int) -> tuple[s
     """The regimes, and those of their variants that differ from them for these weights."""
     choices = [*REGIMES, "decode_split_k"]
     has_tensor_cores = dtype != torch.float32 or encoding.codes == "fp8"
-    if _is_large(sm) and has_tensor_cores and encoding.per_element == 1:
-        choices += ["prefill_dynamic", *["prefill_small"] * encoding.is_grouped]
+    if _is_large(sm) and has_tensor_cores:
+        choices.append("prefill_tma" if encoding.per_element > 1 else "prefill_dynamic")
+        if encoding.codes == "fp8" and encoding.is_grouped:
+            choices.append("prefill_small")
     return tuple(choices)
 
 
@@ -89,6 +91,9 @@ def choose_tiles(
         last = replace(last, splits=4)  # the first's activation needs whole sums
     elif variant == "dynamic":
         first, last = replace(first, persistent=False), replace(last, persistent=False)
+    elif variant == "tma":
+        # Beside the upcast, it saves a few registers and costs a few barriers.
+        first = last = replace(first, tma=True)
     elif variant == "small":
         # Two programs fit a multiprocessor, so one multiplies while the other applies its scales.
         first = last = replace(first, rows=64, warps=4, persistent=False)
@@ -112,7 +117,6 @@ def _regime_tiles(experts: Experts, regime: str, sm: int) -> tuple[Tile, Tile]:
         tile = (_PACKED if experts.first.input_order is None else _REORDERED)[regime]
         if encoding.per_element == 2 and regime == "decode":
             tile = replace(tile, inputs=128)
-        tile = replace(tile, tma=regime == "prefill" and is_large and tile.rows == 128)
         return tile, tile
 
     is_strided = experts.last.codes.stride(-1) != 1

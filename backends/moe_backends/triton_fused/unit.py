@@ -26,7 +26,7 @@ from .tiles import default_choice, tile_choices
 
 _MOST_SLOTS = 1024
 # Under expert parallelism most pairs are other ranks', and the host cannot know how many.
-_MOST_SCRATCH = 1_400_000_000
+MOST_SCRATCH = 1_400_000_000
 # Those in kernels/activations.py, where swiglu runs as swiglu_bias.
 _ACTIVATIONS = (
     *("swiglu", "swiglu_clamp_after", "swiglu_bias", "situ", "geglu", "geglu_tanh"),
@@ -119,7 +119,7 @@ class TritonFusedMoE(MoEImplBase):
             rows_per_slot = max(rows_per_slot, num_tokens / deployment.num_local_slots)
         choice = self.setup.tuned_choice(num_tokens) if self.setup.tuning else None
         choice = choice or default_choice(rows_per_slot, beside_exchanges=deployment.use_dp)
-        most_scratch = _MOST_SCRATCH if deployment.ep_size > 1 else None
+        most_scratch = MOST_SCRATCH if deployment.ep_size > 1 else None
         return run_experts(self._experts, ctx, choice, most_scratch)
 
     @classmethod

@@ -164,7 +164,9 @@ def widen_weights(
         else:
             columns = outputs // (PARTS * ENCODING.row_block) * PARTS + outputs % PARTS
             num_columns = tl.cdiv(N, PARTS * ENCODING.row_block) * PARTS
-        stored = _load_groups(group_scale, slot, columns, num_columns, start, K, ENCODING.group, TILE)
+        stored = _load_groups(
+            group_scale, slot, columns, num_columns, start, K, ENCODING.group, TILE
+        )
         scales = _decode_scales(stored, ENCODING)
         if INTERPRETED and dtype == tl.bfloat16 and input_factors is None:
             scales = widen(narrow(scales, dtype))  # as a GPU does on the next line
