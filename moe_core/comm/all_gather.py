@@ -7,9 +7,6 @@ from torch import Tensor
 from .base import Communication, CommunicationSetup, TokenBatch, Transfer
 from .wire import decode_batch, encode_batch, return_rows, row_ops_of
 
-# Renamed in torch 2.13. Given a list to fill instead, NCCL would make a copy for each rank.
-_all_gather = vars(dist).get("all_gather_single", dist.all_gather_into_tensor)
-
 
 class AllGatherReduceScatter(Communication):
     """Its shapes follow from the token counts alone, so the host never waits for the routing."""
@@ -24,7 +21,9 @@ class AllGatherReduceScatter(Communication):
         most = max(counts)
         wire = encode_batch(self.setup, batch, most)
         gathered = wire.new_empty(len(counts) * most, wire.shape[1])
-        work = _all_gather(gathered, wire, group=self.setup.group, async_op=True)
+        # Renamed in torch 2.13. Given a list to fill instead, NCCL would copy once for each rank.
+        all_gather = vars(dist).get("all_gather_single", dist.all_gather_into_tensor)
+        work = all_gather(gathered, wire, group=self.setup.group, async_op=True)
 
         def wait() -> TokenBatch:
             work.wait()
