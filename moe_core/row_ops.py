@@ -66,8 +66,8 @@ class RowOps(Protocol):
 
     def sum_ranks(self, rows: Tensor, num_ranks: int, dtype: torch.dtype) -> Tensor:
         """[num_ranks x T, H] to [T, H], summed in fp32 in the order of the ranks."""
-        first, *others = rows.float().view(num_ranks, len(rows) // num_ranks, rows.shape[1])
-        return sum(others, first).to(dtype)
+        by_rank = rows.float().view(num_ranks, len(rows) // num_ranks, rows.shape[1]).unbind()
+        return sum(by_rank[1:], by_rank[0]).to(dtype)
 
 
 class TorchRowOps(RowOps):

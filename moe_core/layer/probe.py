@@ -166,7 +166,7 @@ def _compare(
 def _contexts(
     problem: MoEProblem, normal: _Normal, num_experts: int, token_counts: Sequence[int]
 ) -> Iterator[MoERunContext]:
-    for tokens in token_counts:
+    for tokens in (*token_counts, token_counts[0]):  # a size seen before may take a shorter way
         x = normal(tokens, problem.hidden_size).to(problem.dtype)
         ids = x.new_full((tokens, problem.top_k), -1, dtype=torch.int32)
         ids[:, :num_experts] = normal(tokens, num_experts).argsort(dim=1)[:, : problem.top_k]

@@ -60,7 +60,7 @@ class Pipeline:
         self._on_host = setup.device.type == "cpu"
         # A bad id raises only where that stalls neither a GPU nor another rank.
         may_raise = self._on_host and ranks.size == 1
-        self._ops, self._id_rules = ops, (setup.device, problem.num_experts, may_raise, ops)
+        self._row_ops, self._id_rules = ops, (setup.device, problem.num_experts, may_raise, ops)
         self._gpu_index = setup.device.index if setup.device.type == "cuda" else None
         self.autocast_type = autocast_type(setup.device)
         self._no_sync = CallSync(ranks, deployment.use_dp, is_active=False)
@@ -153,7 +153,7 @@ class Pipeline:
             # The fast path: nothing is cut or sent, and Python's overhead matters at batch 1.
             if batch.counts is not None:
                 sync.begin(x, ids, batch.counts, False, False, {})
-            (rows, x_sf), ids = store.quantize(x), store.to_slots(ids, self._ops)
+            (rows, x_sf), ids = store.quantize(x), store.to_slots(ids, self._row_ops)
             ctx = MoERunContext(
                 x=rows, x_sf=x_sf, slot_ids=ids, weights=weights, output_dtype=dtype
             )
@@ -184,9 +184,9 @@ class Pipeline:
         if padded and batch.counts is not None:
             real = batch.counts[self.ranks.index if self._use_dp else 0]
             if real < len(ids):
-                ids = self._ops.keep_ids(ids, 0, self.setup.problem.num_experts, real)
+                ids = self._row_ops.keep_ids(ids, 0, self.setup.problem.num_experts, real)
         find = sync.collective if self._slots_are_collective else operator.call
-        slot_ids = find(store.to_slots, ids, self._ops)
+        slot_ids = find(store.to_slots, ids, self._row_ops)
         batch.run_phase_hooks("route")
         return batch.but(
             router_logits=None, input_ids=None, expert_ids=None, slot_ids=slot_ids, counts=counts
@@ -263,7 +263,9 @@ class Pipeline:
             return batch.x.new_empty((0, setup.problem.hidden_size), dtype=batch.output_dtype)
         elif setup.deployment.ep_size > 1:
             first, end = setup.binding.slot_start, setup.binding.slot_end
-            batch = batch.but(slot_ids=self._ops.keep_ids(batch.slot_ids.contiguous(), first, end))
+            batch = batch.but(
+                slot_ids=self._row_ops.keep_ids(batch.slot_ids.contiguous(), first, end)
+            )
         launch = sync.collective if self.is_fused else operator.call
 
         def run(chunk: Batch) -> Tensor:

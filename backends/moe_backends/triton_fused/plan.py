@@ -95,7 +95,7 @@ class _Plan:
             return place
 
         self._pickers = [operator.itemgetter(*map(place_of, each.args)) for each in self._launches]
-        self._direct: list[tuple[Callable[..., None], Callable[[list[Any]], Any]]] = []
+        self._direct: Sequence[tuple[Callable[..., None], Callable[[list[Any]], Any]]] = []
 
     def run(self, inputs: list[Tensor]) -> list[Tensor]:
         if self._gpu_index is not None and self._gpu_index != torch.cuda.current_device():
