@@ -145,8 +145,9 @@ def test_waves_are_as_few_as_hold_the_local_pairs_and_about_equal(device, tokens
     ids, _, bounds, totals, _, pairs, *_ = sort(device, tokens, top_k, 2, most_rows, wave=1)
     assert bounds[0] == 0 and bounds[-1] == tokens and (bounds.diff() >= 0).all()
     sizes = [int((wave >= 0).sum()) for wave in ids.split(bounds.diff().tolist()) if len(wave)]
-    assert len(sizes) == -(-sum(sizes) // (most_rows - top_k + 1))
-    assert max(sizes) <= -(-sum(sizes) // len(sizes)) + top_k - 1 <= most_rows
+    needed = -(-sum(sizes) // (most_rows - top_k + 1))
+    assert len(sizes) <= needed  # the rest of a wave's last token may leave none for the last wave
+    assert max(sizes) <= -(-sum(sizes) // needed) + top_k - 1 <= most_rows
     second = [p for p in range(bounds[1] * top_k, bounds[2] * top_k) if ids.flatten()[p] >= 0]
     assert sorted(pairs[: totals[1]].tolist()) == second
 
