@@ -107,10 +107,12 @@ def run_cases(
 
     subject, env = judge.subject, judge.subject.environment
     label: Label = "interpreted" if subject.is_interpreted else "ran"
+    # Only a test double can give a CPU build of torch a CUDA device.
+    has_no_gpu = subject.device.type == "cuda" and not torch.backends.cuda.is_built()
     return UnitReport(
         unit=subject.unit.__name__,
         family=subject.unit.family,
-        label="interface checked" if judge.has_double else label,
+        label="interface checked" if judge.has_double or has_no_gpu else label,
         architecture=f"sm_{env.sm}" if env.sm else env.device_type,
         device=describe_hardware(subject.device),
         versions=_versions(subject),

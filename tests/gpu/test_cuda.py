@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from moe_core import ConfigurableMoE, load_moe_block
 from moe_core.testing.guards import unwritten_memory_is_nan
 from moe_core.testing.inputs import EDGE_COUNTS, Batch, make_batch, make_logits
 from moe_core.testing.trial import Refused
@@ -16,6 +17,7 @@ CUDA = torch.device("cuda", 0)
 UNITS = ["TritonFusedMoE", "CutlassFusedMoE", "DenseGEMMFusedMoE"]
 CASE = "experts=8,top_k=2,hidden=256,width=128"
 TOKENS = [1, 4, 100, 1000]  # one token, then each of Triton's tiles
+DELAY = 10**8  # clock cycles: far longer than the host needs for a call
 
 
 def loaded(unit, case=CASE, **changes):
@@ -159,3 +161,71 @@ def test_a_new_batch_size_compiles_nothing(monkeypatch):
     for tokens in (2, 3, 16, 17, 32, 33, 128, 255, 256, 257, 4096):
         call(tokens)
     assert not compiled
+
+
+def test_a_layer_runs_on_a_second_stream():
+    """Its input arrives late on that stream, so a launch on any other would read NaN."""
+    trial, layer = loaded("TritonFusedMoE", tokens=4)
+    x, logits = trial.batch.x.cuda(), make_logits(trial.case).cuda()
+    expected, late, side = layer(x, logits), torch.full_like(x, torch.nan), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(side):
+        torch.cuda._sleep(DELAY)
+        y = layer(late.copy_(x), logits)
+    torch.cuda.synchronize()
+    assert torch.equal(y, expected)
+
+
+def small_model(folder):
+    """A random Qwen2-MoE, which has a shared expert. It is saved in `folder`."""
+    import transformers
+
+    config = transformers.Qwen2MoeConfig(
+        vocab_size=64, hidden_size=64, num_hidden_layers=1, initializer_range=0.1,
+        num_attention_heads=2, num_key_value_heads=2, num_experts=4, num_experts_per_tok=2,
+        moe_intermediate_size=32, shared_expert_intermediate_size=32,
+    )  # fmt: skip
+    torch.manual_seed(0)
+    model = transformers.Qwen2MoeForCausalLM(config).eval()
+    model.save_pretrained(folder)
+    return model
+
+
+@torch.no_grad()
+def test_the_transformers_loader_and_plug_in_give_transformers_logits(tmp_path):
+    original, ids = small_model(tmp_path), torch.arange(5)[None]
+    from moe_core.hf import load_model
+
+    expected = original(ids).logits
+    model = load_model(tmp_path, "float32", CUDA)
+    (layer,) = (module for module in model.modules() if isinstance(module, ConfigurableMoE))
+    assert layer.resolution.winner == "TritonFusedMoE"
+    original.set_experts_implementation("moe_core")
+    for each in (model, original.to(CUDA)):
+        torch.testing.assert_close(each(ids.to(CUDA)).logits.cpu(), expected, rtol=1e-4, atol=2e-5)
+
+
+@torch.no_grad()
+def test_a_transformers_block_joins_its_second_stream(tmp_path):
+    small_model(tmp_path)
+    block = load_moe_block(tmp_path, 0, torch.bfloat16, CUDA)
+    x = torch.randn(3, 64).to(CUDA, torch.bfloat16)
+    expected = block.experts(x, block.router(x)) + block.shared_expert(x)
+    streams = []
+
+    def delay(*_):
+        streams.append(torch.cuda.current_stream())
+        torch.cuda._sleep(DELAY)
+
+    block.shared_expert.register_forward_pre_hook(delay)
+    block(-x)  # so that the second stream's memory holds another answer
+    late = torch.full_like(x, torch.nan)
+    torch.cuda._sleep(2 * DELAY)
+    assert torch.equal(block(late.copy_(x)), expected)
+    assert torch.cuda.current_stream() not in streams
+
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y = block(x)
+    graph.replay()
+    assert torch.equal(y, expected)
