@@ -99,6 +99,7 @@ def run_stress(run: Run, deadline: float) -> Stage:
 def _run_sanitized(device: str, shard: str, shards: str, most_cases: str = "") -> None:
     torch.set_num_threads(1)
     cases = sanitized_cases(device, int(shard), int(shards))
+    cases.sort(key=lambda pair: pair[1].tokens)  # the quickest first
     for check, case in cases[: int(most_cases or len(cases))]:
         print("case", check, case)
         if (outcome := run_case(TRITON, device, check, case)).status == "failed":

@@ -17,6 +17,7 @@ CUDA = torch.device("cuda", 0)
 UNITS = ["TritonFusedMoE", "CutlassFusedMoE", "DenseGEMMFusedMoE"]
 CASE = "experts=8,top_k=2,hidden=256,width=128"
 TOKENS = [1, 4, 100, 1000]  # one token, then each of Triton's tiles
+CLOSE = {"rtol": 1e-4, "atol": 2e-5}
 DELAY = 10**8  # clock cycles: far longer than the host needs for a call
 
 
@@ -192,7 +193,7 @@ def small_model(folder):
 
 
 @torch.no_grad()
-def test_the_transformers_loader_and_plug_in_give_transformers_logits(tmp_path):
+def test_the_transformers_loader_gives_the_originals_logits(tmp_path):
     original, ids = small_model(tmp_path), torch.arange(5)[None]
     from moe_core.hf import load_model
 
@@ -200,9 +201,18 @@ def test_the_transformers_loader_and_plug_in_give_transformers_logits(tmp_path):
     model = load_model(tmp_path, "float32", CUDA)
     (layer,) = (module for module in model.modules() if isinstance(module, ConfigurableMoE))
     assert layer.resolution.winner == "TritonFusedMoE"
-    original.set_experts_implementation("moe_core")
-    for each in (model, original.to(CUDA)):
-        torch.testing.assert_close(each(ids.to(CUDA)).logits.cpu(), expected, rtol=1e-4, atol=2e-5)
+    torch.testing.assert_close(model(ids.to(CUDA)).logits.cpu(), expected, **CLOSE)
+
+
+@torch.no_grad()
+def test_the_transformers_plug_in_gives_the_originals_logits(tmp_path):
+    pytest.importorskip("transformers", minversion="5.27")
+    import moe_core.hf  # noqa: F401
+
+    model, ids = small_model(tmp_path), torch.arange(5)[None]
+    expected = model(ids).logits
+    model.to(CUDA).set_experts_implementation("moe_core")
+    torch.testing.assert_close(model(ids.to(CUDA)).logits.cpu(), expected, **CLOSE)
 
 
 @torch.no_grad()
