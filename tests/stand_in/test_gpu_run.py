@@ -28,10 +28,12 @@ if not any("resource_tracker" in word for word in sys.orig_argv):
     torch.histc = lambda x, histc=torch.histc, **options: histc(x.float(), **options).to(x.dtype)
 
     from moe_core.bench import limit, timing
+    from moe_core.layer import build
 
     # Measuring a GPU's limits would take this CPU minutes.
     limit._by_torch = lambda *_: limit.Limit(bytes_per_s=1, flops=1, int8_flops=1, method="none")
     timing._LEAST_PASSES = 1
+    build.PROBED_DEVICE_TYPE = None  # probing would take most of the time
 """
 # It drops its options, each of which has a value, and runs the rest.
 SANITIZER = '#!/bin/sh\nwhile [ "${1#--}" != "$1" ]; do shift 2; done\nexec "$@"\n'
