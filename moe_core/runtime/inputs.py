@@ -72,7 +72,7 @@ def checked_routing(
         if lowest < -1 or highest >= num_experts:
             bad = highest if highest >= num_experts else lowest
             raise ValueError(f"expert id {bad} is out of range for {num_experts} experts")
-    return ids.int(), weights.float()
+    return ids.int(), weights if weights.dtype is torch.float32 else weights.float()
 
 
 def per_token(

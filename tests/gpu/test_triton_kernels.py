@@ -88,11 +88,11 @@ def test_split_k_with_more_and_fewer_steps_than_splits(device, kind, tokens):
 
 
 @pytest.mark.parametrize(
-    ("kind", "choice"),
-    [(KINDS[0], "prefill_dynamic"), (KINDS[2], "prefill_small"), (KINDS[3], "prefill_tma")],
+    ("kind", "variant"),
+    [(KINDS[0], "dynamic"), (KINDS[2], "small"), (KINDS[3], "tma"), (KINDS[4], "tma")],
 )
-def test_the_variants_of_prefill(device, kind, choice):
-    run_with(edge_trial(device, kind), choice)
+def test_the_variants_of_prefill(device, kind, variant):
+    run_with(edge_trial(device, kind), f"prefill_{variant}")
 
 
 @pytest.mark.parametrize("share_here", [0, 0.3, 1])

@@ -102,7 +102,7 @@ class _Plan:
             with torch.cuda.device(self._gpu_index):  # Triton launches on the current device
                 return self.run(inputs)
         new_empty = inputs[0].new_empty
-        outputs = [new_empty(shape, dtype=dtype) for shape, dtype in self._outputs]
+        outputs = [new_empty(*shape, dtype=dtype) for shape, dtype in self._outputs]
         tensors = inputs + outputs
         values = [tensor.data_ptr() for tensor in tensors]
         is_aligned = math.gcd(_ALIGNMENT, *values) == _ALIGNMENT
