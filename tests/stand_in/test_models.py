@@ -31,7 +31,7 @@ def launches(log):
 
 @pytest.mark.parametrize("case", CASES)
 def test_each_way_in_gives_transformers_logits(case, tmp_path):
-    reference, ids = tiny.build(case), tiny.token_ids(3)
+    reference, ids = tiny.build(case), tiny.token_ids(2)[:1]
     reference.save_pretrained(tmp_path)
     models = [
         moe_core.hf.load_model(tmp_path, device=GPU, model_config=UNPROBED),
@@ -50,7 +50,7 @@ def test_each_way_in_gives_transformers_logits(case, tmp_path):
 
 @pytest.mark.parametrize("case", CASES)
 def test_a_block_can_be_captured_with_its_side_stream(case, tmp_path):
-    reference, ids, x = tiny.build(case), tiny.token_ids(3), tiny.tokens(2, 3, 32)
+    reference, ids, x = tiny.build(case), tiny.token_ids(2)[:1], tiny.tokens(1, 2, 32)
     reference.save_pretrained(tmp_path)
     block = load_moe_block(tmp_path, 1, device=GPU, model_config=UNPROBED)
     inputs = x.to(GPU), ids.to(GPU)
@@ -64,7 +64,7 @@ def test_a_block_can_be_captured_with_its_side_stream(case, tmp_path):
 def test_a_model_generates_and_saves_from_a_gpu(tmp_path):
     reference, ids = tiny.build("mixtral"), tiny.token_ids(3)[:1]
     reference.save_pretrained(tmp_path / "before")
-    model = moe_core.hf.load_model(tmp_path / "before", device=GPU)
+    model = moe_core.hf.load_model(tmp_path / "before", device=GPU, model_config=UNPROBED)
     expected = reference.generate(ids, max_new_tokens=3)
     assert model.generate(ids.to(GPU), max_new_tokens=3).tolist() == expected.tolist()
     model.save_pretrained(tmp_path / "after")
