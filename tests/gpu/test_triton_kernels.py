@@ -89,10 +89,16 @@ def test_split_k_with_more_and_fewer_steps_than_splits(device, kind, tokens):
 
 @pytest.mark.parametrize(
     ("kind", "variant"),
-    [(KINDS[0], "dynamic"), (KINDS[2], "small"), (KINDS[3], "tma"), (KINDS[4], "tma")],
+    [(KINDS[0], "dynamic"), (KINDS[2], "small"), (KINDS[3], "tma")],
 )
 def test_the_variants_of_prefill(device, kind, variant):
     run_with(edge_trial(device, kind), f"prefill_{variant}")
+
+
+@pytest.mark.parametrize("kind", [KINDS[3], KINDS[4], KINDS[6]])
+def test_packed_weights_through_tma_over_several_groups(device, kind):
+    trial = triton_trial(device, kind, experts=2, top_k=2, tokens=3, hidden=80, width=144)
+    run_with(trial, "prefill_tma")
 
 
 @pytest.mark.parametrize("share_here", [0, 0.3, 1])
