@@ -67,7 +67,7 @@ class SlotTable:
         for own, new in zip(
             (self._slots, self._first, self._replicas), self._tables(), strict=True
         ):
-            own.copy_(new)
+            own.copy_(new, non_blocking=True)  # or the host would wait for the weights' transfer
 
     def take_counts(self) -> Tensor:
         """Each expert's tokens since the last call, int64 [E], on the layer's device."""

@@ -143,7 +143,6 @@ def test_steps_wait_only_for_the_loads_of_the_step_before(on_two_ranks):
         assert own == [(1, "Event.synchronize at moe_core/eplb/window.py")]
 
 
-@pytest.mark.xfail(strict=True, reason="SlotTable.place copies its tables with blocking copies")
 def test_the_step_that_moves_does_not_wait_for_its_transfer(on_two_ranks):
     for waits in on_two_ranks(_waits_of_steps):
         assert [wait for wait in waits[-1] if not wait.startswith("Event")] == []

@@ -145,8 +145,7 @@ def _project(
     codes, rows_tma, codes_tma = projection.codes, None, None
     if tile.tma and codes.dim() == 3 and projection.is_aligned and _suits_tma(codes):
         codes_tma = Tma(codes, [1, tile.outputs, tile.inputs // encoding.per_element])
-        # A first projection gathers its rows, and an input order gathers their columns.
-        if activation is None and projection.input_order is None and _suits_tma(rows):
+        if activation is None and _suits_tma(rows):  # only a first projection gathers its rows
             rows_tma = Tma(rows, [tile.rows, tile.inputs])
     if tile.flatten and rows_tma is None:
         tile = replace(tile, flatten=False)  # it would hold every stage's addresses in registers
