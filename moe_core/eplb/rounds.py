@@ -72,11 +72,14 @@ class Round:
     def finish_staging(self, ranks: Ranks) -> Status:
         """A collective, once all ranks are READY: stage what is on a GPU. Gives the new verdict."""
         if self._changes and not self._on_host:
-            for phase in (self._allocate, self._transfer):
-                with self._noting_errors():
-                    phase()
-                if any(ranks.gather("staging experts", self.error is not None)):
-                    return Status.FAILED
+            with self._noting_errors():
+                self._allocate()
+            if any(ranks.gather("staging experts", self.error is not None)):
+                return Status.FAILED
+            # A failure here raises: sends left unmatched in the layers' own group would be taken
+            # for a later call's rows.
+            with ranks.all_or_none("sending experts, which leaves the process group unusable"):
+                self._transfer()
         return Status.READY
 
     def _run(self, choose: Chooser) -> None:

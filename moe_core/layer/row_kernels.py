@@ -21,7 +21,8 @@ def choose_row_ops(unit: type[MoEImplBase], setup: MoEUnitSetup, should_probe: b
         return TORCH_ROW_OPS
     if unit is not triton_unit():
         has_triton = (env.sm or 0) >= 80 and not missing_provider(triton_unit(), env)
-        # Autograd cannot follow a kernel. Unprobed, triton may be what the user is avoiding.
+        # Autograd cannot follow a kernel. And beside another unit, only the probe shows that
+        # triton works here: it needs a C compiler, for one.
         if not (has_triton and should_probe) or unit.capabilities.supports_backward:
             return TORCH_ROW_OPS
     return _probed(setup.device) if should_probe else triton_row_ops(setup.device)

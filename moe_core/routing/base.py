@@ -26,7 +26,7 @@ class BaseMoeRoutingMethod(nn.Module):
         self._sources: dict[str, Callable[[], Tensor]] = {}
         self._held: set[str] = set()
         self._writable: set[str] = set()  # which of those a load may overwrite in place
-        self._pinned: dict[str, Tensor] = {}  # copies of host tensors that a GPU has asked for
+        self._pinned: dict[tuple[str, torch.device], Tensor] = {}  # host tensors, for each GPU
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -105,10 +105,10 @@ class BaseMoeRoutingMethod(nn.Module):
         """From pinned memory, so that the host does not wait, and a graph can capture the copy."""
         if tensor.requires_grad and torch.is_grad_enabled():
             return tensor.pin_memory().to(device, non_blocking=True)
-        pinned = self._pinned.get(name)
+        pinned = self._pinned.get((name, device))
         if pinned is None or (pinned.shape, pinned.dtype) != (tensor.shape, tensor.dtype):
             with torch.inference_mode(False):
-                pinned = self._pinned[name] = tensor.detach().clone().pin_memory()
+                pinned = self._pinned[name, device] = tensor.detach().clone().pin_memory()
         elif not torch.equal(pinned, tensor):
             torch.cuda.synchronize(device)  # earlier calls may not have read the old values yet
             pinned.copy_(tensor)

@@ -182,7 +182,7 @@ class Pipeline:
         padded, has_hooks = bool(batch.padded), bool(batch.phase_hooks)
         counts = sync.begin(batch.x, ids, batch.counts, padded, has_hooks, same)
         if padded and batch.counts is not None:
-            real = batch.counts[self.ranks.index if self._use_dp else 0]
+            real = int(batch.counts[self.ranks.index if self._use_dp else 0])
             if real < len(ids):
                 ids = self._row_ops.keep_ids(ids, 0, self.setup.problem.num_experts, real)
         find = sync.collective if self._slots_are_collective else operator.call

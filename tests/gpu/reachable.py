@@ -200,8 +200,7 @@ def _row_op_launches(sm):
             [_empty(tokens, 7168, dtype=dtype)],
             [_empty(tokens, 7168, dtype=torch.float8_e4m3fn), _empty(tokens, 56, dtype=FP32)],
         ):
-            if sm >= 90 or len(x) == 1:
-                ops.unpack(ops.pack([*x, ids, weights], tokens), [*x, ids, weights])
+            ops.unpack(ops.pack([*x, ids, weights], tokens), [*x, ids, weights])
     return device.launches
 
 

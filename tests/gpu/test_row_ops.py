@@ -60,9 +60,9 @@ def test_replicas_take_turns_in_the_order_of_a_stable_sort(ops, device, tokens, 
 @pytest.mark.parametrize(("rows", "wire_rows"), [(0, 0), (1, 1), (2, 5)])
 def test_the_wire_has_each_parts_bytes_side_by_side(ops, device, rows, wire_rows):
     """More parts than one launch takes, of odd widths, one longer than a block, and misaligned."""
-    kinds = [(2051, torch.bfloat16), (3, torch.uint8), (1, torch.int32), (5, torch.int16)] * 2
+    kinds = [(2051, torch.bfloat16), (3, torch.float8_e8m0fnu), (1, torch.int32), (5, torch.int16)]
     generator, parts = torch.Generator().manual_seed(0), []
-    for columns, dtype in kinds[:6]:
+    for columns, dtype in kinds + kinds[:2]:
         size = (rows * columns + 1) * dtype.itemsize
         noise = torch.randint(128, (size,), generator=generator, dtype=torch.uint8)
         parts.append(noise.to(device).view(dtype)[1:].view(rows, columns))

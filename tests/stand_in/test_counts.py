@@ -44,7 +44,11 @@ def test_one_rank(routed, slots):
 @pytest.mark.parametrize("strategy", ["ALLGATHER", "ALLTOALL"])
 @pytest.mark.parametrize(
     ("slots", "counts", "expected"),
-    [(None, [1] * 8, 11), (E + 8, [1] * 8, 12), (None, [0] + [1] * 7, 12)],
+    [
+        (None, [1] * 8, 11),
+        (E + 8, [1] * 8, 12),
+        (None, [*torch.tensor([0] + [1] * 7)], 12),  # as `all_gather` fills a list
+    ],
 )
 def test_eight_ranks_with_padding(routed, strategy, slots, counts, expected):
     with gpu.fake_world(8):

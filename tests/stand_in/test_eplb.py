@@ -167,6 +167,25 @@ def test_nothing_is_sent_unless_every_rank_has_its_memory(on_two_ranks):
     on_two_ranks(_out_of_memory_on_one_rank)
 
 
+def _transfer_fails_after_its_messages():
+    moe, stage = layer(), moves.Move.stage
+    start = moe.placement
+
+    def failing(move):
+        stage(move)
+        if s.rank():
+            raise RuntimeError("NCCL failed")
+
+    with MoeLoadBalancer(moe) as balancer, mock.patch.object(moves.Move, "stage", failing):
+        with pytest.raises((MoERankError, RuntimeError), match="NCCL failed"):
+            step_until(lambda: balancer.report().failed_rounds, moe, balancer)
+        assert moe.placement == start
+
+
+def test_a_failed_transfer_raises_on_every_rank(on_two_ranks):
+    on_two_ranks(_transfer_fails_after_its_messages)
+
+
 def _reload_during_a_round():
     moe, release = layer(seed=1), threading.Event()
     start, (run, _) = moe.placement, call(moe, HOT)

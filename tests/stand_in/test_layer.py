@@ -109,6 +109,21 @@ def test_a_bias_on_the_host_makes_a_call_wait_only_when_it_has_changed():
         assert_close(y.cpu(), loop(random_weights(), x.cpu(), ids, scores))
 
 
+def test_a_new_bias_for_one_gpu_leaves_what_another_has_yet_to_read():
+    bias = torch.zeros(E)
+    method = r.MiniMaxM2MoeRoutingMethod(2, E, lambda: bias)
+
+    def read(device):
+        return method.held("e_score_correction_bias", torch.device(device))
+
+    read("cuda:0")
+    graph, queued = captured(lambda: read(GPU))
+    bias += 1
+    assert read("cuda:0").tolist() == [1] * E
+    graph.replay()
+    assert queued.tolist() == [0] * E
+
+
 def captured_copy(moe, *inputs):
     twin = copy.deepcopy(moe)
     graph, y = captured(lambda: twin(*inputs))

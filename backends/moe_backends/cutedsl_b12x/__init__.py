@@ -123,7 +123,8 @@ class CuteDslB12xFusedMoE(PackedUnit):
                 weights["alpha2"],
             ],
             output=y,
-            ep_size=choice_spread(self.setup),  # as rank 0; with 1 it takes every id to be here
+            # It picks tiles for 1 / ep_size of the ids. Ours are local, so we pose as rank 0.
+            ep_size=choice_spread(self.setup),
             tune_max_num_tokens=self.setup.deployment.max_num_tokens,
             use_fused_finalize=False,
             nvfp4_4over6=None,

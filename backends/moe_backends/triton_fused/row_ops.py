@@ -37,11 +37,14 @@ class TritonRowOps:
         return run_planned(self._device, _plan_deal, tensors, (first_turn,))[0]
 
     def pack(self, parts: Sequence[Tensor], num_rows: int) -> Tensor:
+        # Triton has no name for some one-byte types, and none for FP8 before SM89.
+        parts = [part.view(torch.uint8) if part.itemsize == 1 else part for part in parts]
         return run_planned(self._device, _plan_pack, parts, (num_rows,))[0]
 
     def unpack(self, wire: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
-        kinds = tuple((part.shape[1], part.dtype) for part in like)
-        return run_planned(self._device, _plan_unpack, (wire,), kinds)
+        kinds = tuple((t.shape[1], torch.uint8 if t.itemsize == 1 else t.dtype) for t in like)
+        parts = zip(run_planned(self._device, _plan_unpack, (wire,), kinds), like, strict=True)
+        return [part if part.dtype is t.dtype else part.view(t.dtype) for part, t in parts]
 
     def sum_ranks(self, rows: Tensor, num_ranks: int, dtype: torch.dtype) -> Tensor:
         return run_planned(self._device, _plan_sum, (rows,), (num_ranks, dtype))[0]

@@ -92,7 +92,7 @@ def choose_tiles(
     elif variant == "dynamic":
         first, last = replace(first, persistent=False), replace(last, persistent=False)
     elif variant == "tma":
-        # Beside the upcast, it saves a few registers and costs a few barriers.
+        # In the compiled code it saves some registers, and adds barriers to each step.
         first = last = replace(first, tma=True)
     elif variant == "small":
         # Two programs fit a multiprocessor, so one multiplies while the other applies its scales.

@@ -111,7 +111,8 @@ class TrtllmCutlassFusedMoE(PackedUnit):
             swiglu_alpha=weights.get("swiglu_alpha"),
             swiglu_beta=weights.get("swiglu_beta"),
             swiglu_limit=weights.get("swiglu_limit"),
-            ep_size=choice_spread(self.setup),  # as rank 0; with 1 it takes every id to be here
+            # It picks tiles for 1 / ep_size of the ids. Ours are local, so we pose as rank 0.
+            ep_size=choice_spread(self.setup),
             use_fused_finalize=False,  # the fused one adds 16-bit values in any order
             tune_max_num_tokens=self.setup.deployment.max_num_tokens * rows_per_token,
         )

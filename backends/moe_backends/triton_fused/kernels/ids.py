@@ -56,7 +56,8 @@ def deal_slots(
         equal += (entries == entry).to(tl.int32)
     turn, count = first_turn + tl.sum(lower), tl.sum(equal)
     if counts is not None:
-        tl.atomic_add(counts + entry, count.to(tl.int64), count > 0, sem="relaxed")  # for streams
+        # Atomic, because calls on two streams may count at once.
+        tl.atomic_add(counts + entry, count.to(tl.int64), count > 0, sem="relaxed")
 
     for start in range(0, tl.where(count > 0, num_pairs, 0), BLOCK):
         is_mine = tl.load(ids + start + lanes, start + lanes < num_pairs, other=2**30) + 1 == entry
