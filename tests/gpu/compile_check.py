@@ -82,6 +82,7 @@ def hopper_faults(configuration, compiled):
     has_wgmma, is_prefill = "wgmma.mma" in ptx, "prefill" in configuration.label
     # FP8 sums that are scaled or moved to fp32 at each step have to wait for it.
     must_wait = encoding.codes == "fp8" and (encoding.is_grouped or tile.rows < 128)
+    must_wait |= arguments["input_order"] is not None  # Triton does not prefetch such a gather
     is_plain = arguments["input_order"] is None and "borrowed" not in configuration.label
     return faults | {
         "has no wgmma": is_prefill and not has_wgmma,

@@ -109,6 +109,7 @@ def _plan_experts(
             terms, slot_ids, None if schedule.unsorted else schedule.positions, y,
             schedule.bounds, wave, num_tokens, top_k, hidden_size, num_slots,
             SPLITS=last_tile.splits, BLOCK=_SUM_BLOCK, num_warps=4,
+            maxnreg=128,  # left to itself, ptxas spills to fit one more program
         )  # fmt: skip
 
 

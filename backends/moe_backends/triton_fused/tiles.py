@@ -115,7 +115,9 @@ def _regime_tiles(experts: Experts, regime: str, sm: int) -> tuple[Tile, Tile]:
         return (replace(tile, inputs=32) if is_packed else tile,) * 2
     if is_packed:
         tile = (_PACKED if experts.first.input_order is None else _REORDERED)[regime]
-        if encoding.per_element == 2 and regime == "decode":
+        # On SM100, zero points that are applied in fp32 would spill from the deeper tile.
+        spills = sm // 10 == 10 and experts.last.zero is not None and experts.dtype == torch.float16
+        if regime == "decode" and (encoding.per_element == 2 or spills):
             tile = replace(tile, inputs=128)
         return tile, tile
 
@@ -136,4 +138,5 @@ def _regime_tiles(experts: Experts, regime: str, sm: int) -> tuple[Tile, Tile]:
     if sm == 90:  # SM100's epilogue would spill while it reads so wide a tile from tensor memory
         tile = replace(tile, outputs=256)
     # The last projection has few inputs, so its epilogue is a large share of each tile.
-    return tile, replace(tile, flatten=True)
+    # Overlapping it with the next tile leaves no registers for a bias 256 outputs wide.
+    return tile, replace(tile, flatten=experts.last.bias is None or tile.outputs < 256)
