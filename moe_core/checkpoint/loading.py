@@ -28,9 +28,8 @@ def load_moe_block(
     weight format, unquantized experts are quantized to it.
     """
     model_config = checked_config(model_config)
-    ranks = Ranks(model_config.mapping)
-    ranks.use_device(torch.get_default_device() if device is None else torch.device(device))
-    with ranks.all_or_none("reading the checkpoint"):
+    target = torch.get_default_device() if device is None else torch.device(device)
+    with Ranks(model_config.mapping, target).all_or_none("reading the checkpoint"):
         layer = open_layer(model, layer_idx, dtype)
         router, shared_expert = _router(layer), _shared_expert(layer)
         before_experts, after_experts = _around_experts(layer)

@@ -30,12 +30,14 @@ class MoERankError(ValueError, RuntimeError):
 class Ranks:
     """One pipeline stage: `size` ranks, of which this one is number `index`."""
 
-    def __init__(self, mapping: Mapping) -> None:
+    def __init__(self, mapping: Mapping, device: torch.device | None = None) -> None:
         self.size = mapping.tp_size
         self.index = mapping.tp_rank
         self.group = _stage_group(mapping) if self.size > 1 else None
         self._gpu = torch.device("cuda")
         self._owner: dict[str, str] = {}
+        if device is not None:
+            self.use_device(device)
 
     def agree_on_name(self, kind: str) -> None:
         """A collective. From now on, a message that is meant for another `kind` is an error."""

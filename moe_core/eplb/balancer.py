@@ -64,8 +64,7 @@ class MoeLoadBalancer:
             for layer in layers_of(model).values():
                 self._model_of.setdefault(layer, number)
         self._layers = list(self._model_of)
-        self._ranks = Ranks(self._layers[0].model_config.mapping)
-        self._ranks.use_device(self._layers[0].device)
+        self._ranks = Ranks(self._layers[0].model_config.mapping, self._layers[0].device)
         with self._ranks.all_or_none("building the load balancer") as same:
             if not 0 <= decay <= 1:
                 raise ValueError(f"decay must be from 0 to 1, got {decay}")

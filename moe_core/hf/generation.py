@@ -119,8 +119,7 @@ def generate_text(
     layers = list(layers_of(model).values())
     own_bytes = sum(tensor.nbytes for layer in layers for tensor in layer.backend.weights.values())
     start, first, last = steps.times[0], steps.times[1], steps.times[-1]
-    ranks = Ranks(model_config.mapping)
-    ranks.use_device(device)
+    ranks = Ranks(model_config.mapping, device)
     return GenerationReport(
         text=tokenizer.decode(token_ids, **_DECODING),
         token_ids=token_ids,

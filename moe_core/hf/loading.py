@@ -38,9 +38,7 @@ def load_model(
     if quantize is not None:
         model_config = _with_quantization(model_config, quantize)
     device = torch.get_default_device() if device is None else torch.device(device)
-    ranks = Ranks(model_config.mapping)
-    ranks.use_device(device)
-    with ranks.all_or_none("reading the checkpoint"):
+    with Ranks(model_config.mapping, device).all_or_none("reading the checkpoint"):
         model, layers = _load_without_experts(name, dtype)
     for path, layer in progress(layers):
         install(model, path, layer, device, model_config)

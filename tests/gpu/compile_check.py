@@ -24,7 +24,7 @@ from triton.runtime.jit import create_function_from_signature
 from moe_backends.triton_fused import TritonFusedMoE
 from moe_core.testing.hashing import source_hashes
 from moe_core.testing.records import SHIPPED, Record
-from tests.gpu.hazards import hazards, overlaps
+from tests.gpu.hazards import Listing, disassemble
 from tests.gpu.reachable import formats, launches
 
 SHARED_KIB = {80: 163, 90: 227, 100: 227, 120: 99}  # the most that one block may ask for
@@ -74,9 +74,10 @@ def resource_usage(compiled):
 
 
 def hopper_faults(configuration, compiled):
-    arguments, ptx, cubin = configuration.arguments, compiled.asm["ptx"], compiled.asm["cubin"]
+    arguments, ptx = configuration.arguments, compiled.asm["ptx"]
+    listing = Listing(disassemble(compiled.asm["cubin"]))
     tile, encoding = arguments["TILE"], arguments["ENCODING"]
-    faults = dict.fromkeys(hazards(cubin)[:1], True)
+    faults = dict.fromkeys(listing.hazards()[:1], True)
     if ": awkward" in configuration.label or arguments["rows"].dtype == torch.float32:
         return faults
     has_wgmma, is_prefill = "wgmma.mma" in ptx, "prefill" in configuration.label
@@ -88,7 +89,7 @@ def hopper_faults(configuration, compiled):
         "has no wgmma": is_prefill and not has_wgmma,
         "has no TMA": tile.tma and is_plain and "cp.async.bulk.tensor" not in ptx,
         "waits for each step's product": (
-            has_wgmma and not (must_wait or tile.synchronous) and not overlaps(cubin)
+            has_wgmma and not (must_wait or tile.synchronous) and not listing.overlaps()
         ),
         "waits for a load in each step": is_plain and has_unpipelined_load(compiled.asm["ttgir"]),
     }

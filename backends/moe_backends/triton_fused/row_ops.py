@@ -20,7 +20,7 @@ class TritonRowOps:
         self._device = device
 
     def clean_routing(self, ids: Tensor, weights: Tensor, end: int) -> tuple[Tensor, Tensor]:
-        if weights.dtype is torch.float32 or weights.itemsize != 2:
+        if weights.itemsize != 2:
             return self.keep_ids(ids, 0, end), weights.float()
         settings = 0, end, ids.shape[0]
         ids, weights = run_planned(self._device, _plan_keep, (ids, weights), settings)
