@@ -49,7 +49,13 @@ class Round:
             target=self._run, args=(choose,), name="moe-core-eplb", daemon=True
         )
         _rounds.add(self)
-        self._thread.start()
+        try:
+            self._thread.start()
+        except RuntimeError as error:
+            # Ctrl-C at one point of `start` comes out of CPython as "release unlocked lock".
+            if isinstance(error.__context__, KeyboardInterrupt):
+                raise error.__context__ from None
+            raise
 
     @property
     def seconds(self) -> float:

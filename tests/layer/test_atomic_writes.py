@@ -120,6 +120,20 @@ def test_interrupts_at_random_moments(interrupts, hidden, width):
         pool.submit(versions.reload).result(60)
 
 
+def test_an_interrupt_that_threading_masks_is_still_an_interrupt(monkeypatch):
+    def start(thread):
+        try:
+            raise KeyboardInterrupt
+        finally:
+            threading.Lock().release()
+
+    versions = Versions(16, 8)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(threading.Thread, "start", start)
+        versions.move()
+    assert versions.move() == versions.moe.placement and versions.is_right()
+
+
 @pytest.mark.parametrize("unit", UNITS)
 @pytest.mark.parametrize(
     ("calls", "hidden", "width"),
