@@ -9,6 +9,7 @@ from .activations import (
     SwigluActivation,
     SwigluBiasActivation,
 )
+from .block import MoEBlockSpec, MoELinear
 from .context import MoEBorrowedWeights, MoEEplbBinding, MoERunContext, MoEUnitSetup
 from .eligibility import MoEEligibility, MoERejectReason
 from .execution import (
@@ -42,6 +43,7 @@ __all__ = [
     "Int4Format",
     "Int8Format",
     "IntFormat",
+    "MoEBlockSpec",
     "MoEBorrowedWeights",
     "MoEDeployment",
     "MoEEligibility",
@@ -50,6 +52,7 @@ __all__ = [
     "MoEExecutionContractMixin",
     "MoEImplBase",
     "MoEInputRequirement",
+    "MoELinear",
     "MoEProblem",
     "MoEProvider",
     "MoEQuantMethod",

@@ -5,6 +5,7 @@ from typing import Any, ClassVar, NoReturn
 
 from torch import Tensor
 
+from .block import BlockCall, MoEBlockSpec
 from .context import MoEBorrowedWeights, MoEEplbBinding, MoERunContext, MoEUnitSetup
 from .eligibility import MoEEligibility
 from .execution import (
@@ -67,6 +68,15 @@ class MoEImplBase(MoEExecutionContractMixin, MoEWeightOwnerMixin, metaclass=_Bui
         """int32 expert ids and fp32 weights, [T, top_k]; None leaves routing to the wrapper.
 
         `logits` is contiguous [T, E] in fp32, bf16 or fp16, with T at least 1.
+        """
+        return None
+
+    def bind_block(self, block: MoEBlockSpec) -> BlockCall | None:
+        """One call for a whole block, on one rank; None leaves its steps to the wrapper.
+
+        `call(x, with_ids)` gets contiguous x [..., H] in the layer's dtype, with 1 to
+        `max_num_tokens` rows. It returns a new tensor like x, and the chosen ids if asked.
+        Slot e holds expert e.
         """
         return None
 

@@ -7,9 +7,9 @@ from torch import Tensor, nn
 
 from moe_core.comm.ranks import Ranks
 from moe_core.config import ModelConfig
+from moe_core.dense.linear import KernelLinear
 from moe_core.layer.arguments import checked_config
 from moe_core.layer.block import MoEBlock, Router, SharedExpert
-from moe_core.layer.dense import UpcastingLinear
 
 from .files import ModelName
 from .stored_layer import StoredLayer, open_layer
@@ -102,7 +102,7 @@ def _linear(layer: StoredLayer, names: Sequence[str], n: int, k: int) -> nn.Line
 
 
 def _module(weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> nn.Linear:
-    linear = UpcastingLinear(weight.shape[1], weight.shape[0], bias=False, device="meta")
+    linear = KernelLinear(weight.shape[1], weight.shape[0], bias=False, device="meta")
     linear.weight = nn.Parameter(weight.to(dtype, copy=True))
     if bias is not None:
         linear.bias = nn.Parameter(bias.to(dtype, copy=True))

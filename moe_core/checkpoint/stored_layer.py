@@ -11,6 +11,7 @@ from torch import Tensor
 
 from moe_contracts import ActivationFormat, UnquantizedFormat, WeightFormat
 from moe_core.config import ModelConfig, QuantConfig
+from moe_core.dense.quantizing import quantize
 from moe_core.dialects.encoding import PLAIN, Encoding, squeezed
 from moe_core.dialects.experts import StoredExperts
 from moe_core.dialects.stored import StoredTensor
@@ -101,7 +102,7 @@ class StoredLayer:
     def read_expert(self, expert: int) -> dict[str, Tensor]:
         """One expert's canonical tensors. Each may be a view that holds a file descriptor."""
         problem = self.problem
-        tensors = self._experts.read(expert, problem.weight_format)
+        tensors = self._experts.read(expert, problem.weight_format, quantize)
         specs = problem.canonical_specs(problem.intermediate_size)
         absent = torch.zeros(())  # only input_scale can be missing, and 0 stands for none
         return {key: tensors.get(key, absent).to(spec.dtype) for key, spec in specs.items()}
@@ -132,7 +133,7 @@ class StoredLayer:
             layer_idx=self.layer_idx,
             reduce_results=True,
         )
-        moe.load_experts(lambda expert: self._experts.read(expert, weight_format))
+        moe.load_experts(lambda expert: self._experts.read(expert, weight_format, quantize))
         return moe
 
     def tensor(self, names: tuple[str, ...], shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:

@@ -14,6 +14,8 @@ from ._launch import DeviceOption, DtypeOption, choose_device, torchrun_ranks
 
 app = typer.Typer()
 
+_Format = Literal["int8", "int4", "fp8", "mxfp4", "nvfp4"]
+
 
 @app.command()
 def generate(
@@ -25,17 +27,19 @@ def generate(
     device: DeviceOption = None,
     backend: Annotated[str | None, typer.Option(help="AUTO, a family or a unit.")] = None,
     quantize: Annotated[
-        Literal["int8", "int4", "fp8", "mxfp4", "nvfp4"] | None,
-        typer.Option(help="Quantize the experts to this while loading."),
+        _Format | None, typer.Option(help="Quantize the experts to this while loading.")
     ] = None,
     int8_activations: Annotated[
         bool,
-        typer.Option("--int8-activations", help="Let quantized experts take int8 inputs."),
+        typer.Option("--int8-activations", help="Let quantized layers take int8 inputs."),
     ] = False,
     config: Annotated[
         Path | None, typer.Option(help="A ModelConfig in YAML. Flags win over it.")
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one report at the end.")] = False,
+    quantize_dense: Annotated[
+        _Format | None, typer.Option(help="On a CPU, quantize the other linear layers to this.")
+    ] = None,
 ) -> None:
     """Generate text greedily. Under torchrun, the ranks share the experts."""
     from moe_core.hf.generation import generate_text
@@ -52,6 +56,7 @@ def generate(
             device=chosen_device,
             model_config=model_config,
             quantize=quantize,
+            quantize_dense=quantize_dense,
             stream=rank == 0 and not as_json,
         )
         if rank == 0:

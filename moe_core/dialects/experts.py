@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from moe_contracts import Fp8BlockFormat, MoEProblem, WeightFormat
+from moe_contracts import Fp8BlockFormat, MoEProblem, UnquantizedFormat, WeightFormat
 from moe_core.config.schema import errors_about
 
 from .conform import common_format, conform, take_rows
@@ -30,6 +30,8 @@ EXPERT_KEY = re.compile(
     r"(?:\.(?:experts\.)?(?P<after>\d+))?)(?:[._](?P<suffix>.+))?"
 )
 
+# (an [N, K] matrix, a format, the projection's name) -> its canonical tensors
+Quantize = Callable[[Tensor, WeightFormat, str], dict[str, Tensor]]
 # (a module's name, its tensors by suffix, whether they stack all experts) -> how to read them
 EncodingOf = Callable[[str, Mapping[str, StoredTensor], bool], Encoding]
 
@@ -104,15 +106,17 @@ class StoredExperts:
             self._experts = self._bind(modules, layout.transposed)
         self.formats = {p.weight_format for parts in self._experts.values() for p in parts.values()}
 
-    def read(self, expert: int, weight_format: WeightFormat) -> dict[str, Tensor]:
+    def read(
+        self, expert: int, weight_format: WeightFormat, quantize: Quantize | None = None
+    ) -> dict[str, Tensor]:
         """One expert under keys such as "w1.weight".
 
-        That is exact if `weight_format` can hold the stored one. Otherwise it is quantized.
+        That is exact if `weight_format` can hold the stored one. Otherwise it takes `quantize`.
         """
         parts = self._parts(expert)
         decoded = {matrix: matrix.read() for matrix in {part.matrix for part in parts.values()}}
         projections = {
-            name: self._convert(name, part, part.cut(decoded[part.matrix]), weight_format)
+            name: self._convert(name, part, part.cut(decoded[part.matrix]), weight_format, quantize)
             for name, part in parts.items()
         }
         # Reordering the inputs of w2 is the same as reordering the outputs that feed it.
@@ -124,17 +128,24 @@ class StoredExperts:
         return {f"{name}.{s}": t for name, found in projections.items() for s, t in found.items()}
 
     def _convert(
-        self, name: str, part: _Projection, tensors: dict[str, Tensor], target: WeightFormat
+        self,
+        name: str,
+        part: _Projection,
+        tensors: dict[str, Tensor],
+        target: WeightFormat,
+        quantize: Quantize | None,
     ) -> dict[str, Tensor]:
         source, bias = part.weight_format, tensors.get("bias")
         tensors = {suffix: tensor for suffix, tensor in tensors.items() if suffix != "bias"}
         with errors_about(part.matrix.origin):
             if type(source) is type(target):
                 tensors = conform(tensors, source, target, *self._sizes[name])
-            elif not (weight := source.dequantize(tensors)).sum().isfinite():
-                raise ValueError(f"NaN and infinity cannot be quantized to {target.name}")
+            elif quantize is None:
+                raise ValueError(f"it is {source.name}, where {target.name} is needed")
             else:
-                tensors = target.quantize(weight, name)
+                is_plain = isinstance(source, UnquantizedFormat)  # then it needs no fp32 copy
+                weight = tensors["weight"] if is_plain else source.dequantize(tensors)
+                tensors = quantize(weight, target, name)
         return tensors | {"bias": bias} if bias is not None and self._problem.bias else tensors
 
     @property

@@ -1,10 +1,9 @@
 """Puts packed experts into a transformers model. Its routers and shared experts stay its own."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn, TypeVar
 
-import torch
 from torch import nn
 from transformers import PreTrainedModel
 from transformers.utils.logging import tqdm
@@ -17,11 +16,11 @@ from moe_core.dialects.scheme import QuantScheme
 from moe_core.dialects.settings import Settings
 from moe_core.dialects.stored import in_memory
 from moe_core.layer.arguments import checked_config
-from moe_core.layer.dense import upcast_dense_products
-from moe_core.tensors import autocast_type, without_autocast
 
 from . import plugin
+from .dense_layers import use_cpu_kernel
 from .packed import InputWeightedBlock, PackedExperts
+from .routers import router_of, run_in_fp32
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -55,7 +54,7 @@ def _pack(model: PreTrainedModel, model_config: ModelConfig) -> None:
         layer = _as_stored(model, description, layer_idx, paths[layer_idx])
         device = next(model.get_submodule(paths[layer_idx]).parameters()).device
         install(model, paths[layer_idx], layer, device, model_config)
-    upcast_dense_products(model)
+    use_cpu_kernel(model, description, blocks_at(model, paths.values()))
 
 
 def progress(layers: Sequence[object]) -> Any:
@@ -82,6 +81,10 @@ def find_experts(model: nn.Module, description: ModelDescription) -> dict[int, s
     return paths
 
 
+def blocks_at(model: nn.Module, expert_paths: Iterable[str]) -> list[nn.Module]:
+    return [model.get_submodule(path.removesuffix(".experts")) for path in expert_paths]
+
+
 def install(
     model: nn.Module, path: str, layer: StoredLayer, device: Any, model_config: ModelConfig
 ) -> None:
@@ -91,8 +94,7 @@ def install(
     names = [name for name, _ in block.get_submodule("experts").named_parameters(recurse=False)]
     experts = PackedExperts(layer.create_experts(device, model_config), names, family.fused_layout)
     router = router_of(block, layer.description)
-    router.float().register_forward_pre_hook(_upcast_tokens)
-    router.register_forward_hook(_route_without_autocast, prepend=True, with_kwargs=True)
+    run_in_fp32(router)
     if family.apply_router_weight_on_input:
         replacement = InputWeightedBlock(router, experts, block.get_submodule("shared_expert"))
         model.set_submodule(block_path, replacement.train(block.training))
@@ -106,26 +108,6 @@ def install(
             if isinstance(module, PreTrainedModel):
                 # transformers would write a checkpoint that loads with random experts.
                 module.save_pretrained = functools.partial(_refuse_saving, reason)  # type: ignore[method-assign]
-
-
-def router_of(block: nn.Module, description: ModelDescription) -> nn.Module:
-    children = dict(block.named_children())
-    for name in description.family.router:
-        if (router := children.get(name.partition(".")[0])) is not None:
-            return router
-    raise ValueError(f"{type(block).__name__} has no router named {description.family.router[0]}")
-
-
-def _upcast_tokens(router: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
-    return (args[0].to(next(router.parameters()).dtype), *args[1:])
-
-
-def _route_without_autocast(router: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
-    """A hook cannot wrap a call, so under autocast the router runs a second time."""
-    if not torch.is_autocast_enabled(autocast_type(args[0].device)):
-        return output
-    with without_autocast(args[0].device):
-        return router.forward(*args, **kwargs)
 
 
 def _refuse_saving(reason: str, *args: object, **kwargs: object) -> NoReturn:

@@ -78,6 +78,7 @@ def generate_text(
     device: torch.device,
     model_config: ModelConfig,
     quantize: str | None,
+    quantize_dense: str | None,
     stream: bool,
 ) -> GenerationReport:
     files = ModelFiles(name)
@@ -92,11 +93,13 @@ def generate_text(
         )
     named, activations = (model_config.quant_config or QuantConfig()).formats()
     is_quantized = quantize or description.scheme.rules or named != UnquantizedFormat()
-    if activations and not is_quantized:
+    if activations and not (is_quantized or quantize_dense):
         raise ValueError(f"{activations} activations need quantized experts: add --quantize")
     if model_config.mapping.rank > 0:
         logging.disable_progress_bar()
-    model: Any = load_model(name, dtype, device, model_config, quantize)
+    model: Any = load_model(
+        name, dtype, device, model_config, quantize, quantize_dense=quantize_dense
+    )
 
     with ExitStack() as stack:
         between = None

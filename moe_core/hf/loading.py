@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -9,17 +10,19 @@ import transformers
 from torch import Tensor, nn
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 
-from moe_contracts import UnquantizedFormat
+from moe_contracts import UnquantizedFormat, WeightFormat
 from moe_core.checkpoint.files import ModelFiles, ModelName, read_settings
 from moe_core.checkpoint.stored_layer import Checkpoint, StoredLayer
 from moe_core.comm.ranks import Ranks
 from moe_core.config import ModelConfig, QuantConfig
 from moe_core.config.dtypes import checked_dtype
 from moe_core.config.quant import QUANTIZE_FORMATS
-from moe_core.layer.dense import upcast_dense_products
+from moe_core.resolution.discovery import dense_kernels
 
-from .conversion import check_model_config, find_experts, install, progress, router_of
-from .dense_weights import read_dense_weights
+from .conversion import blocks_at, check_model_config, find_experts, install, progress
+from .dense_layers import quantize_linears, use_cpu_kernel
+from .dense_weights import Pack, read_dense_weights
+from .routers import router_of
 
 
 def load_model(
@@ -28,38 +31,57 @@ def load_model(
     device: torch.device | str | None = None,
     model_config: ModelConfig | None = None,
     quantize: str | None = None,
+    *,
+    quantize_dense: str | None = None,
 ) -> PreTrainedModel:
     """A transformers model, from a hub name or a folder, whose experts run on moe-core.
 
-    Quantized experts stay packed, and other quantized layers are dequantized. `quantize`
-    converts unquantized experts to "int8", "int4", "fp8", "mxfp4" or "nvfp4".
+    Quantized experts stay packed, and on a CPU so do other linear layers. `quantize` converts
+    unquantized experts to "int8", "int4", "fp8", "mxfp4" or "nvfp4". On a CPU, `quantize_dense`
+    does so for the other linear layers, with the output head in int8.
     """
     model_config = check_model_config(model_config)
     if quantize is not None:
         model_config = _with_quantization(model_config, quantize)
     device = torch.get_default_device() if device is None else torch.device(device)
+    dense_format = None if quantize_dense is None else _format("quantize_dense", quantize_dense)
+    kernels = dense_kernels() if device.type == "cpu" else None
+    if dense_format and not kernels:
+        cause = "the extension is not built" if device.type == "cpu" else f"the device is {device}"
+        raise ValueError(f"quantize_dense needs the CPU kernel, and {cause}")
+    _, activations = (model_config.quant_config or QuantConfig()).formats()
+    pack = None if kernels is None else partial(kernels.pack, activation_format=activations)
     with Ranks(model_config.mapping, device).all_or_none("reading the checkpoint"):
-        model, layers = _load_without_experts(name, dtype)
-    for path, layer in progress(layers):
+        model, layers = _load_without_experts(name, dtype, pack)
+        description = next(iter(layers.values())).description
+        if dense_format and kernels:
+            blocks = blocks_at(model, layers)
+            quantize_linears(model, description, blocks, dense_format, activations, kernels)
+    for path, layer in progress([*layers.items()]):
         install(model, path, layer, device, model_config)
     model.to(device)
-    upcast_dense_products(model)
+    use_cpu_kernel(model, description, blocks_at(model, layers))
     return model
 
 
+def _format(argument: str, name: str) -> WeightFormat:
+    if name not in QUANTIZE_FORMATS:
+        raise ValueError(f"{argument} must be one of {', '.join(QUANTIZE_FORMATS)}, got {name!r}")
+    return QUANTIZE_FORMATS[name]
+
+
 def _with_quantization(model_config: ModelConfig, quantize: str) -> ModelConfig:
-    if quantize not in QUANTIZE_FORMATS:
-        raise ValueError(f"quantize must be one of {', '.join(QUANTIZE_FORMATS)}, got {quantize!r}")
+    weight_format = _format("quantize", quantize)
     named, activations = (model_config.quant_config or QuantConfig()).formats()
     if named != UnquantizedFormat():
         raise ValueError(f"quantize={quantize!r} and quant_config's {named.name}: give only one")
-    quant = QuantConfig(weight_format=QUANTIZE_FORMATS[quantize], activation_format=activations)
+    quant = QuantConfig(weight_format=weight_format, activation_format=activations)
     return replace(model_config, quant_config=quant)
 
 
 def _load_without_experts(
-    name: ModelName, dtype: torch.dtype | None
-) -> tuple[PreTrainedModel, list[tuple[str, StoredLayer]]]:
+    name: ModelName, dtype: torch.dtype | None, pack: Pack | None
+) -> tuple[PreTrainedModel, dict[str, StoredLayer]]:
     """The model, and the path of each experts module with what is to go there."""
     files = ModelFiles(name)
     checkpoint = Checkpoint.open(files)
@@ -74,7 +96,7 @@ def _load_without_experts(
     with torch.device("meta"):
         skeleton = model_class(config)
     paths = find_experts(skeleton, description)
-    state = read_dense_weights(checkpoint, expert_keys, dtype)
+    state = read_dense_weights(checkpoint, expert_keys, dtype, pack)
     # One number stands in for each tensor of experts, so that transformers never allocates them.
     for path in paths.values():
         for key, parameter in skeleton.get_submodule(path).named_parameters(prefix=path):
@@ -83,7 +105,7 @@ def _load_without_experts(
     model = _from_state(model_class, config, state, dtype, files, blocks)
     for layer_idx, path in paths.items():
         _restore_router(model.get_submodule(path.removesuffix(".experts")), layers[layer_idx])
-    return model, [(paths[layer_idx], layer) for layer_idx, layer in layers.items()]
+    return model, {paths[layer_idx]: layer for layer_idx, layer in layers.items()}
 
 
 def _architecture(files: ModelFiles) -> tuple[Any, PreTrainedConfig]:

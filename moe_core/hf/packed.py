@@ -49,6 +49,12 @@ class PackedExperts(nn.Module):
         return self.layer.forward_routed(hidden_states, top_k_index, top_k_weights)
 
     @property
+    def is_intact(self) -> bool:
+        return all(
+            marker is not None and not marker.numel() for marker in self._parameters.values()
+        )
+
+    @property
     def why_not_savable(self) -> str | None:
         """Why transformers' own tensors cannot be given back, if they cannot."""
         if self.layer.model_config.mapping.tp_size > 1:

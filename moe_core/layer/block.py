@@ -8,10 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from moe_contracts import Activation
+from moe_contracts import Activation, MoEBlockSpec, MoELinear
+from moe_core.routing.base import spec_of
 from moe_core.tensors import autocast_type, moved_like, without_autocast
 
 from .module import ConfigurableMoE
+from .one_call import describe_linears, forget_binding, is_hooked, parts_of, run_in_one_call
 
 
 class Router(nn.Module):
@@ -106,6 +108,9 @@ class MoEBlock(nn.Module):
         all_rank_num_tokens: Sequence[int] | None = None,
         use_dp_padding: bool = False,
     ) -> Tensor:
+        if all_rank_num_tokens is None and (y := run_in_one_call(self, x, _describe)) is not None:
+            return y
+
         def routed() -> Tensor:
             y: Tensor = self.experts(
                 x if self.before_experts is None else self.before_experts(x),
@@ -137,6 +142,34 @@ class MoEBlock(nn.Module):
             main.wait_stream(side)
         shared.record_stream(main)
         return _add(y, shared)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        forget_binding(self)
+        return super()._apply(fn, recurse)  # type: ignore[no-untyped-call, no-any-return]
+
+
+def _describe(block: MoEBlock) -> tuple[ConfigurableMoE, MoEBlockSpec] | None:
+    router, layer, shared = block.router, block.experts, block.shared_expert
+    has_more = block.before_experts is not None or block.after_experts is not None
+    if has_more or any(map(is_hooked, parts_of(block))):
+        return None
+    if type(router) is not Router or router.softcap > 0 or router.input_scale is not None:
+        return None
+    if not isinstance(layer, ConfigurableMoE) or router.weight.dtype != torch.float32:
+        return None
+    linears: dict[str, MoELinear] | None = {}
+    if shared is not None:
+        if type(shared) is not SharedExpert or shared.activation != layer.problem.activation:
+            return None
+        linears = describe_linears(dict(shared.named_children()))
+    if linears is None or (routing := spec_of(layer.routing_method, layer.device)) is None:
+        return None
+    return layer, MoEBlockSpec(
+        router=MoELinear(router.weight, router.bias),
+        routing=routing,
+        shared_gate=linears.pop("gate", None),
+        shared=linears,
+    )
 
 
 def _add(routed: Tensor, shared: Tensor) -> Tensor:

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.utils.hooks import RemovableHandle
 
-from moe_contracts import Activation, MoEImplBase, MoEProblem, SwigluActivation
+from moe_contracts import Activation, MoEBlockSpec, MoEImplBase, MoEProblem, SwigluActivation
+from moe_contracts.block import BlockCall
 from moe_core.comm import Communication
 from moe_core.comm.ranks import Ranks
 from moe_core.config import ModelConfig, QuantConfig
@@ -397,3 +398,20 @@ class ConfigurableMoE(nn.Module):
 def store_of(layer: ConfigurableMoE) -> PackedStore:
     """The layer's present store, with no write left half done. A move or a cast makes a new one."""
     return layer._guard.read(lambda: layer._parts.store)
+
+
+def bind_block(layer: ConfigurableMoE, spec: MoEBlockSpec) -> BlockCall | None:
+    """The unit's one call for a block round this layer, if the pipeline has nothing to add."""
+    (pipeline, store, _, _, marker), guard = layer._parts, layer._guard
+    is_watched = layer._routing_hooks or layer._phase_hooks or layer._buffers[_MARKER] is not marker
+    is_own = type(layer).forward is ConfigurableMoE.forward
+    if is_watched or not (is_own and pipeline.is_local and store.slots.is_identity):
+        return None
+    if (call := store.unit.bind_block(spec)) is None:
+        return None
+
+    def run(x: Tensor, with_ids: bool) -> tuple[Tensor, Tensor | None]:
+        store.check_ready()
+        return call(x, with_ids)
+
+    return lambda x, with_ids: guard.read(run, x, with_ids)

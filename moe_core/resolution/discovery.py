@@ -13,6 +13,7 @@ import torch
 import moe_backends
 from moe_contracts import MoEImplBase
 from moe_contracts.unit import UNIT_REGISTRY
+from moe_core.dense_kernels import DenseKernels
 from moe_core.row_ops import RowOps
 
 ENTRY_POINT_GROUP = "moe_core.backends"
@@ -63,6 +64,16 @@ def triton_row_ops(device: torch.device) -> RowOps:
     from moe_backends.triton_fused.row_ops import TritonRowOps
 
     return TritonRowOps(device_of(device))
+
+
+@functools.cache
+def dense_kernels() -> DenseKernels | None:
+    """None if the extension is not built."""
+    try:
+        from moe_backends.cpu import dense
+    except ImportError:
+        return None
+    return dense
 
 
 def cpu_limits() -> ModuleType:

@@ -64,8 +64,9 @@ class Pipeline:
         self._gpu_index = setup.device.index if setup.device.type == "cuda" else None
         self.autocast_type = autocast_type(setup.device)
         self._no_sync = CallSync(ranks, deployment.use_dp, is_active=False)
-        has_fast_path = ranks.size == 1 and not problem.apply_router_weight_on_input
-        self._fast_rows = deployment.max_num_tokens if has_fast_path else 0
+        # Whether a batch that fits one chunk needs nothing between its routing and the unit.
+        self.is_local = ranks.size == 1 and not problem.apply_router_weight_on_input
+        self._fast_rows = deployment.max_num_tokens if self.is_local else 0
         # Whether a compiler may put any call into a CUDA graph.
         self.capturable = self._senders == 1 and not (can.syncs_host or slots.syncs_host)
         self.differentiable = (

@@ -38,7 +38,7 @@ class SlotTable:
         self.num_local_slots = len(self.placement) // self._num_ranks
         self.slot_start = mapping.moe_ep_rank * self.num_local_slots
         self.counting = config is not None
-        self._is_identity = config is None and len(self.placement) == num_experts
+        self.is_identity = config is None and len(self.placement) == num_experts
         self.syncs_host = bool(config and config.split_tokens and config.num_slots > num_experts)
         # Ranks that see the same tokens must pick the same replicas, so only others take turns.
         self._dp_group = group if mapping.dp_size > 1 else None
@@ -77,7 +77,7 @@ class SlotTable:
 
     def to_slots(self, expert_ids: Tensor, ops: RowOps = TORCH_ROW_OPS) -> Tensor:
         """Count int32 [T, K] ids in [-1, E), and turn them into global slots; -1 stays -1."""
-        if self._is_identity and not self.counting:
+        if self.is_identity and not self.counting:
             return expert_ids
         if not self.syncs_host:
             table = self._slots, self._first, self._replicas

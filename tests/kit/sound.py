@@ -8,6 +8,7 @@ from moe_contracts import (
     ActivationType,
     MoEEligibility,
     MoEImplBase,
+    MoERunContext,
     MoEStaticCapability,
     PlainQuantMethod,
     projection_tensors,
@@ -136,6 +137,25 @@ class RoutingSteps(Steps):
         return ids.int(), weights * spec.scaling_factor
 
 
+class BlockSteps(RoutingSteps):
+    def bind_block(self, block):
+        def project(linear, rows):
+            return rows @ linear.weight.float().T + (0 if linear.bias is None else linear.bias)
+
+        def call(x, with_ids):
+            rows = x.flatten(0, -2).float()
+            ids, weights = self.route(block.routing, project(block.router, rows))
+            options = {"x_sf": None, "output_dtype": torch.float32}
+            y = self.run_moe(MoERunContext(x=rows, slot_ids=ids, weights=weights, **options))
+            if shared := block.shared:
+                up = project(shared["w3"], rows) if "w3" in shared else None
+                gate = project(block.shared_gate, rows).sigmoid() if block.shared_gate else 1
+                y += gate * project(shared["w2"], self.activate(project(shared["w1"], rows), up))
+            return y.to(x.dtype).view(x.shape), ids if with_ids else None
+
+        return call
+
+
 def _round_to_fp4(values):
     grid = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
     return grid[(values.abs()[..., None] - grid).abs().argmin(-1)] * values.sign()
@@ -175,7 +195,7 @@ class QuantizingSteps(Steps):
 
 
 @unlisted
-class Sound(RoutingSteps, MoEImplBase):
+class Sound(BlockSteps, MoEImplBase):
     pass
 
 

@@ -4,6 +4,7 @@ from torch import Tensor
 
 from moe_contracts import (
     ActivationType,
+    MoEBlockSpec,
     MoEBorrowedWeights,
     MoEDeployment,
     MoEEligibility,
@@ -17,6 +18,7 @@ from moe_contracts import (
     MoEUnitSetup,
     RoutingSpec,
 )
+from moe_contracts.block import BlockCall
 
 from .encoding import FLOAT_CODECS, WEIGHT_FORMATS, choose_encoding
 from .packing import PanelQuantMethod
@@ -62,7 +64,7 @@ class CpuFusedMoE(MoEImplBase):
 
     @classmethod
     def can_implement(cls, problem: MoEProblem, deployment: MoEDeployment) -> MoEEligibility:
-        encoding = choose_encoding(problem, problem.activation_format)
+        encoding = choose_encoding(problem.weight_format, problem.dtype, problem.activation_format)
         if encoding.group % encoding.line_inputs:
             return MoEEligibility.refuse(
                 MoERejectReason.SHAPE_UNALIGNED,
@@ -86,6 +88,11 @@ class CpuFusedMoE(MoEImplBase):
 
     def route(self, spec: RoutingSpec, logits: Tensor) -> tuple[Tensor, Tensor] | None:
         return self._route(spec, logits)
+
+    def bind_block(self, block: MoEBlockSpec) -> BlockCall | None:
+        from .block import bind_block
+
+        return bind_block(self._experts, self.setup.problem, block)
 
     @classmethod
     def run_borrowed(

@@ -29,6 +29,7 @@ class Operand(Enum):
     bf16 = 1
     int8x32 = 2
     int8x16 = 3
+    bf16x32 = 4
 
 class Scoring(Enum):
     softmax = 0
@@ -57,6 +58,7 @@ class Matrix:
     ) -> Matrix: ...
     def set_scales(self, scales: _Stack, dtype: Scalar, group: int, width: int, /) -> None: ...
     def set_bias(self, bias: _Stack, dtype: Scalar, step: int, /) -> None: ...
+    def transforms_input(self) -> bool: ...
     def set_zeros(self, zeros: _Stack, /) -> None: ...
     def set_factor(self, factor: _Stack, /) -> None: ...
     def set_input_order(self, order: _Stack, /) -> None: ...
@@ -92,32 +94,95 @@ class Experts:
         /,
     ) -> None: ...
 
-def route(
-    logits: int,
+class Routing:
+    def __init__(
+        self,
+        experts: int,
+        top_k: int,
+        scoring: Scoring,
+        renormalize: bool,
+        norm_epsilon: float,
+        norm_floor: float,
+        scaling_factor: float,
+        selection_bias: int,
+        n_group: int,
+        topk_group: int,
+        ranks_groups_by_two: bool,
+        /,
+    ) -> None: ...
+    def run(
+        self, logits: int, dtype: Scalar, tokens: int, ids: int, weights: int, threads: int, /
+    ) -> None: ...
+
+class Linear:
+    def __init__(self, path: str, codec: Codec, operand: Operand, matrix: Matrix, /) -> None: ...
+    def run(self, x: int, y: int, dtype: Scalar, rows: int, threads: int, /) -> None: ...
+
+class Block:
+    def __init__(
+        self,
+        experts: Experts,
+        router: Linear,
+        routing: Routing,
+        shared: Experts | None,
+        shared_gate: Linear | None,
+        /,
+    ) -> None: ...
+    def run(self, x: int, y: int, dtype: Scalar, ids: int, rows: int, threads: int, /) -> None: ...
+
+def linear(
+    path: str,
+    operand: Operand,
+    weight: int,
+    bias: int,
+    n: int,
+    k: int,
+    x: int,
+    y: int,
     dtype: Scalar,
-    tokens: int,
-    experts: int,
-    top_k: int,
-    scoring: Scoring,
-    renormalize: bool,
-    norm_epsilon: float,
-    norm_floor: float,
-    scaling_factor: float,
-    selection_bias: int,
-    n_group: int,
-    topk_group: int,
-    ranks_groups_by_two: bool,
-    ids: int,
-    weights: int,
+    rows: int,
     threads: int,
     /,
 ) -> None: ...
+def rms_norm(
+    path: str,
+    weight: int,
+    size: int,
+    epsilon: float,
+    offset: float,
+    rounds_twice: bool,
+    x: int,
+    y: int,
+    dtype: Scalar,
+    rows: int,
+    threads: int,
+    /,
+) -> None: ...
+def quantize(
+    path: str,
+    weight: int,
+    dtype: Scalar,
+    n: int,
+    k: int,
+    bits: int,
+    group: int,
+    codes: int,
+    scales: int,
+    scale_dtype: Scalar,
+    threads: int,
+    /,
+) -> bool:
+    """False if a weight or a scale is not finite."""
+
+def set_own_threads(threads: int, /) -> None:
+    """How many threads the calling one works with, in torch too. No other thread is affected."""
+
 def end_threads() -> None: ...
 def prefer_huge_pages(address: int, num_bytes: int, /) -> None: ...
 def paths() -> list[str]:
     """Those that this CPU can run, the best last."""
 
-def has_bf16_dot(path: str, /) -> bool: ...
+def has_product(path: str, codec: Codec, operand: Operand, /) -> bool: ...
 def scratch_bytes() -> int:
     """What the calling thread holds."""
 

@@ -23,8 +23,8 @@ from .encoding import CODE_SUFFIXES, SCALE_SUFFIXES, PanelLayout, choose_encodin
 BEST_PATH = _kernels.paths()[-1]
 os.register_at_fork(before=_kernels.end_threads)
 
-_FLOATS = {torch.float32: Scalar.f32, torch.bfloat16: Scalar.bf16, torch.float16: Scalar.f16}
-_SCALES = _FLOATS | {torch.float8_e4m3fn: Scalar.e4m3, torch.uint8: Scalar.e8m0}
+FLOATS = {torch.float32: Scalar.f32, torch.bfloat16: Scalar.bf16, torch.float16: Scalar.f16}
+_SCALES = FLOATS | {torch.float8_e4m3fn: Scalar.e4m3, torch.uint8: Scalar.e8m0}
 _SCORINGS = dict(Scoring.__members__)
 
 
@@ -35,12 +35,12 @@ class PackedExperts:
         self, setup: MoEUnitSetup, weights: Mapping[str, Tensor], path: str = BEST_PATH
     ) -> None:
         problem, deployment = setup.problem, setup.deployment
-        encoding = choose_encoding(problem, setup.activation_format)
+        encoding = choose_encoding(problem.weight_format, problem.dtype, setup.activation_format)
         matrices = {
-            name: _packed_matrix(projection_tensors(weights, name), n, k, encoding)
+            name: packed_matrix(projection_tensors(weights, name), n, k, encoding)
             for name, (n, k) in problem.projections(deployment.local_intermediate_size).items()
         }
-        self._native = _experts(
+        self.native = bind_experts(
             path, encoding, problem.dtype, problem.activation, deployment.num_local_slots, matrices
         )
         self._hidden_size = problem.hidden_size
@@ -50,7 +50,7 @@ class PackedExperts:
                 _kernels.prefer_huge_pages(tensor.data_ptr(), tensor.nbytes)
 
     def run(self, ctx: MoERunContext) -> Tensor:
-        return _run(self._native, self._hidden_size, ctx)
+        return _run(self.native, self._hidden_size, ctx)
 
 
 def run_borrowed(
@@ -76,16 +76,26 @@ def run_borrowed(
         _, n, k = shape
         n_step, k_step = (stride * dtype.itemsize for stride in stack.stride()[1:])
         matrices[name] = Matrix.borrowed(n, k, encoding.depth(k), _stack(stack), n_step, k_step)
-        _set_bias(matrices[name], bias)
-    experts = _experts(path, encoding, ctx.x.dtype, problem.activation, slots, matrices)
+        set_bias(matrices[name], bias)
+    experts = bind_experts(path, encoding, ctx.x.dtype, problem.activation, slots, matrices)
     return _run(experts, hidden_size, ctx)
 
 
 def route(spec: RoutingSpec, logits: Tensor) -> tuple[Tensor, Tensor] | None:
     tokens, experts = logits.shape
-    bias = spec.selection_bias
-    if not (logits.is_cpu and logits.is_contiguous()):
+    if not (logits.is_cpu and logits.is_contiguous() and (routing := bind_routing(spec, experts))):
         return None
+    ids = logits.new_empty(tokens, spec.top_k, dtype=torch.int32)
+    weights = logits.new_empty(tokens, spec.top_k, dtype=torch.float32)
+    routing.run(
+        logits.data_ptr(), FLOATS[logits.dtype], tokens,
+        ids.data_ptr(), weights.data_ptr(), torch.get_num_threads(),
+    )  # fmt: skip
+    return ids, weights
+
+
+def bind_routing(spec: RoutingSpec, experts: int) -> _kernels.Routing | None:
+    bias = spec.selection_bias
     if bias is not None and not (
         bias.shape == (experts,)
         and bias.dtype is torch.float32
@@ -93,17 +103,20 @@ def route(spec: RoutingSpec, logits: Tensor) -> tuple[Tensor, Tensor] | None:
         and bias.is_contiguous()
     ):
         return None
-    ids = logits.new_empty(tokens, spec.top_k, dtype=torch.int32)
-    weights = logits.new_empty(tokens, spec.top_k, dtype=torch.float32)
-    _kernels.route(
-        logits.data_ptr(), _FLOATS[logits.dtype], tokens, experts,
-        spec.top_k, _SCORINGS[spec.scoring], spec.renormalize,
+    return _kernels.Routing(
+        experts, spec.top_k, _SCORINGS[spec.scoring], spec.renormalize,
         spec.norm_epsilon, spec.norm_floor, spec.scaling_factor,
         0 if bias is None else bias.data_ptr(),
         spec.n_group, spec.topk_group, spec.group_score == "top2_sum",
-        ids.data_ptr(), weights.data_ptr(), torch.get_num_threads(),
     )  # fmt: skip
-    return ids, weights
+
+
+def operand_of(path: str, encoding: PanelLayout, input_dtype: torch.dtype) -> Operand:
+    if encoding.int8_block:
+        return Operand[f"int8x{encoding.int8_block}"]
+    forms = (Operand.bf16x32, Operand.bf16) if input_dtype is torch.bfloat16 else ()
+    offered = (form for form in forms if _kernels.has_product(path, Codec[encoding.codec], form))
+    return next(offered, Operand.f32)
 
 
 def _run(experts: _kernels.Experts, hidden_size: int, ctx: MoERunContext) -> Tensor:
@@ -123,14 +136,14 @@ def _run(experts: _kernels.Experts, hidden_size: int, ctx: MoERunContext) -> Ten
         )
     y = x.new_empty(tokens, hidden_size, dtype=ctx.output_dtype)
     experts.run(
-        x.data_ptr(), _FLOATS[x.dtype], ids.data_ptr(), weights.data_ptr(),
-        y.data_ptr(), _FLOATS[ctx.output_dtype],
+        x.data_ptr(), FLOATS[x.dtype], ids.data_ptr(), weights.data_ptr(),
+        y.data_ptr(), FLOATS[ctx.output_dtype],
         tokens, top_k, torch.get_num_threads(),
     )  # fmt: skip
     return y
 
 
-def _experts(
+def bind_experts(
     path: str,
     encoding: PanelLayout,
     input_dtype: torch.dtype,
@@ -138,24 +151,18 @@ def _experts(
     slots: int,
     matrices: Mapping[str, Matrix],
 ) -> _kernels.Experts:
-    if encoding.int8_block:
-        operand = Operand[f"int8x{encoding.int8_block}"]
-    elif encoding.codec == "bf16" and input_dtype is torch.bfloat16 and _kernels.has_bf16_dot(path):
-        operand = Operand.bf16
-    else:
-        operand = Operand.f32
     constants = activation.constants
     return _kernels.Experts(
-        path, Codec[encoding.codec], operand,
+        path, Codec[encoding.codec], operand_of(path, encoding, input_dtype),
         ActivationKind[activation.kind.value], constants.alpha, constants.beta, constants.limit,
         slots, matrices["w1"], matrices.get("w3", matrices["w1"]), matrices["w2"],
     )  # fmt: skip
 
 
-def _packed_matrix(tensors: Mapping[str, Tensor], n: int, k: int, encoding: PanelLayout) -> Matrix:
+def packed_matrix(tensors: Mapping[str, Tensor], n: int, k: int, encoding: PanelLayout) -> Matrix:
     codes = next(tensors[suffix] for suffix in CODE_SUFFIXES if suffix in tensors)
     matrix = Matrix.packed(n, k, encoding.depth(k), _stack(codes), codes.stride(1) * codes.itemsize)
-    _set_bias(matrix, tensors.get("bias"))
+    set_bias(matrix, tensors.get("bias"))
     setters = {
         "weight_zero": matrix.set_zeros,
         "weight_scale_2": matrix.set_factor,
@@ -173,9 +180,9 @@ def _packed_matrix(tensors: Mapping[str, Tensor], n: int, k: int, encoding: Pane
     return matrix
 
 
-def _set_bias(matrix: Matrix, bias: Tensor | None) -> None:
+def set_bias(matrix: Matrix, bias: Tensor | None) -> None:
     if bias is not None:
-        matrix.set_bias(_stack(bias), _FLOATS[bias.dtype], bias.stride(1) * bias.itemsize)
+        matrix.set_bias(_stack(bias), FLOATS[bias.dtype], bias.stride(1) * bias.itemsize)
 
 
 def _stack(tensor: Tensor) -> tuple[int, int]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from moe_contracts import ActivationFormat, IntFormat, MoEProblem
+from moe_contracts import ActivationFormat, IntFormat, WeightFormat
 
 PANEL = 16  # outputs
 LINE = 64  # bytes
@@ -49,11 +49,12 @@ def float_encoding(dtype: torch.dtype) -> PanelLayout:
     return PanelLayout(codec=FLOAT_CODECS[dtype], bits=8 * dtype.itemsize)
 
 
-def choose_encoding(problem: MoEProblem, activation_format: ActivationFormat | None) -> PanelLayout:
-    weight_format = problem.weight_format
+def choose_encoding(
+    weight_format: WeightFormat, dtype: torch.dtype, activation_format: ActivationFormat | None
+) -> PanelLayout:
     if weight_format.name == "unquantized":
-        return float_encoding(problem.dtype)
-    tensors = weight_format.tensors("w1", problem.dtype)
+        return float_encoding(dtype)
+    tensors = weight_format.tensors("w1", dtype)
     codec = _CODECS[weight_format.name]
     has_zeros = isinstance(weight_format, IntFormat) and weight_format.has_zero_point
     encoding = PanelLayout(

@@ -6,7 +6,8 @@ import torch
 
 from . import _kernels
 from ._kernels import Operand
-from .binding import BEST_PATH
+from .binding import BEST_PATH, operand_of
+from .encoding import float_encoding
 
 __all__ = ["BandwidthMeter", "multiply_rate"]
 
@@ -30,6 +31,6 @@ class BandwidthMeter:
 
 def multiply_rate(arithmetic: Literal["fp32", "bf16", "int8"] = "fp32") -> float:
     """Operations a second, two to a multiply-add. Without bf16 instructions, bf16 runs as fp32."""
-    bf16 = Operand.bf16 if _kernels.has_bf16_dot(BEST_PATH) else Operand.f32
+    bf16 = operand_of(BEST_PATH, float_encoding(torch.bfloat16), torch.bfloat16)
     operand = {"fp32": Operand.f32, "bf16": bf16, "int8": Operand.int8x32}[arithmetic]
     return _kernels.multiply_rate(BEST_PATH, operand, torch.get_num_threads())

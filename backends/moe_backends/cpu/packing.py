@@ -5,12 +5,19 @@ All SIMD paths share the layout. It holds the canonical bits, only moved and pad
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from moe_contracts import CanonicalTensor, MoEQuantMethod, MoEUnitSetup, TensorSpec
+from moe_contracts import (
+    CanonicalTensor,
+    MoEQuantMethod,
+    MoEUnitSetup,
+    TensorSpec,
+    projection_tensors,
+)
 
 from .encoding import BANDS, CODE_SUFFIXES, PANEL, SCALE_SUFFIXES, PanelLayout, choose_encoding
 
@@ -82,6 +89,9 @@ class _Packer:
     def unpack(self, stored: Tensor) -> Tensor:
         return stored
 
+    def take_rows(self, stored: Tensor, rows: Tensor) -> Tensor:
+        return stored if self.tensor.n_block is None else stored[rows]
+
 
 @dataclass(frozen=True, kw_only=True)
 class _Codes(_Packer):
@@ -100,27 +110,41 @@ class _Codes(_Packer):
         line = PANEL * 4 // self.tensor.dtype.itemsize
         return TensorSpec(shape=(self.panels, lines, line), dtype=self.tensor.dtype)
 
-    def _panel_order(self, device: torch.device) -> Tensor:
+    @cached_property
+    def _order(self) -> Tensor:
         """Panels 0, 4, 8, ..., then 1, 5, 9, ... and so on, then those left over."""
-        banded, rest = torch.arange(self.panels, device=device).tensor_split(
-            [self.panels - self.panels % BANDS]
-        )
-        return torch.cat((banded.view(-1, BANDS).T.flatten(), rest))
+        with torch.inference_mode(False):
+            panels = torch.arange(self.panels, device="cpu")
+            banded, rest = panels.tensor_split([self.panels - self.panels % BANDS])
+            return torch.cat((banded.view(-1, BANDS).T.flatten(), rest))
+
+    @cached_property
+    def _places(self) -> Tensor:
+        """Where each panel is stored."""
+        with torch.inference_mode(False):
+            return self._order.argsort()
 
     def pack(self, canonical: Tensor) -> Tensor:
         columns = self.encoding.depth(self.k) // (self.tensor.k_block or 1)
         lanes = _retyped(_padded(_as_integers(canonical), columns), self.lane)
         for swap in _NIBBLE_SWAPS if self.encoding.bits == 4 else ():
             lanes = _swap_bits(lanes, *swap)
-        panels = _to_panels(lanes).index_select(0, self._panel_order(lanes.device))
+        panels = _to_panels(lanes).index_select(0, self._order)
         return panels.flatten().view(canonical.dtype).view(self.stored.shape)
 
     def unpack(self, stored: Tensor) -> Tensor:
         panels = stored.view(self.lane).view(self.panels, -1, PANEL)
-        lanes = _from_panels(panels.index_select(0, self._panel_order(stored.device).argsort()))
+        lanes = _from_panels(panels.index_select(0, self._places))
+        return self._from_lanes(lanes[: self.n])
+
+    def take_rows(self, stored: Tensor, rows: Tensor) -> Tensor:
+        panels = stored.view(self.lane).view(self.panels, -1, PANEL)
+        return self._from_lanes(panels[self._places[rows // PANEL], :, rows % PANEL])
+
+    def _from_lanes(self, lanes: Tensor) -> Tensor:
         for swap in reversed(_NIBBLE_SWAPS) if self.encoding.bits == 4 else ():
             lanes = _swap_bits(lanes, *swap)
-        return _retyped(lanes, stored.dtype)[: self.n, : self.canonical.shape[1]].contiguous()
+        return _retyped(lanes, self.tensor.dtype)[:, : self.canonical.shape[1]].contiguous()
 
 
 class _PerGroup(_Packer):
@@ -154,47 +178,91 @@ class _PerGroup(_Packer):
         values = rows[: self.n : self.rows_per_value].contiguous()
         return values.view(stored.dtype).reshape(self.canonical.shape)
 
+    def take_rows(self, stored: Tensor, rows: Tensor) -> Tensor:
+        if self.tensor.n_block is None:
+            return self.unpack(stored)
+        values = _as_integers(stored)[rows // PANEL, :, rows % PANEL].view(stored.dtype)
+        return values.reshape(len(rows), *self.canonical.shape[1:])
 
-class PanelQuantMethod(MoEQuantMethod):
-    """Stores each canonical tensor under its own key.
+
+class ProjectionPacker:
+    """Stores each canonical tensor of an [n, k] projection under its own suffix.
 
     The kernel reads FP8's two NaN codes as numbers. So that they cannot pass unnoticed, an FP8
     projection also gets a `factor`, which is NaN if it holds such a code and otherwise 1.
     """
 
-    def __init__(self, setup: MoEUnitSetup) -> None:
-        super().__init__(setup)
-        problem = setup.problem
-        self._encoding = choose_encoding(problem, setup.activation_format)
-        projections = problem.projections(setup.deployment.local_intermediate_size)
-        self._packers = {
-            f"{projection}.{suffix}": self._packer(suffix, tensor, n, k)
-            for projection, (n, k) in projections.items()
-            for suffix, tensor in problem.canonical_tensors(projection).items()
-        }
-        self._fp8_projections = tuple(projections) if self._encoding.codec == "e4m3" else ()
+    def __init__(
+        self, tensors: Mapping[str, CanonicalTensor], n: int, k: int, encoding: PanelLayout
+    ) -> None:
+        self.n, self.k, self.encoding = n, k, encoding
+        self._packers = {suffix: self._packer(suffix, tensor) for suffix, tensor in tensors.items()}
+        self.can_take_rows = all(tensor.n_block in (None, 1) for tensor in tensors.values())
 
-    def _packer(self, suffix: str, tensor: CanonicalTensor, n: int, k: int) -> _Packer:
+    def _packer(self, suffix: str, tensor: CanonicalTensor) -> _Packer:
         if suffix in CODE_SUFFIXES:
-            return _Codes(tensor=tensor, n=n, k=k, encoding=self._encoding)
+            return _Codes(tensor=tensor, n=self.n, k=self.k, encoding=self.encoding)
         kind = _PerGroup if suffix in (*SCALE_SUFFIXES, "weight_zero") else _Packer
-        return kind(tensor=tensor, n=n, k=k)
+        return kind(tensor=tensor, n=self.n, k=self.k)
 
     def layout(self) -> dict[str, TensorSpec]:
+        specs = {suffix: packer.stored for suffix, packer in self._packers.items()}
         factor = TensorSpec(shape=(), dtype=torch.float32)
-        factors = {f"{projection}.factor": factor for projection in self._fp8_projections}
-        return {key: packer.stored for key, packer in self._packers.items()} | factors
+        return specs | {"factor": factor} if self.encoding.codec == "e4m3" else specs
 
-    def pack(self, canonical: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        if self._encoding.codec == "int4_zero":
-            for key, zeros in canonical.items():
-                if key.endswith(".weight_zero") and (top := int(zeros.max())) > _MAX_INT4_ZERO:
-                    raise ValueError(f"{key} holds {top}, which is no zero point for 4-bit codes")
-        packed = {key: packer.pack(canonical[key]) for key, packer in self._packers.items()}
-        for projection in self._fp8_projections:
-            top_code = (_as_integers(canonical[f"{projection}.weight"]) & 0x7F).max()
-            packed[f"{projection}.factor"] = torch.where(top_code == 0x7F, torch.nan, 1.0).float()
+    def pack(self, canonical: Mapping[str, Tensor], prefix: str = "") -> dict[str, Tensor]:
+        zeros = canonical["weight_zero"] if self.encoding.codec == "int4_zero" else None
+        if zeros is not None and (top := int(zeros.max())) > _MAX_INT4_ZERO:
+            raise ValueError(
+                f"{prefix}weight_zero holds {top}, which is no zero point for 4-bit codes"
+            )
+        packed = {
+            suffix: packer.pack(canonical[suffix]) for suffix, packer in self._packers.items()
+        }
+        if self.encoding.codec == "e4m3":
+            top_code = (_as_integers(canonical["weight"]) & 0x7F).max()
+            packed["factor"] = torch.where(top_code == 0x7F, torch.nan, 1.0).float()
         return packed
 
     def unpack(self, packed: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        return {key: packer.unpack(packed[key]) for key, packer in self._packers.items()}
+        return {suffix: packer.unpack(packed[suffix]) for suffix, packer in self._packers.items()}
+
+    def take_rows(self, packed: Mapping[str, Tensor], rows: Tensor) -> dict[str, Tensor]:
+        """The canonical tensors of some outputs, if `can_take_rows`."""
+        return {s: packer.take_rows(packed[s], rows) for s, packer in self._packers.items()}
+
+
+class PanelQuantMethod(MoEQuantMethod):
+    def __init__(self, setup: MoEUnitSetup) -> None:
+        super().__init__(setup)
+        problem = setup.problem
+        encoding = choose_encoding(problem.weight_format, problem.dtype, setup.activation_format)
+        self._packers = {
+            name: ProjectionPacker(problem.canonical_tensors(name), n, k, encoding)
+            for name, (n, k) in problem.projections(
+                setup.deployment.local_intermediate_size
+            ).items()
+        }
+
+    def layout(self) -> dict[str, TensorSpec]:
+        return {
+            f"{name}.{suffix}": spec
+            for name, packer in self._packers.items()
+            for suffix, spec in packer.layout().items()
+        }
+
+    def pack(self, canonical: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return {
+            f"{name}.{suffix}": tensor
+            for name, packer in self._packers.items()
+            for suffix, tensor in packer.pack(
+                projection_tensors(canonical, name), f"{name}."
+            ).items()
+        }
+
+    def unpack(self, packed: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return {
+            f"{name}.{suffix}": tensor
+            for name, packer in self._packers.items()
+            for suffix, tensor in packer.unpack(projection_tensors(packed, name)).items()
+        }

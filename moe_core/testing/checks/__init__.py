@@ -3,6 +3,7 @@
 from . import (
     arithmetic,
     balancing,
+    blocks,
     driving,
     graphs,
     isolation,
@@ -19,6 +20,7 @@ _MODULES = (
     sizes,
     isolation,
     routing,
+    blocks,
     storage,
     driving,
     graphs,

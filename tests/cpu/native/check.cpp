@@ -3,17 +3,16 @@
 #include <cstdio>
 #include <set>
 
-#include "layer.h"
+#include "block.h"
 #include "paths.h"
 #include "reference.h"
-#include "route.h"
 
 namespace check {
 namespace {
 
 constexpr Index kTopK = 2;
-// Each expert's rows: every tile height, none, and more than a task holds.
-const std::vector<int> kRows = {1, 2, 3, 4, 5, 6, 7, 0, kTaskRows + 2};
+// Each expert's rows: every tile height, none, and AMX's heights, and more than a task holds.
+const std::vector<int> kRows = {1, 2, 3, 4, 5, 6, 7, 0, 19, kTaskRows + 3};
 
 std::vector<Format> formats() {
   constexpr auto kPacked = Layout::packed;
@@ -38,6 +37,7 @@ std::vector<Format> formats() {
     all.push_back({"fp16", Codec::f16, Operand::f32, layout});
     all.push_back({"bf16", Codec::bf16, Operand::f32, layout});
     all.push_back({"bf16", Codec::bf16, Operand::bf16, layout});
+    all.push_back({"bf16", Codec::bf16, Operand::bf16x32, layout});
   }
   return all;
 }
@@ -55,10 +55,12 @@ class Case {
         slots_(kRows.size()),
         hidden_(hidden),
         activation_{ActivationKind(number % 11), 1.7f, 0.8f, 1.5f},
-        x_type_(format.operand == Operand::bf16 ? Scalar::bf16 : Scalar(number % 3)),
+        x_type_(format.operand == Operand::bf16 || format.operand == Operand::bf16x32
+                    ? Scalar::bf16
+                    : Scalar(number % 3)),
         gate_(format, slots_, width, hidden),
         up_(format, slots_, width, hidden),
-        down_(format, slots_, hidden, width) {
+        down_(format, slots_, hidden, width, /*may_reorder=*/false) {
     for (Index slot = 0; slot < slots_; ++slot) ids_.insert(ids_.end(), kRows[slot], slot);
     ids_.insert(ids_.end(), {-1, -7, std::int32_t(slots_), INT32_MAX});
     std::shuffle(ids_.begin(), ids_.end(), generator);
@@ -73,7 +75,7 @@ class Case {
         path.name + ", " + format_.name + ", operand " + std::to_string(int(format_.operand)) +
         ", layout " + std::to_string(int(format_.layout)) + ", H " + std::to_string(hidden_);
     const std::vector<char> y = run(path, 0, tokens_, 3, Scalar::f32);
-    const bool is_int8 = inputs_per_block(format_.operand) > 1;
+    const bool is_int8 = check::is_int8(format_.operand);
     const double tolerance = is_int8 ? 2e-2 : 3e-6;
     const double found = error(y, Scalar::f32);
     expect(found < tolerance, label + ": error " + std::to_string(found));
@@ -85,6 +87,7 @@ class Case {
       expect(std::equal(alone.begin(), alone.end(), &y[token * alone.size()]),
              label + ": bits of one token");
     }
+    expect(linear_error(path) < tolerance, label + ": as a linear layer");
     // Integer sums are exact, so paths that fuse their multiply-adds have no room to differ.
     if (is_int8 && (path.name != "portable" || kPortablePathFuses)) {
       if (first_int8_result_.empty()) first_int8_result_ = y;
@@ -103,6 +106,7 @@ class Case {
     Vector x(hidden_), y(hidden_);
     for (Index k = 0; k < hidden_; ++k)
       x[k] = write_random(&x_[(token * hidden_ + k) * size_of(x_type_)], x_type_);
+    for (const double value : gate_.times(0, x)) projected_.push_back(value);
     for (Index pair = token * kTopK; pair < (token + 1) * kTopK; ++pair) {
       const Index slot = ids_[pair];
       const bool is_here = slot >= 0 && slot < slots_;
@@ -127,6 +131,20 @@ class Case {
     return y;
   }
 
+  double linear_error(const Path& path) const {
+    const Index n = gate_.matrix.n, rows = 37;
+    std::vector<float> y(rows * n, NAN);
+    moe::run(Linear{&path.kernels, format_.codec, format_.operand, gate_.matrix},
+             {x_.data(), x_type_, reinterpret_cast<char*>(y.data()), Scalar::f32, rows, 3});
+    double worst = 0, largest = 0;
+    for (Index i = 0; i < rows * n; ++i) {
+      if (std::isnan(y[i])) return NAN;
+      worst = std::max(worst, std::abs(y[i] - projected_[i]));
+      largest = std::max(largest, std::abs(projected_[i]));
+    }
+    return worst / largest;
+  }
+
   // The largest error as a share of the largest output; NaN if an output is.
   double error(const std::vector<char>& y, Scalar type) const {
     double worst = 0, largest = 0;
@@ -148,7 +166,7 @@ class Case {
   std::vector<char> x_, first_int8_result_;
   std::vector<std::int32_t> ids_;
   std::vector<float> weights_;
-  Vector expected_;
+  Vector expected_, projected_;
 };
 
 // Logits of arbitrary bits, NaN and infinity among them, still give distinct ids in range.
@@ -170,6 +188,80 @@ void check_routing(Scoring scoring, Index groups) {
   }
 }
 
+// Random values in buffers of their exact size.
+struct Values {
+  std::vector<char> bytes;
+  Vector exact;
+  Values(Index count, Scalar type) : bytes(count * size_of(type)) {
+    for (Index i = 0; i < count; ++i)
+      exact.push_back(write_random(&bytes[i * size_of(type)], type));
+  }
+};
+
+void check_norm(const Path& path, Scalar type, Index size) {
+  const Values x(size, type), weight(size, type);
+  std::vector<char> y(x.bytes.size());
+  run(path.kernels, {weight.bytes.data(), type, size, 0.25f, 1, false}, x.bytes.data(), y.data(), 1,
+      2);
+  const double squares = std::inner_product(x.exact.begin(), x.exact.end(), x.exact.begin(), 0.0);
+  for (Index i = 0; i < size; ++i) {
+    const double right = x.exact[i] / std::sqrt(squares / size + 0.25) * (1 + weight.exact[i]);
+    const double found = load_float(&y[i * size_of(type)], type);
+    expect(std::abs(found - right) <= 0x1p-8 * std::abs(right) + 0x1p-24, path.name + ": norm");
+  }
+}
+
+// Each code is the nearest one for its group's scale.
+void check_quantizing(const Path& path, Scalar type, int bits, Index inputs, Index group) {
+  const Values weights(inputs, type);
+  std::vector<char> codes(inputs * bits / 8), scales(ceil_div(inputs, group) * 2);
+  expect(quantize(path.kernels, {bits, inputs, group, type, Scalar::f16}, weights.bytes.data(),
+                  codes.data(), scales.data(), 1, 2),
+         path.name + ": quantizing");
+  const int middle = 1 << (bits - 1);
+  for (Index k = 0; k < inputs; ++k) {
+    const int code = std::uint8_t(codes[k * bits / 8]) >> k * bits % 8 & (2 * middle - 1);
+    const double level =
+        weights.exact[k] / load_float(&scales[k / group * 2], Scalar::f16) + middle;
+    expect(std::abs(std::clamp(level, 0.0, 2.0 * middle - 1) - code) < 0.501,
+           path.name + ": a code");
+  }
+}
+
+// With a gate of one half, the shared expert adds what the same expert adds when routed to with
+// that weight.
+void check_block(const Path& path, Index hidden, Index tokens) {
+  const Format plain = {"fp32", Codec::f32};
+  const RandomMatrix up(plain, 3, 5, hidden), down(plain, 3, hidden, 5),
+      router(plain, 1, 3, hidden);
+  RandomMatrix gate(plain, 1, 1, hidden);
+  const float zero = 0;
+  gate.matrix.bias = {}, gate.matrix.factor = {reinterpret_cast<const char*>(&zero), 0};
+  const Experts experts = {
+      &path.kernels, Codec::f32, Operand::f32, {ActivationKind::relu, 0, 0, 0}, 3,
+      up.matrix,     up.matrix,  down.matrix};
+  const auto linear = [&](const Matrix& m) {
+    return Linear{&path.kernels, Codec::f32, Operand::f32, m};
+  };
+  const Routing top_one = {3, 1, Scoring::softmax, true, 0, 0, 1, nullptr, 1, 1, false};
+  const Values x(tokens * hidden, Scalar::f32);
+  std::vector<char> y(x.bytes.size()), by_steps(y.size());
+  std::vector<std::int32_t> ids(tokens), pairs;
+  run(Block{experts, linear(router.matrix), top_one, experts, linear(gate.matrix)},
+      {x.bytes.data(), Scalar::f32, y.data(), Scalar::f32, tokens, 2}, ids.data());
+  std::vector<float> weights;
+  for (Index token = 0; token < tokens; ++token) {
+    const Vector logits =
+        router.times(0, {&x.exact[token * hidden], &x.exact[token * hidden] + hidden});
+    expect(std::max_element(logits.begin(), logits.end()) - logits.begin() == ids[token],
+           "block ids");
+    pairs.insert(pairs.end(), {ids[token], 0}), weights.insert(weights.end(), {1, 0.5});
+  }
+  run(experts, {x.bytes.data(), Scalar::f32, pairs.data(), weights.data(), by_steps.data(),
+                Scalar::f32, tokens, 2, 1});
+  expect(y == by_steps, path.name + ": block");
+}
+
 }  // namespace
 }  // namespace check
 
@@ -188,6 +280,16 @@ int main(int argc, char** argv) {
   }
   for (const Scoring scoring : {Scoring::softmax, Scoring::sigmoid, Scoring::sqrt_softplus}) {
     for (const Index groups : {1, 4}) check_routing(scoring, groups);
+  }
+  for (const Path& path : available_paths()) {
+    for (const Scalar type : {Scalar::f32, Scalar::bf16, Scalar::f16}) {
+      for (const Index size : {2, 64, 150}) {
+        check_norm(path, type, size), check_block(path, size + 1, 1 + int(type));
+        for (const Index group : {2, 32, 150})
+          check_quantizing(path, type, 4, size, group),
+              check_quantizing(path, type, 8, size + 1, group);
+      }
+    }
   }
   std::printf("%d layers, %d failures, on:", cases, failures);
   for (const std::string& name : names) std::printf(" %s", name.c_str());

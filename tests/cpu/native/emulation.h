@@ -1,12 +1,14 @@
-// Every AVX-512, VNNI and BF16 intrinsic that the kernels use, for a CPU that has only AVX2.
+// Every AVX-512, VNNI, BF16 and AMX intrinsic that the kernels use, for a CPU that has only AVX2.
 // Those that AVX2 has at half the width run as two real instructions; the rest are scalar loops.
 #pragma once
 
 #include <cpuid.h>
 #include <immintrin.h>
+#include <unistd.h>
 
 #include <cmath>
 #include <cstdint>
+#include <cstdlib>
 #include <cstring>
 
 namespace emulated {
@@ -93,22 +95,91 @@ static Vector dpbusd(Vector sum, Vector a, Vector b) {
   return out.vector();
 }
 
-// The odd element of each pair is added first. Subnormal inputs count as zero.
+// Subnormals count as zero.
+static inline float widen(std::uint32_t bits) {
+  return bits & 0x7F80 ? Lanes<float, std::uint32_t>(bits << 16).at[0] : 0.f;
+}
+
+// The odd element of each pair is added first.
 template <class Vector>
 static Floats512 dpbf16_ps(Floats512 sum, Vector a, Vector b) {
-  const auto widen = [](std::uint32_t bits) {
-    return bits & 0x7F80 ? Lanes<float, std::uint32_t>(bits << 16).at[0] : 0.f;
-  };
   const Lanes<std::uint16_t, Vector> left(a), right(b);
   for (int i = 31; i >= 0; --i)
     sum[i / 2] = std::fma(widen(left.at[i]), widen(right.at[i]), sum[i / 2]);
   return sum;
 }
 
+static inline Ints512 permutex2var_epi32(Ints512 a, Ints512 indices, Ints512 b) {
+  const Lanes<std::int32_t, Ints512> sources[] = {a, b};
+  Lanes<std::int32_t, Ints512> out(indices);
+  for (std::int32_t& lane : out.at) lane = sources[lane >> 4 & 1].at[lane & 15];
+  return out.vector();
+}
+
+// AMX. Where the hardware would fault, this aborts.
+struct Tile {
+  int rows, bytes;
+  union {
+    std::int8_t i8[16][64];
+    std::uint16_t bf16[16][32];
+    std::int32_t i32[16][16];
+    float f32[16][16];
+  };
+};
+
+inline thread_local Tile tiles[8];
+
+static inline Tile& configured(int index) {
+  if (!tiles[index].rows || !tiles[index].bytes) std::abort();
+  return tiles[index];
+}
+
+static inline void tile_loadconfig(const void* from) {
+  const auto* bytes = static_cast<const std::uint8_t*>(from);
+  if (bytes[0] != 1) std::abort();
+  for (int i = 0; i < 8; ++i) {
+    tiles[i] = {bytes[48 + i], bytes[16 + 2 * i] | bytes[17 + 2 * i] << 8, {}};
+    if (tiles[i].rows > 16 || tiles[i].bytes > 64 || !tiles[i].rows != !tiles[i].bytes)
+      std::abort();
+  }
+}
+
+static inline void tile_load(Tile& tile, const void* from, long stride) {
+  for (int row = 0; row < tile.rows; ++row)
+    std::memcpy(tile.i8[row], static_cast<const char*>(from) + row * stride, tile.bytes);
+}
+
+static inline void tile_store(const Tile& tile, void* to, long stride) {
+  for (int row = 0; row < tile.rows; ++row)
+    std::memcpy(static_cast<char*>(to) + row * stride, tile.i8[row], tile.bytes);
+}
+
+// bf16 has one sum for the even elements and one for the odd, and adds both at the end.
+template <bool kIsBf16>
+static void tile_product(Tile& sums, const Tile& a, const Tile& b) {
+  if (sums.rows != a.rows || sums.bytes != b.bytes || a.bytes != 4 * b.rows) std::abort();
+  for (int m = 0; m < sums.rows; ++m) {
+    for (int n = 0; n < sums.bytes / 4; ++n) {
+      float halves[2] = {};
+      for (int k = 0; kIsBf16 && k < 2 * b.rows; ++k)
+        halves[k % 2] += widen(a.bf16[m][k]) * widen(b.bf16[k / 2][2 * n + k % 2]);
+      if (kIsBf16) sums.f32[m][n] += halves[0] + halves[1];
+      for (int k = 0; !kIsBf16 && k < 4 * b.rows; ++k)
+        sums.i32[m][n] += a.i8[m][k] * b.i8[k / 4][4 * n + k % 4];
+    }
+  }
+}
+
 }  // namespace emulated
 
 // Some of these are macros in the compiler's own headers.
 #undef _mm512_cvtps_ph
+#undef _tile_loadd
+#undef _tile_stream_loadd
+#undef _tile_stored
+#undef _tile_zero
+#undef _tile_dpbssd
+#undef _tile_dpbf16ps
 
 #define _mm512_shuffle_epi8 emulated::shuffle_epi8
 #define _mm512_unpacklo_epi32 emulated::unpacklo_epi32
@@ -127,7 +198,18 @@ static Floats512 dpbf16_ps(Floats512 sum, Vector a, Vector b) {
 #define _mm512_dpbusd_epi32 emulated::dpbusd<emulated::Ints512>
 #define _mm256_dpbusd_avx_epi32 emulated::dpbusd<emulated::Ints256>
 #define _mm512_dpbf16_ps emulated::dpbf16_ps
+#define _mm512_permutex2var_epi32 emulated::permutex2var_epi32
+#define TILE(index) emulated::configured(index)
+#define _tile_loadconfig emulated::tile_loadconfig
+#define _tile_release() std::memset(emulated::tiles, 0, sizeof emulated::tiles)
+#define _tile_loadd(tile, from, stride) emulated::tile_load(TILE(tile), from, stride)
+#define _tile_stream_loadd _tile_loadd
+#define _tile_stored(tile, to, stride) emulated::tile_store(TILE(tile), to, stride)
+#define _tile_zero(tile) std::memset(TILE(tile).i8, 0, sizeof TILE(tile).i8)
+#define _tile_dpbssd(sums, a, b) emulated::tile_product<false>(TILE(sums), TILE(a), TILE(b))
+#define _tile_dpbf16ps(sums, a, b) emulated::tile_product<true>(TILE(sums), TILE(a), TILE(b))
 
 // The CPU claims to have everything.
 #define __builtin_cpu_supports(feature) 1
-#define __get_cpuid_count(leaf, subleaf, eax, ebx, ecx, edx) (*(eax) = ~0u)
+#define __get_cpuid_count(leaf, subleaf, eax, ebx, ecx, edx) (*(eax) = *(edx) = ~0u)
+#define syscall(...) 0

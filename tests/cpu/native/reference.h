@@ -20,9 +20,9 @@ inline std::mt19937 generator;
 inline unsigned below(unsigned limit) { return generator() % limit; }
 
 // A value made from its fields, so that nothing here shares a conversion with the kernels.
-inline double write_random(char* to, Scalar type, bool is_signed = true) {
+inline double write_random(char* to, Scalar type, bool is_signed = true, int shift = 0) {
   constexpr int kMantissaBits[] = {23, 7, 10, 3, 0}, kBias[] = {127, 127, 15, 7, 127};
-  const int width = kMantissaBits[int(type)], exponent = -int(below(4));
+  const int width = kMantissaBits[int(type)], exponent = -int(below(4)) - shift;
   const std::uint32_t mantissa = below(1 << width), sign = is_signed && below(2);
   const std::uint32_t bits =
       sign << (8 * size_of(type) - 1) | (exponent + kBias[int(type)]) << width | mantissa;
@@ -42,16 +42,18 @@ struct Format {
   bool shares_scales = false, transforms_input = false;
 };
 
+inline bool is_int8(Operand form) { return form == Operand::int8x32 || form == Operand::int8x16; }
+
 class RandomMatrix {
  public:
   Matrix matrix;
 
-  RandomMatrix(const Format& format, Index slots, Index n, Index k)
+  RandomMatrix(const Format& format, Index slots, Index n, Index k, bool may_reorder = true)
       : format_(format), slots_(slots) {
     Matrix& m = matrix;
     m.n = n, m.k = k;
-    m.depth =
-        round_up(k, std::max(inputs_per_line(format.codec), inputs_per_block(format.operand)));
+    m.depth = round_up(k, is_int8(format.operand) ? inputs_per_block(format.operand)
+                                                  : inputs_per_line(format.codec));
     place_codes();
     if (format.group >= 0) {
       m.group = format.group, m.scale_type = format.scale_type;
@@ -71,8 +73,11 @@ class RandomMatrix {
     factor_ = float((is_byte ? 0.02 : 0.5) / std::sqrt(k));
     m.factor = allocate(4);
     for (Index slot = 0; slot < slots; ++slot) store(writable(m.factor, slot), float(factor_));
-    if (format.transforms_input) {
+    if (format.codec == Codec::bf16)  // unquantized weights have no factor, and AMX relies on that
+      m.factor = {}, shift_ = -std::ilogb(factor_), factor_ = 1;
+    if (format.transforms_input)
       m.input_scale = random_values(k, Scalar::f32, false, input_scales_);
+    if (format.transforms_input && may_reorder) {
       m.input_order = allocate(4 * k);
       for (Index slot = 0; slot < slots; ++slot) {
         auto* order = reinterpret_cast<std::int32_t*>(writable(m.input_order, slot));
@@ -88,7 +93,7 @@ class RandomMatrix {
     const Matrix& m = matrix;
     Vector input = x, out(&bias_[slot * m.n], &bias_[slot * m.n] + m.n);
     for (Index j = 0; format_.transforms_input && j < m.k; ++j) {
-      const Index k = load<std::int32_t>(m.input_order[slot] + 4 * j);
+      const Index k = m.input_order ? load<std::int32_t>(m.input_order[slot] + 4 * j) : j;
       input[j] = x[k] * input_scales_[slot * m.k + k];
     }
     for (Index n = 0; n < m.n; ++n) {
@@ -151,7 +156,8 @@ class RandomMatrix {
     char* line = writable(m.codes, slot) + place * m.panel_stride + k / per_line * kLine;
     char* borrowed = m.borrowed ? writable(m.codes, slot) + n * m.n_step + k * m.k_step : nullptr;
     const auto write = [&](Index offset, Scalar type) {
-      return factor_ * scale * write_random(borrowed ? borrowed : line + offset, type);
+      return factor_ * scale *
+             write_random(borrowed ? borrowed : line + offset, type, true, shift_);
     };
     switch (format_.codec) {
       case Codec::f32:
@@ -177,6 +183,7 @@ class RandomMatrix {
   std::list<std::vector<char>> buffers_;
   Vector weights_, scales_, bias_, input_scales_;
   double factor_;
+  int shift_ = 0;
 };
 
 inline double activate(const Activation& a, double gate, double up) {

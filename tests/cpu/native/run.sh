@@ -1,7 +1,7 @@
 #!/bin/sh
 # Builds check.cpp and runs it:
 #   sanitize  this CPU's paths, under the address and undefined-behaviour sanitizers
-#   emulate   the AVX-512 and VNNI paths on any AVX2 CPU, through emulation.h
+#   emulate   the AVX-512, VNNI and AMX paths on any AVX2 CPU, through emulation.h
 #   arm       the Arm paths; needs Debian's g++-aarch64-linux-gnu and qemu-user
 set -eu
 here=$(cd "$(dirname "$0")" && pwd)
@@ -20,12 +20,12 @@ sanitize)
   ;;
 emulate)
   compile -DCMAKE_CXX_FLAGS=-Og -DMOE_EMULATE=ON
-  "$build/check" avx2_vnni avx512 avx512_vnni avx512_bf16
+  "$build/check" avx2_vnni avx512 avx512_vnni avx512_bf16 amx
   ;;
 arm)
   compile -DCMAKE_BUILD_TYPE=Release -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
     -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++
-  qemu-aarch64 -cpu max -L /usr/aarch64-linux-gnu "$build/check" neon_dot neon_bf16
+  qemu-aarch64 -cpu max -L /usr/aarch64-linux-gnu "$build/check" neon_dot neon_bf16 neon_i8mm
   ;;
 *)
   echo "usage: $0 sanitize|emulate|arm" >&2

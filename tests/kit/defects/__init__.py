@@ -1,11 +1,12 @@
 """Units that each have one realistic defect, beside the check that has to catch it."""
 
-from . import arithmetic, caches, driving, formats, isolation, routing, state, structure
+from . import arithmetic, blocks, caches, driving, formats, isolation, routing, state, structure
 from .register import DEFECTS
 
 __all__ = [
     "DEFECTS",
     "arithmetic",
+    "blocks",
     "caches",
     "driving",
     "formats",

@@ -3,7 +3,7 @@ include(CheckCXXCompilerFlag)
 
 set(MOE_ONLY_PATHS "" CACHE STRING "Build only these paths beside the portable one; empty for all")
 
-add_library(moe_kernels STATIC layer.cpp paths.cpp route.cpp)
+add_library(moe_kernels STATIC block.cpp dense.cpp layer.cpp paths.cpp route.cpp)
 target_include_directories(moe_kernels PUBLIC . PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
   # With other compilers, the runtime's few symbols are found in torch when the module loads.
@@ -40,9 +40,12 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|amd64|AMD64)$")
   add_path(avx512 DEFINES MOE_AVX512 FLAGS ${avx512})
   add_path(avx512_vnni DEFINES MOE_AVX512 MOE_INT8_DOT FLAGS ${avx512} -mavx512vnni)
   add_path(avx512_bf16 DEFINES MOE_AVX512 MOE_BF16_DOT FLAGS ${avx512} -mavx512bf16)
+  add_path(amx DEFINES MOE_AVX512 MOE_INT8_DOT MOE_AMX
+           FLAGS ${avx512} -mavx512vnni -mamx-tile -mamx-int8 -mamx-bf16)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
   add_path(neon_dot DEFINES MOE_INT8_DOT FLAGS -march=armv8.2-a+dotprod)
   add_path(neon_bf16 DEFINES MOE_BF16_DOT FLAGS -march=armv8.2-a+bf16)
+  add_path(neon_i8mm DEFINES MOE_INT8_DOT MOE_I8MM FLAGS -march=armv8.2-a+dotprod+i8mm)
 endif()
 
 file(CONFIGURE OUTPUT built_paths.h CONTENT "#define MOE_BUILT_PATHS${built}\n")

@@ -1,7 +1,7 @@
 // The activations of moe_contracts, to within a few units in fp32's last place. NaN stays NaN.
 #pragma once
 
-#include "simd.h"
+#include "rows.h"
 
 namespace moe::MOE_PATH {
 
@@ -14,9 +14,9 @@ struct Exponential {
   Floats fraction, power;
 
   MOE_INLINE explicit Exponential(Floats x) {
-    constexpr float kRounder = 0x1.8p23f + 127;  // leaves a biased exponent in the low bits
+    constexpr float kBiased = kRounder + 127;  // leaves a biased exponent in the low bits
     x = at_most(at_least(x, -88), 89);
-    const Floats shifted = fma(x, splat(1.44269504f), splat(kRounder)), n = shifted - kRounder;
+    const Floats shifted = fma(x, splat(1.44269504f), splat(kBiased)), n = shifted - kBiased;
     // ln 2 in two parts, the first of which multiplies exactly.
     const Floats r = fma(n, splat(2.12194440e-4f), fma(n, splat(-0.693359375f), x));
     constexpr float kTaylor[] = {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2};
@@ -82,19 +82,16 @@ MOE_INLINE Floats apply(const Activation& a, Floats gate, Floats up) {
 }
 
 template <int kIndex = 0>
-void activate(const Activation& activation, const float* gate, const float* up, int rows,
-              int columns, float* out, Index out_stride) {
+void activate(const Activation& activation, float* gate, const float* up, int rows, int columns) {
   constexpr auto kKind = static_cast<ActivationKind>(kIndex);
   if constexpr (kKind != ActivationKind::identity) {
-    if (activation.kind != kKind)
-      return activate<kIndex + 1>(activation, gate, up, rows, columns, out, out_stride);
+    if (activation.kind != kKind) return activate<kIndex + 1>(activation, gate, up, rows, columns);
   }
   const Activation a = activation;
   for (int row = 0; row < rows; ++row) {
     for (int column = 0; column < columns; column += kLanes) {
       const int at = row * kTaskColumns + column;
-      store(out + row * out_stride + column,
-            apply<kKind>(a, load<Floats>(gate + at), load<Floats>(up + at)));
+      store(gate + at, apply<kKind>(a, load<Floats>(gate + at), load<Floats>(up + at)));
     }
   }
 }

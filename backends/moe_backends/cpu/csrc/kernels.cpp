@@ -3,6 +3,10 @@
 #include "activations.h"
 #include "multiply.h"
 #include "peaks.h"
+#include "quantize.h"
+#if defined(MOE_AMX)
+#include "amx.h"
+#endif
 
 namespace moe::MOE_PATH {
 
@@ -11,8 +15,31 @@ void offer(Kernels& kernels) {
   ((kernels.multiply[int(Tiles::kOperand)][int(Tiles::kCodec)] = multiply<Tiles>), ...);
 }
 
+#if defined(MOE_AMX)
+template <Operand... kForms>
+void offer_bf16_amx(Kernels& kernels) {
+  ((kernels.multiply[int(kForms)][int(Codec::bf16)] = Bf16Amx<kForms>::multiply,
+    kernels.uses_amx[int(kForms)][int(Codec::bf16)] = true,
+    kernels.prepare[int(kForms)] = prepare_bf16_blocks<kForms>),
+   ...);
+}
+
+template <class... Codecs>
+void offer_int8_amx(Kernels& kernels) {
+  ((kernels.multiply[int(Operand::int8x32)][int(Codecs::kCodec)] = Int8Amx<Codecs>::multiply,
+    kernels.uses_amx[int(Operand::int8x32)][int(Codecs::kCodec)] = true),
+   ...);
+}
+#endif
+
 void install(Kernels& kernels) {
-#if defined(MOE_BF16_DOT)
+#if defined(MOE_AMX)
+  offer_bf16_amx<Operand::bf16x32, Operand::split_f32x32>(kernels);
+  // Not Int8Zero: a code less its zero point needs nine bits.
+  offer_int8_amx<Int8, Int4, Int4Zero, E2m1>(kernels);
+  kernels.spin[int(Operand::bf16x32)] = spin_amx<Operand::bf16x32>;
+  kernels.spin[int(Operand::int8x32)] = spin_amx<Operand::int8x32>;
+#elif defined(MOE_BF16_DOT)
   offer<FloatTile<Bf16Dot>>(kernels);
   kernels.prepare[int(Operand::bf16)] = prepare_floats<Scalar::bf16>;
   kernels.spin[int(Operand::bf16)] = spin<Operand::bf16>;
@@ -28,10 +55,12 @@ void install(Kernels& kernels) {
   offer<FloatTile<F32>, FloatTile<Bf16>, FloatTile<F16>, FloatTile<E4m3>, FloatTile<Int8>,
         FloatTile<Int8Zero>, FloatTile<Int4>, FloatTile<Int4Zero>, FloatTile<E2m1>>(kernels);
   kernels.prepare[int(Operand::f32)] = prepare_floats<Scalar::f32>;
-  kernels.prepare[int(Operand::int8x32)] = prepare_int8<32>;
-  kernels.prepare[int(Operand::int8x16)] = prepare_int8<16>;
+  kernels.prepare[int(Operand::int8x32)] = prepare_int8<Operand::int8x32>;
+  kernels.prepare[int(Operand::int8x16)] = prepare_int8<Operand::int8x16>;
   kernels.activate = activate<>;
   kernels.weighted_sum = weighted_sum;
+  kernels.normalize = normalize;
+  kernels.quantize = quantize;
   kernels.spin[int(Operand::f32)] = spin<Operand::f32>;
   kernels.read = read;
 #endif

@@ -21,8 +21,9 @@ using Index = std::int64_t;
 
 constexpr int kPanel = 16;
 constexpr int kLine = 64;
-// One task computes at most this many rows and panels.
-constexpr int kTaskRows = 96;
+// One task computes at most this many rows and panels. AMX gets through rows so fast that it takes
+// more of them, to read the weights less often.
+constexpr int kTaskRows = 96, kAmxTaskRows = 192;
 constexpr int kTaskPanels = 4;
 constexpr int kTaskColumns = kTaskPanels * kPanel;
 
@@ -30,8 +31,9 @@ enum class Scalar { f32, bf16, f16, e4m3, e8m0 };
 enum class Codec { f32, bf16, f16, e4m3, int8, int8_zero, int4, int4_zero, e2m1 };
 constexpr int kCodecs = 9;
 // The form in which rows enter a product. It fixes the arithmetic.
-enum class Operand { f32, bf16, int8x32, int8x16 };
-constexpr int kOperands = 4;
+// The last two are AMX's: blocks of 32 bf16 values, and three such blocks whose sum is exact fp32.
+enum class Operand { f32, bf16, int8x32, int8x16, bf16x32, split_f32x32 };
+constexpr int kOperands = 6;
 
 enum class ActivationKind {
   swiglu,
@@ -110,22 +112,51 @@ struct Product {
   const Matrix* matrix;
   Index slot, first_panel;
   int panels;
-  const char* const* rows;
+  const char* const* rows;  // evenly spaced, if the product may run on AMX
   int num_rows;
   float* out;
   Index out_stride;     // floats
   std::uintptr_t next;  // the weights that this thread expects to need after these
 };
 
+// Inputs [first, last) of some rows, on their way to becoming operands of one expert's matrix.
+// `first` starts a block. A matrix that reorders its inputs takes whole rows.
+struct Inputs {
+  const Matrix* matrix;
+  Index slot, first, last;
+  const char* from;  // the first row's input `first`
+  Scalar type;
+  char* to;  // the start of the first row's operand
+  Index rows = 1, from_stride = 0, to_stride = 0;
+};
+
+// y = x / rms(x) * (offset + weight)
+struct Norm {
+  const char* weight;
+  Scalar type;  // of x, y and the weight
+  Index size;
+  float epsilon, offset;
+  bool rounds_twice;  // before the weight is applied, too
+};
+
+// Symmetric integer codes for one row, in their canonical form, and a scale for each group.
+struct Quantization {
+  int bits;
+  Index inputs, group;
+  Scalar weight_type, scale_type;
+};
+
 struct Kernels {
   void (*multiply[kOperands][kCodecs])(const Product&);  // null where there is no such pairing
-  // Turns one row into an operand of `matrix` for the expert in `slot`.
-  void (*prepare[kOperands])(const Matrix& matrix, Index slot, const char* row, Scalar, char* out);
-  // Rows of `gate` and `up` are kTaskColumns apart.
-  void (*activate)(const Activation&, const float* gate, const float* up, int rows, int columns,
-                   float* out, Index out_stride);
+  bool uses_amx[kOperands][kCodecs];
+  void (*prepare[kOperands])(const Inputs&);
+  // The result replaces `gate`. Rows are kTaskColumns apart.
+  void (*activate)(const Activation&, float* gate, const float* up, int rows, int columns);
   void (*weighted_sum)(const float* const* rows, const float* weights, Index count, Index size,
                        Scalar, char* out);
+  void (*normalize)(const Norm&, const char* x, char* y);
+  // False if a weight or a scale is not finite.
+  bool (*quantize)(const Quantization&, const char* weights, char* codes, char* scales);
   // Each returns how much it did, in operations or in bytes.
   double (*spin[kOperands])(Index rounds);
   double (*read)(const char* data, Index bytes);
@@ -164,12 +195,15 @@ MOE_INLINE constexpr int inputs_per_line(Codec codec) {
 }
 
 MOE_INLINE constexpr int inputs_per_block(Operand operand) {
-  return operand == Operand::int8x32 ? 32 : operand == Operand::int8x16 ? 16 : 1;
+  if (operand == Operand::f32 || operand == Operand::bf16) return 1;
+  return operand == Operand::int8x16 ? 16 : 32;
 }
 
 MOE_INLINE constexpr Index operand_bytes(Operand operand, Index inputs) {
   if (operand == Operand::int8x32) return inputs / 32 * sizeof(Int8Block<32>);
   if (operand == Operand::int8x16) return inputs / 16 * sizeof(Int8Block<16>);
+  if (operand == Operand::bf16x32) return ceil_div(inputs, 32) * kLine;
+  if (operand == Operand::split_f32x32) return ceil_div(inputs, 32) * 3 * kLine;
   return inputs * (operand == Operand::f32 ? 4 : 2);
 }
 

@@ -5,9 +5,6 @@
 
 namespace moe {
 
-// What a calling thread keeps between calls, unless a single token needs more.
-constexpr Index kScratchBytes = Index{64} << 20;
-
 struct Experts {
   const Kernels* kernels;
   Codec codec;
@@ -27,11 +24,9 @@ struct Call {
   Scalar y_type;
   Index tokens, top_k;
   int threads;
+  const float* addend = nullptr;  // [tokens, H] and a panel to spare; added before rounding
 };
 
 void run(const Experts& experts, const Call& call);
-
-// The scratch memory that the calling thread holds now.
-Index scratch_bytes();
 
 }  // namespace moe

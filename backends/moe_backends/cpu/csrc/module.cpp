@@ -1,6 +1,7 @@
 // The Python module. Tensors arrive as addresses; binding.py vouches for what lies there.
 #include <dlfcn.h>
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
@@ -10,12 +11,10 @@
 #include <numeric>
 #include <stdexcept>
 
-#include "layer.h"
-#include "memory.h"
+#include "block.h"
 #include "paths.h"
-#include "route.h"
-#include "schedule.h"
 #include "threads.h"
+#include "workspace.h"
 
 namespace nb = nanobind;
 
@@ -38,6 +37,21 @@ const Kernels& kernels_of(const std::string& name) {
     if (path.name == name) return path.kernels;
   }
   throw std::invalid_argument("this CPU or this build has no path named " + name);
+}
+
+const Kernels& kernels_with(const std::string& path, Codec codec, Operand operand) {
+  const Kernels& kernels = kernels_of(path);
+  if (!kernels.multiply[int(operand)][int(codec)])
+    throw std::invalid_argument("the path " + path + " has no such product");
+  return kernels;
+}
+
+Matrix borrowed_matrix(Index n, Index k, Index depth, Stack codes, Index n_step, Index k_step) {
+  Matrix matrix;
+  matrix.n = n, matrix.k = k, matrix.depth = depth;
+  matrix.codes = per_slot(codes), matrix.panel_stride = kPanel * n_step;
+  matrix.borrowed = true, matrix.n_step = n_step, matrix.k_step = k_step;
+  return matrix;
 }
 
 // The better of two rounds of `work`, which returns how much one thread did.
@@ -74,7 +88,7 @@ void bind_enums(nb::module_& m) {
       MOE_VALUE(Codec, int4_zero) MOE_VALUE(Codec, e2m1);
   nb::enum_<Operand>(m, "Operand")
       MOE_VALUE(Operand, f32) MOE_VALUE(Operand, bf16) MOE_VALUE(Operand, int8x32)
-      MOE_VALUE(Operand, int8x16);
+      MOE_VALUE(Operand, int8x16) MOE_VALUE(Operand, bf16x32);
   nb::enum_<Scoring>(m, "Scoring")
       MOE_VALUE(Scoring, softmax) MOE_VALUE(Scoring, sigmoid) MOE_VALUE(Scoring, sqrt_softplus);
   using Kind = ActivationKind;
@@ -96,14 +110,7 @@ void bind_matrix(nb::module_& m) {
                     matrix.codes = per_slot(codes), matrix.panel_stride = panel_stride;
                     return matrix;
                   })
-      .def_static("borrowed",
-                  [](Index n, Index k, Index depth, Stack codes, Index n_step, Index k_step) {
-                    Matrix matrix;
-                    matrix.n = n, matrix.k = k, matrix.depth = depth;
-                    matrix.codes = per_slot(codes), matrix.panel_stride = kPanel * n_step;
-                    matrix.borrowed = true, matrix.n_step = n_step, matrix.k_step = k_step;
-                    return matrix;
-                  })
+      .def_static("borrowed", borrowed_matrix)
       .def("set_scales",
            [](Matrix& self, Stack scales, Scalar type, Index group, Index width) {
              self.scales = per_slot(scales), self.scale_type = type;
@@ -113,6 +120,7 @@ void bind_matrix(nb::module_& m) {
            [](Matrix& self, Stack bias, Scalar type, Index step) {
              self.bias = per_slot(bias), self.bias_type = type, self.bias_step = step;
            })
+      .def("transforms_input", [](const Matrix& self) { return self.transforms_input(); })
       .def("set_zeros", [](Matrix& self, Stack s) { self.zeros = per_slot(s); })
       .def("set_factor", [](Matrix& self, Stack s) { self.factor = per_slot(s); })
       .def("set_input_order", [](Matrix& self, Stack s) { self.input_order = per_slot(s); })
@@ -125,10 +133,7 @@ void bind_experts(nb::module_& m) {
            [](Experts* self, const std::string& path, Codec codec, Operand operand,
               ActivationKind kind, float alpha, float beta, float limit, Index slots,
               const Matrix& gate, const Matrix& up, const Matrix& down) {
-             const Kernels& kernels = kernels_of(path);
-             if (!kernels.multiply[int(operand)][int(codec)]) {
-               throw std::invalid_argument("the path " + path + " has no such product");
-             }
+             const Kernels& kernels = kernels_with(path, codec, operand);
              new (self) Experts{&kernels, codec, operand, {kind, alpha, beta, limit},
                                 slots,    gate,  up,      down};
            })
@@ -140,17 +145,87 @@ void bind_experts(nb::module_& m) {
                        at<const float>(weights), at<char>(y), y_type, tokens, top_k, threads});
           },
           WithoutGil());
+  nb::class_<Routing>(m, "Routing")
+      .def("__init__",
+           [](Routing* self, Index experts, Index top_k, Scoring scoring, bool renormalize,
+              float epsilon, float floor, float factor, Address bias, Index groups,
+              Index kept_groups, bool by_two) {
+             new (self) Routing{experts, top_k,       scoring, renormalize,
+                                epsilon, floor,       factor,  at<const float>(bias),
+                                groups,  kept_groups, by_two};
+           })
+      .def(
+          "run",
+          [](const Routing& self, Address logits, Scalar type, Index tokens, Address ids,
+             Address weights, int threads) {
+            route(self, at<const char>(logits), type, tokens, at<std::int32_t>(ids),
+                  at<float>(weights), threads);
+          },
+          WithoutGil());
+}
+
+void bind_dense(nb::module_& m) {
+  nb::class_<Linear>(m, "Linear")
+      .def("__init__",
+           [](Linear* self, const std::string& path, Codec codec, Operand operand,
+              const Matrix& matrix) {
+             new (self) Linear{&kernels_with(path, codec, operand), codec, operand, matrix};
+           })
+      .def(
+          "run",
+          [](const Linear& self, Address x, Address y, Scalar type, Index rows, int threads) {
+            run(self, {at<const char>(x), type, at<char>(y), type, rows, threads});
+          },
+          WithoutGil());
+  // One call, where building a Matrix and a Linear would take three.
   m.def(
-      "route",
-      [](Address logits, Scalar type, Index tokens, Index experts, Index top_k, Scoring scoring,
-         bool renormalize, float epsilon, float floor, float factor, Address bias, Index groups,
-         Index kept_groups, bool by_two, Address ids, Address weights, int threads) {
-        route({experts, top_k, scoring, renormalize, epsilon, floor, factor, at<const float>(bias),
-               groups, kept_groups, by_two},
-              at<const char>(logits), type, tokens, at<std::int32_t>(ids), at<float>(weights),
-              threads);
+      "linear",
+      [](const std::string& path, Operand operand, Address weight, Address bias, Index n, Index k,
+         Address x, Address y, Scalar type, Index rows, int threads) {
+        const Index size = size_of(type);
+        const Codec codec = type == Scalar::f32    ? Codec::f32
+                            : type == Scalar::bf16 ? Codec::bf16
+                                                   : Codec::f16;
+        Matrix matrix = borrowed_matrix(n, k, round_up(k, 4 / size), {weight, 0}, k * size, size);
+        matrix.bias = per_slot({bias, 0}), matrix.bias_type = type, matrix.bias_step = size;
+        run(Linear{&kernels_with(path, codec, operand), codec, operand, matrix},
+            {at<const char>(x), type, at<char>(y), type, rows, threads});
       },
       WithoutGil());
+  m.def(
+      "rms_norm",
+      [](const std::string& path, Address weight, Index size, float epsilon, float offset,
+         bool rounds_twice, Address x, Address y, Scalar type, Index rows, int threads) {
+        run(kernels_of(path), {at<const char>(weight), type, size, epsilon, offset, rounds_twice},
+            at<const char>(x), at<char>(y), rows, threads);
+      },
+      WithoutGil());
+  m.def(
+      "quantize",
+      [](const std::string& path, Address weight, Scalar type, Index n, Index k, int bits,
+         Index group, Address codes, Address scales, Scalar scale_type, int threads) {
+        return quantize(kernels_of(path), {bits, k, group, type, scale_type},
+                        at<const char>(weight), at<char>(codes), at<char>(scales), n, threads);
+      },
+      WithoutGil());
+}
+
+void bind_block(nb::module_& m) {
+  nb::class_<Block>(m, "Block")
+      .def(nb::init<Experts, Linear, Routing, std::optional<Experts>, std::optional<Linear>>(),
+           nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none())
+      .def(
+          "run",
+          [](const Block& self, Address x, Address y, Scalar type, Address ids, Index rows,
+             int threads) {
+            run(self, {at<const char>(x), type, at<char>(y), type, rows, threads},
+                at<std::int32_t>(ids));
+          },
+          WithoutGil());
+}
+
+void bind_runtime(nb::module_& m) {
+  m.def("set_own_threads", omp_set_num_threads);
   m.def("end_threads", end_threads);
   m.def("prefer_huge_pages",
         [](Address data, Index bytes) { prefer_huge_pages(at<char>(data), bytes); });
@@ -162,14 +237,14 @@ void bind_inspection(nb::module_& m) {
     for (const Path& path : available_paths()) names.push_back(path.name);
     return names;
   });
-  m.def("has_bf16_dot", [](const std::string& path) {
-    return kernels_of(path).spin[int(Operand::bf16)] != nullptr;
+  m.def("has_product", [](const std::string& path, Codec codec, Operand operand) {
+    return kernels_of(path).multiply[int(operand)][int(codec)] != nullptr;
   });
-  m.def("scratch_bytes", scratch_bytes);
+  m.def("scratch_bytes", [] { return workspace.scratch.size(); });
   m.def("starting_shares",
         [](const std::vector<std::int32_t>& ids, Index slots, Index panels, int threads) {
           SortedPairs pairs;
-          pairs.sort(ids.data(), ids.size(), 1, slots);
+          pairs.sort(ids.data(), ids.size(), 1, slots, kTaskRows);
           Division division;
           division.divide(pairs.blocks, panels, threads);
           std::vector<std::vector<std::tuple<Index, int, Index, int>>> shares(threads);
@@ -211,5 +286,8 @@ NB_MODULE(_kernels, m) {
   moe::bind_enums(m);
   moe::bind_matrix(m);
   moe::bind_experts(m);
+  moe::bind_dense(m);
+  moe::bind_block(m);
+  moe::bind_runtime(m);
   moe::bind_inspection(m);
 }

@@ -4,6 +4,8 @@
 
 #if defined(__x86_64__)
 #include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 #elif defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
 #endif
@@ -29,6 +31,19 @@ struct Requirement {
 };
 
 #if defined(__x86_64__)
+// Linux saves the tiles only for a process that has asked, and some virtual machines refuse.
+bool may_use_amx() {
+#if defined(__linux__)
+  constexpr unsigned kAmx = 1 << 22 | 1 << 24 | 1 << 25;  // bf16, tiles and int8
+  constexpr long kRequestPermission = 0x1023, kTileData = 18;
+  unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
+  return __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) && (edx & kAmx) == kAmx &&
+         syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+#else
+  return false;
+#endif
+}
+
 std::vector<Requirement> requirements() {
   unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
   const bool f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
@@ -41,13 +56,16 @@ std::vector<Requirement> requirements() {
           {"avx2_vnni", "avx2", (newer & 1 << 4) != 0},
           {"avx512", "avx2", avx512},
           {"avx512_vnni", "avx512", __builtin_cpu_supports("avx512vnni") != 0},
-          {"avx512_bf16", "avx512_vnni", (newer & 1 << 5) != 0}};
+          {"avx512_bf16", "avx512_vnni", (newer & 1 << 5) != 0},
+          {"amx", "avx512_bf16", may_use_amx()}};
 }
 #elif defined(__aarch64__) && defined(__linux__)
 std::vector<Requirement> requirements() {
-  constexpr unsigned long kDotProduct = 1 << 20, kBf16 = 1 << 14;  // older headers lack the names
+  // Older headers lack the names.
+  constexpr unsigned long kDotProduct = 1 << 20, kBf16 = 1 << 14, kI8mm = 1 << 13;
   return {{"neon_dot", "portable", (getauxval(AT_HWCAP) & kDotProduct) != 0},
-          {"neon_bf16", "neon_dot", (getauxval(AT_HWCAP2) & kBf16) != 0}};
+          {"neon_bf16", "neon_dot", (getauxval(AT_HWCAP2) & kBf16) != 0},
+          {"neon_i8mm", "neon_bf16", (getauxval(AT_HWCAP2) & kI8mm) != 0}};
 }
 #elif defined(__aarch64__) && defined(__APPLE__)
 std::vector<Requirement> requirements() {

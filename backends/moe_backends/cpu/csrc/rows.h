@@ -1,6 +1,8 @@
 // Rows on their way into a product, and out of the layer.
 #pragma once
 
+#include <type_traits>
+
 #include "simd.h"
 
 namespace moe::MOE_PATH {
@@ -47,64 +49,142 @@ MOE_INLINE void store_floats(char* to, Floats values, Scalar type, Index count) 
   }
 }
 
-// Inputs `first` onward as a matrix sees them: reordered, scaled, and zero past the end.
-MOE_INLINE Floats read_inputs(const Matrix& m, Index slot, const char* row, Scalar type,
-                              Index first) {
-  const int size = size_of(type);
-  if (!m.input_order && first + kLanes <= m.k) {
-    const Floats values = load_floats(row + first * size, type);
-    return m.input_scale ? values * load<Floats>(m.input_scale[slot] + 4 * first) : values;
-  }
-  float values[kLanes] = {};
-  for (Index i = 0; i < least(kLanes, m.k - first); ++i) {
-    const Index k =
-        m.input_order ? load<std::int32_t>(m.input_order[slot] + 4 * (first + i)) : first + i;
-    values[i] = load_float(row + k * size, type);
-    if (m.input_scale) values[i] *= load<float>(m.input_scale[slot] + 4 * k);
-  }
-  return load<Floats>(values);
+// The first `count` values, or a whole vector of them; the other lanes are zero.
+MOE_INLINE Floats load_floats(const char* from, Scalar type, Index count) {
+  if (count >= kLanes) return load_floats(from, type);
+  char padded[kVectorBytes] = {};
+  if (count > 0) std::memcpy(padded, from, count * size_of(type));
+  return load_floats(padded, type);
 }
 
+// Folds the lanes into the first `kKept`, half onto half.
+template <int kKept = 1, class Vector, class Combine>
+MOE_INLINE auto fold_lanes(Vector all, Combine combine) {
+  using Lane = std::remove_reference_t<decltype(all[0])>;
+  if constexpr (sizeof all == kKept * sizeof(Lane)) {
+    return all;
+  } else {
+    typedef Lane Half __attribute__((vector_size(sizeof all / 2)));
+    const char* bytes = reinterpret_cast<const char*>(&all);
+    const Half folded = combine(load<Half>(bytes), load<Half>(bytes + sizeof(Half)));
+    return fold_lanes<kKept>(folded, combine);
+  }
+}
+
+constexpr auto kAdd = [](auto a, auto b) __attribute__((always_inline)) { return a + b; };
+constexpr auto kLarger = [](auto a, auto b) __attribute__((always_inline)) {
+  return a > b ? a : b;
+};
+
+// Adding it to a small number leaves the nearest integer in the low bits.
+constexpr float kRounder = 0x1.8p23f;
+
+// Reads `Inputs` as their matrix sees them: reordered, scaled, and zero past the end.
+class InputReader {
+ public:
+  MOE_INLINE explicit InputReader(const Inputs& in)
+      : order_(in.matrix->input_order ? in.matrix->input_order[in.slot] : nullptr),
+        scales_(in.matrix->input_scale ? in.matrix->input_scale[in.slot] : nullptr),
+        first_(in.first),
+        k_(in.matrix->k),
+        type_(in.type) {}
+
+  MOE_INLINE Floats read(const char* row, Index at) const {
+    const int size = size_of(type_);
+    if (!order_ && at + kLanes <= k_) {
+      const Floats values = load_floats(row + (at - first_) * size, type_);
+      return scales_ ? values * load<Floats>(scales_ + 4 * at) : values;
+    }
+    float values[kLanes] = {};
+    for (Index i = 0; i < least(kLanes, k_ - at); ++i) {
+      const Index k = order_ ? load<std::int32_t>(order_ + 4 * (at + i)) : at + i;
+      values[i] = load_float(row + (k - first_) * size, type_);
+      if (scales_) values[i] *= load<float>(scales_ + 4 * k);
+    }
+    return load<Floats>(values);
+  }
+
+ private:
+  const char *order_, *scales_;
+  Index first_, k_;
+  Scalar type_;
+};
+
 template <Scalar kType>
-void prepare_floats(const Matrix& matrix, Index slot, const char* row, Scalar type, char* out) {
-  const Matrix m = matrix;
-  for (Index k = 0; k < m.depth; k += kLanes) {
-    store_floats(out + k * size_of(kType), read_inputs(m, slot, row, type, k), kType, m.depth - k);
+void prepare_floats(const Inputs& inputs) {
+  const Inputs in = inputs;
+  const InputReader reader(in);
+  const Index last = least(in.last, in.matrix->depth);
+  for (Index row = 0; row < in.rows; ++row) {
+    for (Index k = in.first; k < last; k += kLanes) {
+      store_floats(in.to + row * in.to_stride + k * size_of(kType),
+                   reader.read(in.from + row * in.from_stride, k), kType, last - k);
+    }
+  }
+}
+
+// Calls `write(values, block)` for each block of kOperand.
+template <Operand kOperand, class Write>
+MOE_INLINE void for_each_block(const Inputs in, Write write) {
+  constexpr int kBlock = inputs_per_block(kOperand);
+  const InputReader reader(in);
+  const Index last = least(in.last, in.matrix->k);
+  for (Index row = 0; row < in.rows; ++row) {
+    for (Index k = in.first; k < last; k += kBlock) {
+      Floats values[kBlock / kLanes];
+      MOE_UNROLL
+      for (int v = 0; v < kBlock / kLanes; ++v)
+        values[v] = reader.read(in.from + row * in.from_stride, k + v * kLanes);
+      write(values, in.to + row * in.to_stride + operand_bytes(kOperand, k));
+    }
   }
 }
 
 // A block's largest magnitude becomes 127. A NaN or an infinity makes its scale NaN.
-template <int kBlock>
-void prepare_int8(const Matrix& matrix, Index slot, const char* row, Scalar type, char* out) {
-  constexpr int V = kBlock / kLanes;
-  constexpr float kRounder = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
-  const Matrix m = matrix;
-  auto* block = reinterpret_cast<Int8Block<kBlock>*>(out);
-  for (Index k = 0; k < m.depth; k += kBlock, ++block) {
-    Floats values[V];
-    Ints sizes = {};
-    for (int v = 0; v < V; ++v) {
-      values[v] = read_inputs(m, slot, row, type, k + v * kLanes);
-      const Ints size = (Ints)values[v] & 0x7FFFFFFF;
-      sizes = (Ints)select(size > sizes, (Floats)size, (Floats)sizes);
-    }
-    std::int32_t top = 0;
-    for (int lane = 0; lane < kLanes; ++lane) top = sizes[lane] > top ? sizes[lane] : top;
+template <Operand kOperand>
+void prepare_int8(const Inputs& inputs) {
+  constexpr int kBlock = inputs_per_block(kOperand), V = kBlock / kLanes;
+  for_each_block<kOperand>(inputs, [](const Floats* values, char* to) {
+    auto* block = reinterpret_cast<Int8Block<kBlock>*>(to);
+    Ints sizes = {}, sums = {};
+    for (int v = 0; v < V; ++v) sizes = kLarger(sizes, (Ints)values[v] & 0x7FFFFFFF);
+    const std::int32_t top = fold_lanes(sizes, kLarger)[0];
     const float largest = bits_as<float>(top);
     const bool is_finite = top < 0x7F800000, is_usable = is_finite && largest > 0x1p-120f;
     const float inverse = is_usable ? 127 / largest : 0;
-    Ints sums = {};
     for (int v = 0; v < V; ++v) {
       const Floats scaled = is_usable ? values[v] * inverse : Floats{};
       const Ints codes = (Ints)(scaled + kRounder) - bits_as<std::int32_t>(kRounder);
       store(block->codes + v * kLanes, low_bytes((Words)codes));
       sums += codes;
     }
-    int halves[2] = {};
-    MOE_UNROLL
-    for (int lane = 0; lane < kLanes; ++lane) halves[lane / 2 % 2] += sums[lane];
-    block->sums[0] = halves[0], block->sums[1] = halves[1];
+    const auto quad = fold_lanes<4>(sums, kAdd);
+    block->sums[0] = quad[0] + quad[1], block->sums[1] = quad[2] + quad[3];
     block->scale = is_finite ? largest / 127 : __builtin_nanf("");
+  });
+}
+
+// The nearest values that `type` can hold.
+MOE_INLINE Floats rounded_to(Scalar type, Floats values) {
+  char stored[kVectorBytes];
+  store_floats(stored, values, type, kLanes);
+  return load_floats(stored, type);
+}
+
+inline void normalize(const Norm& settings, const char* x, char* y) {
+  const Norm n = settings;
+  const int size = size_of(n.type);
+  Floats squares = {};
+  for (Index at = 0; at < n.size; at += kLanes) {
+    const Floats values = load_floats(x + at * size, n.type, n.size - at);
+    squares = fma(values, values, squares);
+  }
+  const float factor = 1 / __builtin_sqrtf(fold_lanes(squares, kAdd)[0] / n.size + n.epsilon);
+  for (Index at = 0; at < n.size; at += kLanes) {
+    Floats values = load_floats(x + at * size, n.type, n.size - at) * factor;
+    if (n.rounds_twice) values = rounded_to(n.type, values);
+    const Floats weights = load_floats(n.weight + at * size, n.type, n.size - at) + n.offset;
+    store_floats(y + at * size, values * weights, n.type, n.size - at);
   }
 }
 

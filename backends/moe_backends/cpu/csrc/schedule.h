@@ -16,13 +16,25 @@ struct RowBlock {
   int rows;
 };
 
+// Cuts an expert's rows into near-equal blocks of whole tiles: of 4 rows and of 6, or AMX's 32.
+inline void add_blocks(std::vector<RowBlock>& blocks, Index slot, Index first, Index count,
+                       int task_rows) {
+  static_assert(kTaskRows % 12 == 0 && kAmxTaskRows % 32 == 0);
+  const int multiple = task_rows == kAmxTaskRows ? 32 : 12;
+  for (Index parts = ceil_div(count, task_rows); parts; --parts) {
+    const int rows = least(round_up(ceil_div(count, parts), multiple), count);
+    blocks.push_back({slot, first, rows});
+    first += rows, count -= rows;
+  }
+}
+
 // A pair is one of a token's choices: pair = token * top_k + choice.
 struct SortedPairs {
   std::vector<Index> row_of_pair;  // -1 if the pair has no expert here
   std::vector<Index> token_of_row, slot_of_row;
   std::vector<RowBlock> blocks;
 
-  void sort(const std::int32_t* ids, Index tokens, Index top_k, Index slots) {
+  void sort(const std::int32_t* ids, Index tokens, Index top_k, Index slots, int task_rows) {
     const auto is_here = [&](Index id) { return id >= 0 && id < slots; };
     // Each id is read once, so that a caller who writes to them meanwhile cannot break the counts.
     row_of_pair.assign(ids, ids + tokens * top_k);
@@ -33,13 +45,9 @@ struct SortedPairs {
     blocks.clear();
     Index row = 0;
     for (Index slot = 0; slot < slots; ++slot) {
-      Index left = next_row_[slot];
-      next_row_[slot] = row;
-      for (Index parts = ceil_div(left, kTaskRows); parts; --parts) {
-        const int rows = least(round_up(ceil_div(left, parts), kTileMultiple), left);
-        blocks.push_back({slot, row, rows});
-        row += rows, left -= rows;
-      }
+      const Index count = next_row_[slot];
+      add_blocks(blocks, slot, row, count, task_rows);
+      next_row_[slot] = row, row += count;
     }
     token_of_row.resize(row), slot_of_row.resize(row);
     for (Index token = 0, pair = 0; token < tokens; ++token) {
@@ -52,8 +60,6 @@ struct SortedPairs {
   }
 
  private:
-  static constexpr int kTileMultiple = 12;  // whole tiles of 4 rows, and of 6
-  static_assert(kTaskRows % kTileMultiple == 0);
   std::vector<Index> next_row_;
 };
 
@@ -66,7 +72,8 @@ struct Task {
 // share of near-equal cost, so that it reads one run of weights, and then helps with the others'.
 class Division {
  public:
-  void divide(const std::vector<RowBlock>& blocks, Index panels, int threads) {
+  // Every task starts at a multiple of `grain` panels, which divides kTaskPanels.
+  void divide(const std::vector<RowBlock>& blocks, Index panels, int threads, int grain = 1) {
     if (threads > capacity_) shares_ = std::make_unique<Share[]>(threads), capacity_ = threads;
     panels_ = panels, threads_ = threads;
     Index total = 0;
@@ -77,8 +84,8 @@ class Division {
       while (block < Index(blocks.size()) && before + cost(blocks[block]) * panels <= target) {
         before += cost(blocks[block++]) * panels;
       }
-      const Index end =
-          block * panels + (target > before ? (target - before) / cost(blocks[block]) : 0);
+      const Index part = target > before ? (target - before) / cost(blocks[block]) : 0;
+      const Index end = block * panels + part / grain * grain;
       shares_[thread].next.store(start, std::memory_order_relaxed);
       shares_[thread].end = start = end;
     }

@@ -1,8 +1,8 @@
 // Vectors, and the few operations that need an instruction set's own intrinsics. The rest of the
 // kernels use the compiler's vector arithmetic, and are the same on every path.
 //
-// The build defines MOE_PATH (a namespace), and some of MOE_AVX2, MOE_AVX512, MOE_INT8_DOT and
-// MOE_BF16_DOT.
+// The build defines MOE_PATH (a namespace), and some of MOE_AVX2, MOE_AVX512, MOE_INT8_DOT,
+// MOE_BF16_DOT, MOE_AMX and MOE_I8MM.
 #pragma once
 
 #include "kernels.h"
@@ -269,6 +269,13 @@ MOE_INLINE Words dot_bytes(Words a, Words b, Words sum) {
   return sum + dot_shorts((Words)dot_byte_pairs<false>(a, b), splat_word(0x10001));
 #endif
 }
+
+#if defined(MOE_I8MM)
+// `sum` plus a0.b0, a0.b1, a1.b0 and a1.b1, where each half of a and of b is eight signed bytes.
+MOE_INLINE Words dot_byte_halves(Words a, Words b, Words sum) {
+  return (Words)vmmlaq_s32((int32x4_t)sum, (int8x16_t)a, (int8x16_t)b);
+}
+#endif
 
 #if defined(MOE_BF16_DOT)
 // Each lane: `sum` plus its two products of bf16 values.

@@ -9,6 +9,7 @@ void GOMP_parallel(void (*body)(void*), void* data, unsigned threads, unsigned f
 void GOMP_barrier();
 int omp_get_thread_num();
 int omp_get_num_threads();
+void omp_set_num_threads(int threads);
 }
 
 namespace moe {

@@ -181,8 +181,12 @@ struct Int8Tile {
           sums[m][v] =
               start(input_sums, load<Words>(t.zeros + (kHasZeros ? group : 0) + v * kLanes));
       }
+      int at = 0;
+#if defined(MOE_I8MM)
+      if constexpr (M % 2 == 0) add_in_pairs<P>(t, rows, block, line, ahead, sums), at = kBlock;
+#endif
       MOE_NO_UNROLL
-      for (int at = 0; at < kBlock; at += 4 * kSteps, line += kLine) {
+      for (; at < kBlock; at += 4 * kSteps, line += kLine) {
         prefetch_ahead<P>(t, ahead);
         MOE_UNROLL
         for (int step = 0; step < kSteps; ++step) {
@@ -227,6 +231,42 @@ struct Int8Tile {
     if (kIsNibbles) return nibbles(line, v, step);
     return load<Words>(line + v * kVectorBytes) ^ (kSignsCodes ? 0x80808080 : 0);
   }
+
+#if defined(MOE_I8MM)
+  // A whole block. Each product takes eight inputs of two rows and of two outputs.
+  template <int P, int M, int V>
+  static MOE_INLINE void add_in_pairs(const Tile& t, const Block* const (&rows)[M], int block,
+                                      const char*& line, std::uintptr_t& ahead,
+                                      Words (&sums)[M][V]) {
+    typedef std::uint64_t Halves __attribute__((vector_size(kVectorBytes)));
+    constexpr int kLines = kIsNibbles ? 1 : 2;
+    Words squares[M][V] = {};  // [m] has a vector's first two outputs, and [m + 1] its last two
+    MOE_NO_UNROLL
+    for (int at = 0; at < kBlock; at += 8, line += kLines * kLine) {
+      for (int i = 0; i < kLines; ++i) prefetch_ahead<P>(t, ahead);
+      MOE_UNROLL
+      for (int v = 0; v < V; ++v) {
+        const char* own = line + v / kPanelVectors * t.panel_stride;
+        const Words first = fetch(own, v % kPanelVectors, 0);
+        const Words second = fetch(own + (kLines - 1) * kLine, v % kPanelVectors, 1);
+        MOE_UNROLL
+        for (int m = 0; m < M; ++m) {
+          const Halves x = {load<std::uint64_t>(rows[m & ~1][block].codes + at),
+                            load<std::uint64_t>(rows[m | 1][block].codes + at)};
+          squares[m][v] = dot_byte_halves((Words)x, zip(first, second, m % 2), squares[m][v]);
+        }
+      }
+    }
+    MOE_UNROLL
+    for (int m = 0; m < M; ++m) {
+      MOE_UNROLL
+      for (int v = 0; v < V; ++v) {
+        const auto low = (Halves)squares[m & ~1][v], high = (Halves)squares[m | 1][v];
+        sums[m][v] += (Words)Halves{low[m % 2], high[m % 2]};
+      }
+    }
+  }
+#endif
 
   // The zero point's share of the block's sum.
   static MOE_INLINE Words start(Words input_sums, Words zeros) {

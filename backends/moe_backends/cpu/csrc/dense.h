@@ -1,0 +1,32 @@
+// The layers beside the experts. A linear layer is one expert's projection.
+#pragma once
+
+#include "kernels.h"
+
+namespace moe {
+
+struct Linear {
+  const Kernels* kernels;
+  Codec codec;
+  Operand operand;
+  Matrix matrix;
+};
+
+// Contiguous rows in, and contiguous rows out.
+struct DenseCall {
+  const char* x;
+  Scalar x_type;
+  char* y;
+  Scalar y_type;
+  Index rows;
+  int threads;
+};
+
+void run(const Linear& linear, const DenseCall& call);
+void run(const Kernels& kernels, const Norm& norm, const char* x, char* y, Index rows, int threads);
+
+// Quantizes contiguous rows. False if a weight or a scale is not finite.
+bool quantize(const Kernels& kernels, const Quantization& how, const char* weights, char* codes,
+              char* scales, Index rows, int threads);
+
+}  // namespace moe

@@ -1,0 +1,121 @@
+"""`nn.Linear` on the CPU kernel."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from moe_core.resolution.discovery import dense_kernels
+
+from .eager import is_plain_eager, is_plain_inference
+from .packed_weight import PackedWeight, Values, values_of
+
+# Above this many rows, torch is as fast as the kernel on weights that are not packed.
+_KERNEL_ROWS = 64
+# Below this many rows, upcasting the weights costs more than it saves.
+_UPCAST_FROM_ROWS = 8
+# The upcast weights of one step: small enough to stay in cache.
+_UPCAST_ELEMENTS = 1 << 20
+
+
+def cpu_emulates(dtype: torch.dtype) -> bool:
+    """Whether torch has no fast matrix product for `dtype` on this CPU."""
+    if not torch.backends.mkldnn.is_available():
+        return True
+    if dtype == torch.bfloat16:
+        return not torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return dtype == torch.float16 and not torch.ops.mkldnn._is_mkldnn_fp16_supported()
+
+
+_EMULATED = frozenset(filter(cpu_emulates, (torch.bfloat16, torch.float16)))
+
+
+class KernelLinear(nn.Linear):
+    """It reads its parameters anew on each call, so they may be edited, tied or replaced."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        # `self.weight` would cost as much as the rest of the checks.
+        weight, bias = self._parameters.get("weight"), self._parameters.get("bias", self)
+        if weight is None or not (bias is None or isinstance(bias, Tensor)):  # as pruning leaves it
+            return _multiply_in_torch(input, self.weight, self.bias)
+        y = None
+        if isinstance(weight, PackedWeight):
+            return _multiply_packed(input, weight, bias)
+        if is_plain_inference(input, weight, bias) and (kernels := dense_kernels()):
+            is_small = input.numel() <= _KERNEL_ROWS * self.in_features
+            y = kernels.linear(input, weight, bias) if is_small else None
+        return _multiply_in_torch(input, weight, bias) if y is None else y
+
+
+def use_kernel_for_linears(model: nn.Module) -> None:
+    for module in model.modules():
+        if type(module) is nn.Linear and module.weight.is_cpu:
+            # Only `forward` differs, so hooks, tied weights and references all stay valid.
+            module.__class__ = KernelLinear
+
+
+def _multiply_packed(x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
+    is_inference = is_plain_inference(x, bias)
+    if is_inference and not (weight.requires_grad and torch.is_grad_enabled()):
+        return _multiply(x, weight.source or values_of(weight.handle), bias)
+    if is_plain_eager(x, bias):
+        y: Tensor = _PackedProduct.apply(x, weight, bias)  # type: ignore[no-untyped-call]
+        return y
+    is_compiled_inference = torch.compiler.is_compiling() and not torch.is_grad_enabled()
+    if is_compiled_inference and not torch.is_autocast_enabled("cpu"):
+        y = _packed_linear_op(x, weight.handle, bias, weight.shape[0])
+        return y
+    return F.linear(x, weight.clone(), bias)  # a copy, since a view would unpack it
+
+
+def _multiply(x: Tensor, values: Values, bias: Tensor | None) -> Tensor:
+    if isinstance(matrix := values.matrix, Tensor):
+        return _multiply_in_torch(x, matrix, bias)
+    y = matrix.multiply(x.contiguous(), bias) if x.dtype is values.dtype else None
+    return F.linear(x, values.read(), bias) if y is None else y
+
+
+class _PackedProduct(torch.autograd.Function):
+    """It dequantizes only in the backward pass, so the graph holds no expanded weights."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x if weight.requires_grad else None, weight)
+        return _multiply(x, values_of(weight.handle), bias)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weight), (for_x, for_weight, for_bias) = ctx.saved_tensors, ctx.needs_input_grad
+        rows = dy.reshape(-1, dy.shape[-1])
+        return (
+            _multiply_in_torch(dy, weight.clone().T, None) if for_x else None,
+            rows.T @ x.reshape(-1, x.shape[-1]) if for_weight else None,
+            rows.sum(dim=0) if for_bias else None,
+        )
+
+
+@torch.library.custom_op("moe_core::packed_linear", mutates_args=())
+def _packed_linear_op(x: Tensor, handle: Tensor, bias: Tensor | None, outputs: int) -> Tensor:
+    return _multiply(x, values_of(handle), bias)
+
+
+@_packed_linear_op.register_fake
+def _(x: Tensor, handle: Tensor, bias: Tensor | None, outputs: int) -> Tensor:
+    return x.new_empty((*x.shape[:-1], outputs))
+
+
+def _multiply_in_torch(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Where the CPU has no 16-bit products, in fp32: torch's own way is several times slower."""
+    is_emulated = x.dtype in _EMULATED and x.is_cpu and not torch.compiler.is_compiling()
+    if not is_emulated or torch.is_autocast_enabled("cpu"):
+        return F.linear(x, weight, bias)
+    outputs, inputs = weight.shape
+    if x.numel() < _UPCAST_FROM_ROWS * inputs or x.dtype != weight.dtype:
+        return F.linear(x, weight, bias)
+    rows, step = x.float(), max(_UPCAST_ELEMENTS // inputs, 256)
+    parts = []
+    for start in range(0, outputs, step):
+        offsets = None if bias is None else bias[start : start + step].float()
+        parts.append(F.linear(rows, weight[start : start + step].float(), offsets).to(x.dtype))
+    return parts[0] if len(parts) == 1 else torch.cat(parts, dim=-1)
