@@ -16,6 +16,10 @@ class DenseKernels(Protocol):
         self, x: Tensor, weight: Tensor, epsilon: float, offset: float, rounds_twice: bool
     ) -> Tensor | None: ...
 
+    def rotate(
+        self, queries: Tensor, keys: Tensor, cos: Tensor, sin: Tensor
+    ) -> tuple[Tensor, Tensor] | None: ...
+
     def quantize(self, weight: Tensor, weight_format: WeightFormat) -> dict[str, Tensor] | None: ...
 
     def pack(

@@ -69,11 +69,12 @@ class Clock(transformers.generation.BaseStreamer):
         pass
 
 
+@torch.inference_mode()
 def our_speeds(model, ids):
     def times(prompt, new_tokens):
         clock, mask = Clock(), torch.ones_like(prompt)
-        lengths = {"min_new_tokens": new_tokens, "max_new_tokens": new_tokens}
-        model.generate(prompt, attention_mask=mask, do_sample=False, streamer=clock, **lengths)
+        settings = {"max_new_tokens": new_tokens, "eos_token_id": None, "do_sample": False}
+        model.generate(prompt, attention_mask=mask, streamer=clock, **settings)
         return clock.times
 
     def decoding(batch):

@@ -2,27 +2,31 @@
 
 from torch import _C, Tensor, is_grad_enabled, nn
 from torch.autograd import forward_ad
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
+from torch.overrides import _get_current_function_mode_stack
+from torch.utils._device import DeviceContext
 
-_PLAIN = (Tensor, nn.Parameter, type(None))
+_PLAIN = frozenset({Tensor, nn.Parameter})
 
 
-def is_plain_eager(*tensors: Tensor | None) -> bool:
-    """No compiler, tracer, autocast, mode, transform or tensor subclass is at work."""
-    if is_compiling() or _C._is_tracing() or _C._is_any_autocast_enabled():
+def is_plain_inference(*tensors: Tensor | None) -> bool:
+    """No compiler, autocast, mode or tensor subclass is at work, and autograd follows nothing.
+
+    It runs seven times for each layer and token, so it calls no Python that it can do without.
+    """
+    if is_dynamo_compiling() or _C._is_tracing() or _C._is_any_autocast_enabled():
         return False
-    if _C._len_torch_dispatch_stack() or _C._len_torch_function_stack():
+    if _C._len_torch_dispatch_stack() or (_C._len_torch_function_stack() and _has_function_mode()):
         return False
     if forward_ad._current_level >= 0 or _C._are_functorch_transforms_active():
         return False
-    for tensor in tensors:  # noqa: SIM110, since a generator takes twice as long
-        if type(tensor) not in _PLAIN:
+    records = is_grad_enabled()
+    for tensor in tensors:
+        if tensor is not None and (type(tensor) not in _PLAIN or (records and tensor.requires_grad)):
             return False
     return True
 
 
-def is_plain_inference(*tensors: Tensor | None) -> bool:
-    """The same, and autograd follows none of these."""
-    if not is_plain_eager(*tensors):
-        return False
-    return not (is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors))
+def _has_function_mode() -> bool:
+    """Other than the one that `torch.set_default_device` leaves behind."""
+    return not all(isinstance(mode, DeviceContext) for mode in _get_current_function_mode_stack())  # type: ignore[no-untyped-call]

@@ -5,10 +5,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.autograd import forward_ad
 
 from moe_core.resolution.discovery import dense_kernels
+from moe_core.runtime.gradients import differentiated
 
-from .eager import is_plain_eager, is_plain_inference
+from .eager import is_plain_inference
 from .packed_weight import PackedWeight, Values, values_of
 
 # Above this many rows, torch is as fast as the kernel on weights that are not packed.
@@ -39,13 +41,16 @@ class KernelLinear(nn.Linear):
         weight, bias = self._parameters.get("weight"), self._parameters.get("bias", self)
         if weight is None or not (bias is None or isinstance(bias, Tensor)):  # as pruning leaves it
             return _multiply_in_torch(input, self.weight, self.bias)
-        y = None
         if isinstance(weight, PackedWeight):
-            return _multiply_packed(input, weight, bias)
+            is_frozen = not (weight.requires_grad and torch.is_grad_enabled())
+            if is_frozen and is_plain_inference(input, bias) and input.dtype is weight.dtype:
+                return _multiply(input, weight.source or values_of(weight.handle), bias)
+            return _multiply_watched(input, weight, bias)
         if is_plain_inference(input, weight, bias) and (kernels := dense_kernels()):
             is_small = input.numel() <= _KERNEL_ROWS * self.in_features
-            y = kernels.linear(input, weight, bias) if is_small else None
-        return _multiply_in_torch(input, weight, bias) if y is None else y
+            if is_small and (y := kernels.linear(input, weight, bias)) is not None:
+                return y
+        return _multiply_in_torch(input, weight, bias)
 
 
 def use_kernel_for_linears(model: nn.Module) -> None:
@@ -55,25 +60,30 @@ def use_kernel_for_linears(model: nn.Module) -> None:
             module.__class__ = KernelLinear
 
 
-def _multiply_packed(x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
-    is_inference = is_plain_inference(x, bias)
-    if is_inference and not (weight.requires_grad and torch.is_grad_enabled()):
-        return _multiply(x, weight.source or values_of(weight.handle), bias)
-    if is_plain_eager(x, bias):
-        y: Tensor = _PackedProduct.apply(x, weight, bias)  # type: ignore[no-untyped-call]
-        return y
-    is_compiled_inference = torch.compiler.is_compiling() and not torch.is_grad_enabled()
-    if is_compiled_inference and not torch.is_autocast_enabled("cpu"):
-        y = _packed_linear_op(x, weight.handle, bias, weight.shape[0])
-        return y
-    return F.linear(x, weight.clone(), bias)  # a copy, since a view would unpack it
-
-
 def _multiply(x: Tensor, values: Values, bias: Tensor | None) -> Tensor:
     if isinstance(matrix := values.matrix, Tensor):
-        return _multiply_in_torch(x, matrix, bias)
-    y = matrix.multiply(x.contiguous(), bias) if x.dtype is values.dtype else None
-    return F.linear(x, values.read(), bias) if y is None else y
+        return _multiply_in_torch(x, matrix.to(x.dtype), bias)
+    y = matrix.multiply(x if x.is_contiguous() else x.contiguous(), bias)
+    return F.linear(x, values.read().to(x.dtype), bias) if y is None else y
+
+
+def _multiply_watched(x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
+    """Under autograd, autocast, a compiler or a mode."""
+    is_cast = torch.is_autocast_enabled("cpu")
+    if is_cast:
+        dtype = torch.get_autocast_dtype("cpu")
+        x, bias = x.to(dtype), None if bias is None else bias.to(dtype)
+    is_transformed = forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+    needs_graph = bool(differentiated([x, weight, bias]))
+    fits = x.is_cpu and x.shape[-1:] == weight.shape[1:] and (is_cast or x.dtype == weight.dtype)
+    if is_transformed or not fits or (needs_graph and torch.compiler.is_compiling()):
+        return F.linear(x, weight.clone(), bias)  # a copy, since a view would unpack it
+    y: Tensor
+    if needs_graph:
+        y = _PackedProduct.apply(x, weight, bias)  # type: ignore[no-untyped-call]
+    else:
+        y = _packed_linear_op(x, weight.handle, bias, weight.shape[0])
+    return y
 
 
 class _PackedProduct(torch.autograd.Function):
@@ -82,14 +92,15 @@ class _PackedProduct(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x if weight.requires_grad else None, weight)
-        return _multiply(x, values_of(weight.handle), bias)
+        y: Tensor = _packed_linear_op(x, weight.handle, bias, weight.shape[0])
+        return y
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         (x, weight), (for_x, for_weight, for_bias) = ctx.saved_tensors, ctx.needs_input_grad
         rows = dy.reshape(-1, dy.shape[-1])
         return (
-            _multiply_in_torch(dy, weight.clone().T, None) if for_x else None,
+            _multiply_in_torch(dy, weight.clone().to(dy.dtype).T, None) if for_x else None,
             rows.T @ x.reshape(-1, x.shape[-1]) if for_weight else None,
             rows.sum(dim=0) if for_bias else None,
         )

@@ -18,6 +18,7 @@ from moe_core.resolution.discovery import dense_kernels
 from .blocks import use_one_call
 from .crowding import yield_to_other_programs
 from .norms import use_kernel_for_norms
+from .rotary import use_kernel_for_rotary
 from .routers import router_of
 
 # The output head chooses between near-equal logits, so it gets 8 bits whatever the others get.
@@ -36,6 +37,7 @@ def use_cpu_kernel(
             module.register_state_dict_post_hook(save_dequantized)
     if kernels := dense_kernels():
         use_kernel_for_norms(model, kernels)
+        use_kernel_for_rotary(model)
         yield_to_other_programs(model)
         for block in blocks:
             use_one_call(block, description.family)

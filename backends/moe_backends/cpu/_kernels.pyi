@@ -158,6 +158,20 @@ def rms_norm(
     threads: int,
     /,
 ) -> None: ...
+def rotate(
+    path: str,
+    cos: int,
+    sin: int,
+    angle_rows: int,
+    x: int,
+    y: int,
+    dtype: Scalar,
+    tokens: int,
+    heads: int,
+    size: int,
+    threads: int,
+    /,
+) -> None: ...
 def quantize(
     path: str,
     weight: int,

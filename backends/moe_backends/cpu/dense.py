@@ -64,6 +64,31 @@ def rms_norm(
     return y
 
 
+def rotate(queries: Tensor, keys: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor] | None:
+    """x * cos + rotate_half(x) * sin, for both. The angles are [batch or 1, tokens, size].
+
+    x is [batch, heads, tokens, size], as a view of [batch, tokens, heads, size].
+    """
+    dtype, shape = cos.dtype, cos.shape
+    if not (dtype in FLOATS and len(shape) == 3 and shape[2] % 2 == 0 and sin.shape == shape):
+        return None
+    (sequences, tokens, size), cosines, sines = shape, _address(cos, dtype), _address(sin, dtype)
+    results = []
+    for x in (queries, keys):
+        if not (cosines and sines and x.ndim == 4 and x.shape[2:] == shape[1:]):
+            return None
+        batch, heads, _, _ = x.shape
+        source = _address(x if tokens == 1 else x.transpose(1, 2), dtype)
+        if not (source and sequences in (1, batch)):
+            return None
+        results.append(y := torch.empty_like(x))  # with the same strides
+        _kernels.rotate(
+            BEST_PATH, cosines, sines, sequences * tokens, source, y.data_ptr(), FLOATS[dtype],
+            batch * tokens, heads, size, torch.get_num_threads(),
+        )  # fmt: skip
+    return results[0], results[1]
+
+
 def quantize(
     weight: Tensor, weight_format: WeightFormat, path: str = BEST_PATH
 ) -> dict[str, Tensor] | None:

@@ -199,6 +199,7 @@ static void tile_product(Tile& sums, const Tile& a, const Tile& b) {
 #define _mm256_dpbusd_avx_epi32 emulated::dpbusd<emulated::Ints256>
 #define _mm512_dpbf16_ps emulated::dpbf16_ps
 #define _mm512_permutex2var_epi32 emulated::permutex2var_epi32
+#define _mm512_permutexvar_epi32(indices, a) emulated::permutex2var_epi32(a, indices, a)
 #define TILE(index) emulated::configured(index)
 #define _tile_loadconfig emulated::tile_loadconfig
 #define _tile_release() std::memset(emulated::tiles, 0, sizeof emulated::tiles)

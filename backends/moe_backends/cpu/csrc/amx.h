@@ -77,13 +77,15 @@ class Bf16Amx {
     if (whole) {
       const auto* weights = reinterpret_cast<const char*>(origin);
       // A few rows only wait for memory. More have time to fetch the whole of the next task.
-      const std::uintptr_t ahead = product.num_rows <= kAmxRows ? origin + kAhead : product.next;
-      add_stretch(product, {weights, stride, 0, whole / kAmxInputs}, ahead, stride);
+      const int passes = ceil_div(product.num_rows, kAmxRows);
+      const Lookahead lookahead = {passes == 1 ? origin + kAhead : product.next, stride,
+                                   int(ceil_div(kStepLines / kTaskPanels, passes))};
+      add_stretch(product, {weights, stride, 0, whole / kAmxInputs}, lookahead);
     }
     for (Index k = whole; k < m.k; k += kStagedInputs) {
       const Index steps = ceil_div(least(kStagedInputs, m.k - k), kAmxInputs);
       stage(product, k, steps, staged[0], sizeof staged[0]);
-      add_stretch(product, {staged[0], sizeof staged[0], k, steps}, 0, 0);
+      add_stretch(product, {staged[0], sizeof staged[0], k, steps}, {});
     }
     _tile_release();
     sync_memory(product.out);
@@ -92,7 +94,7 @@ class Bf16Amx {
  private:
   static constexpr int kParts = operand_bytes(kOperand, kAmxInputs) / kLine;
   static constexpr int kStepLines = kAmxInputs / 2, kStepBytes = kStepLines * kLine;
-  static constexpr int kStagedInputs = 256, kAhead = 2 * kStepBytes;
+  static constexpr int kStagedInputs = 256, kAhead = 3 * kStepBytes;
 
   struct Stretch {
     const char* weights;
@@ -119,12 +121,9 @@ class Bf16Amx {
     }
   }
 
-  static void add_stretch(const Product& product, const Stretch& s, std::uintptr_t ahead,
-                          Index ahead_stride) {
+  static void add_stretch(const Product& product, const Stretch& s, Lookahead lookahead) {
     sync_memory(s.weights);
     sync_memory(product.out);
-    const int passes = ceil_div(product.num_rows, kAmxRows);
-    Lookahead lookahead = {ahead, ahead_stride, ahead ? int(ceil_div(kStepLines, passes)) : 0};
     for (int row = 0, shaped_for = 0; row < product.num_rows; row += 2 * kAmxRows) {
       const int rows = least(2 * kAmxRows, product.num_rows - row);
       if (rows != shaped_for) shape_tiles(shaped_for = rows);
@@ -165,18 +164,18 @@ class Bf16Amx {
   }
 #define MOE_LOAD_SUMS(sums, _) _tile_loadd(sums, out + sums * kPanel, out_stride)
 #define MOE_STORE_SUMS(sums, _) _tile_stored(sums, out + sums * kPanel, out_stride)
-#define MOE_ADD_STEP(sums, weights)                             \
-  _tile_loadd(weights, line + sums * s.panel_stride, kLine);    \
-  for (int part = 0; part < kParts; ++part) {                   \
-    if (kParts > 1) _tile_loadd(4, x + part * kLine, x_stride); \
-    _tile_dpbf16ps(sums, 4, weights);                           \
-  }
+#define MOE_ADD_STEP(sums, weights)                          \
+  if (sums % kParts == part) lookahead.step();               \
+  _tile_loadd(weights, line + sums * s.panel_stride, kLine); \
+  _tile_dpbf16ps(sums, 4, weights)
     MOE_EACH_PANEL(MOE_LOAD_SUMS)
     const char* line = s.weights;
-    for (Index step = 0; step < s.steps; ++step, line += kStepBytes, x += kParts * kLine) {
-      lookahead.step();
-      if (kParts == 1) _tile_loadd(4, x, x_stride);
-      MOE_EACH_PANEL(MOE_ADD_STEP)
+    for (Index step = 0; step < s.steps; ++step, line += kStepBytes) {
+      MOE_UNROLL
+      for (int part = 0; part < kParts; ++part, x += kLine) {
+        _tile_loadd(4, x, x_stride);
+        MOE_EACH_PANEL(MOE_ADD_STEP)
+      }
     }
     MOE_EACH_PANEL(MOE_STORE_SUMS)
 #undef MOE_EACH_PANEL
@@ -206,11 +205,12 @@ class Bf16Amx {
         _tile_dpbf16ps(0, 4, 6);
         if (part == 0) _tile_stream_loadd(7, line + second * s.panel_stride, kLine);
         _tile_dpbf16ps(1, 4, 7);
+        if (part == 0) lookahead.step(), lookahead.step();
         _tile_loadd(5, x + kAmxRows * x_stride, x_stride);
         _tile_dpbf16ps(2, 5, 6);
         _tile_dpbf16ps(3, 5, 7);
+        if (part == kParts - 1) lookahead.step(), lookahead.step();
       }
-      lookahead.step();
     }
     _tile_stored(0, out, out_stride);
     _tile_stored(1, out + second * kPanel, out_stride);
@@ -263,37 +263,37 @@ class Int8Amx {
     const int tiles = product.num_rows / kAmxRows;
     GroupTables tables;
     tables.set_defaults(gain, Vectors::kMiddle);
-    Stretch stretch;
-    std::uintptr_t ahead = product.next;
+    Stretch stretches[kTaskPanels];
+    // Each pair of blocks asks for a share of the next task's weights.
+    const int share = ceil_div(2 * kStoredLines, kTaskPanels * tiles);
     for (Index first = 0; first < blocks; first += kBlocks) {
       const int count = least(kBlocks, blocks - first);
-      const Index first_group = first / group;
+      const Index first_group = first / group, offset = first * kStoredLines * kLine;
       tables.read(product, m.groups(), first_group, (first + count - 1) / group - first_group + 1,
                   gain);
       for (int p = 0; p < product.panels; ++p) {
-        const char* line = weights + p * stride + first * kStoredLines * kLine;
+        const char* line = weights + p * stride + offset;
         for (int b = 0, g = 0, used = first % group; b < count; ++b) {
-          store(stretch.scales[b], load<Floats>(&tables.scales[g][p * kPanel]));
+          store(stretches[p].scales[b], load<Floats>(&tables.scales[g][p * kPanel]));
           const auto* zeros = reinterpret_cast<const char*>(&tables.zeros[g][p * kPanel]);
           MOE_UNROLL
           for (int i = 0; i < kBlockLines; ++i) {
-            store(stretch.codes[b] + i * kLine,
+            store(stretches[p].codes[b] + i * kLine,
                   C::fetch(line + i / C::kSteps * kLine, 0, i % C::kSteps, zeros));
           }
           line += kStoredLines * kLine;
           if (++used == group) used = 0, ++g;
         }
-        sync_memory(&stretch);
-        // Each pair of blocks asks for a share of the next task's weights.
-        Lookahead lookahead = {ahead + p * count * kStoredLines * kLine / kTaskPanels, stride,
-                               int(ceil_div(2 * kStoredLines, kTaskPanels * tiles))};
-        for (int row = 0; row < product.num_rows; row += kAmxRows) {
-          add_tile(stretch, count, product.rows[row] + first * sizeof(Block), spacing(product),
+      }
+      sync_memory(stretches);
+      Lookahead lookahead = {product.next + offset, stride, share};
+      for (int row = 0; row < product.num_rows; row += kAmxRows) {
+        for (int p = 0; p < product.panels; ++p) {
+          add_tile(stretches[p], count, product.rows[row] + first * sizeof(Block), spacing(product),
                    product.out + row * product.out_stride + p * kPanel, product.out_stride,
                    lookahead);
         }
       }
-      ahead += count * kStoredLines * kLine;
     }
     _tile_release();
   }

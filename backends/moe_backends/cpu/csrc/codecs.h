@@ -140,4 +140,24 @@ struct E2m1 : SignedBytes {
   }
 };
 
+#if defined(MOE_AVX512)
+// A vector holds the values of all 16 codes, so one permutation does the masking and converting.
+template <class C>
+struct LookedUp : C {
+  static constexpr float kGain = 1;
+  static MOE_INLINE Words fetch(const char* line, int, int step, const char*) {
+    return load<Words>(line) >> 4 * step;
+  }
+  static MOE_INLINE Floats widen(Words bits, int way, const char*) {
+    constexpr Floats kInt4 = {-8, -7, -6, -5, -4, -3, -2, -1, 0, 1, 2, 3, 4, 5, 6, 7};
+    constexpr Floats kE2m1 = {0, .5, 1, 1.5, 2, 3, 4, 6, 0, -.5, -1, -1.5, -2, -3, -4, -6};
+    const auto values = (Native)(C::kCodec == Codec::int4 ? kInt4 : kE2m1);
+    return (Floats)_mm512_permutexvar_epi32((Native)(bits >> 8 * way), values);
+  }
+};
+#else
+template <class C>
+using LookedUp = C;
+#endif
+
 }  // namespace moe::MOE_PATH

@@ -7,7 +7,7 @@ namespace moe {
 namespace {
 
 // Less work than this is not worth waking a thread for.
-constexpr Index kWeightsPerThread = 1 << 16, kValuesPerThread = 1 << 14;
+constexpr Index kWeightsPerThread = 1 << 14, kValuesPerThread = 1 << 14;
 
 void multiply(const Linear& linear, const Arithmetic& arithmetic, const Rows& inputs,
               const DenseCall& call, Workspace& w) {
@@ -15,7 +15,8 @@ void multiply(const Linear& linear, const Arithmetic& arithmetic, const Rows& in
   std::vector<RowBlock>& blocks = w.pairs.blocks;
   blocks.clear();
   add_blocks(blocks, 0, 0, call.rows, arithmetic.task_rows());
-  w.first_product.divide(blocks, m.panels(), call.threads, kTaskPanels);
+  const bool is_narrow = m.panels() < kTaskPanels * call.threads;
+  w.first_product.divide(blocks, m.panels(), call.threads, is_narrow ? 1 : kTaskPanels);
 
   const auto prepare = [&](Index first, Index last) {
     const Index stride = m.k * size_of(call.x_type);
@@ -72,6 +73,18 @@ void run(const Kernels& kernels, const Norm& norm, const char* x, char* y, Index
   in_parallel(least(rows * norm.size / kValuesPerThread, threads), [&](Worker worker) {
     for (Index row = worker.first(rows); row < worker.last(rows); ++row)
       kernels.normalize(norm, x + row * stride, y + row * stride);
+  });
+}
+
+void run(const Kernels& kernels, const Rotation& first, Index tokens, Index heads, Index angle_rows,
+         int threads) {
+  const Index stride = first.size * size_of(first.type), rows = tokens * heads;
+  in_parallel(least(rows * first.size / kValuesPerThread, threads), [&](Worker worker) {
+    for (Index row = worker.first(rows); row < worker.last(rows); ++row) {
+      const Index at = row * stride, angles = row / heads % angle_rows * stride;
+      kernels.rotate({first.x + at, first.cos + angles, first.sin + angles, first.y + at,
+                      first.type, first.size});
+    }
   });
 }
 

@@ -139,6 +139,14 @@ struct Norm {
   bool rounds_twice;  // before the weight is applied, too
 };
 
+// y = x * cos + (-second half of x, first half of x) * sin, rounded as torch's operations round.
+struct Rotation {
+  const char *x, *cos, *sin;
+  char* y;
+  Scalar type;
+  Index size;
+};
+
 // Symmetric integer codes for one row, in their canonical form, and a scale for each group.
 struct Quantization {
   int bits;
@@ -155,6 +163,7 @@ struct Kernels {
   void (*weighted_sum)(const float* const* rows, const float* weights, Index count, Index size,
                        Scalar, char* out);
   void (*normalize)(const Norm&, const char* x, char* y);
+  void (*rotate)(const Rotation&);
   // False if a weight or a scale is not finite.
   bool (*quantize)(const Quantization&, const char* weights, char* codes, char* scales);
   // Each returns how much it did, in operations or in bytes.

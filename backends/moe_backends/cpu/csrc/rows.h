@@ -164,30 +164,6 @@ void prepare_int8(const Inputs& inputs) {
   });
 }
 
-// The nearest values that `type` can hold.
-MOE_INLINE Floats rounded_to(Scalar type, Floats values) {
-  char stored[kVectorBytes];
-  store_floats(stored, values, type, kLanes);
-  return load_floats(stored, type);
-}
-
-inline void normalize(const Norm& settings, const char* x, char* y) {
-  const Norm n = settings;
-  const int size = size_of(n.type);
-  Floats squares = {};
-  for (Index at = 0; at < n.size; at += kLanes) {
-    const Floats values = load_floats(x + at * size, n.type, n.size - at);
-    squares = fma(values, values, squares);
-  }
-  const float factor = 1 / __builtin_sqrtf(fold_lanes(squares, kAdd)[0] / n.size + n.epsilon);
-  for (Index at = 0; at < n.size; at += kLanes) {
-    Floats values = load_floats(x + at * size, n.type, n.size - at) * factor;
-    if (n.rounds_twice) values = rounded_to(n.type, values);
-    const Floats weights = load_floats(n.weight + at * size, n.type, n.size - at) + n.offset;
-    store_floats(y + at * size, values * weights, n.type, n.size - at);
-  }
-}
-
 // The rows are padded to whole panels; `out` is not.
 inline void weighted_sum(const float* const* rows, const float* weights, Index count, Index size,
                          Scalar type, char* out) {
