@@ -22,7 +22,9 @@ def is_plain_inference(*tensors: Tensor | None) -> bool:
         return False
     records = is_grad_enabled()
     for tensor in tensors:
-        if tensor is not None and (type(tensor) not in _PLAIN or (records and tensor.requires_grad)):
+        if tensor is not None and (
+            type(tensor) not in _PLAIN or (records and tensor.requires_grad)
+        ):
             return False
     return True
 

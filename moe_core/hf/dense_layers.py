@@ -1,5 +1,6 @@
 """Puts the rest of a transformers model on the CPU kernel: linear layers, norms and blocks."""
 
+import re
 from collections import defaultdict
 from collections.abc import Collection
 
@@ -21,8 +22,9 @@ from .norms import use_kernel_for_norms
 from .rotary import use_kernel_for_rotary
 from .routers import router_of
 
-# The output head chooses between near-equal logits, so it gets 8 bits whatever the others get.
-_HEAD_FORMAT = Int8Format()
+# These and the output head get int8, whatever the others get. In 4 bits, Granite's queries, keys and values
+# cost it more perplexity than all of its experts do.
+_ATTENTION_INPUTS = re.compile(r"(^|_)(q|k|v|kv|qkvz?|query|key|value)(_|$)")
 # A gate that has fewer outputs decides much, and weighs nothing.
 _LEAST_OUTPUTS = 16
 
@@ -60,7 +62,8 @@ def quantize_linears(
     for name, module in model.named_modules():
         if type(module) is not nn.Linear or module in routers:
             continue
-        weight, chosen = module.weight, _HEAD_FORMAT if module is head else weight_format
+        is_sensitive = module is head or _ATTENTION_INPUTS.search(name.rpartition(".")[2])
+        weight, chosen = module.weight, Int8Format() if is_sensitive else weight_format
         n, k = weight.shape
         if isinstance(weight, PackedWeight) or n < _LEAST_OUTPUTS or k % chosen.input_multiple:
             continue

@@ -38,7 +38,8 @@ def load_model(
 
     Quantized experts stay packed, and on a CPU so do other linear layers. `quantize` converts
     unquantized experts to "int8", "int4", "fp8", "mxfp4" or "nvfp4". On a CPU, `quantize_dense`
-    does so for the other linear layers, with the output head in int8.
+    does so for the other linear layers, but always with int8 for the output head and
+    for queries, keys and values.
     """
     model_config = check_model_config(model_config)
     if quantize is not None:

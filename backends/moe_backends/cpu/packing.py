@@ -55,8 +55,8 @@ def _retyped(matrix: Tensor, dtype: torch.dtype) -> Tensor:
 
 def _swap_bits(words: Tensor, mask: int, distance: int) -> Tensor:
     """Exchange the bits under `mask` with those `distance` places higher."""
-    differing = (words ^ (words >> distance)) & mask
-    return words ^ differing ^ (differing << distance)
+    differing = (words >> distance).bitwise_xor_(words).bitwise_and_(mask)
+    return differing.mul_(1 + (1 << distance)).bitwise_xor_(words)
 
 
 # Together these take a word's nibbles from the order 0 1 2 3 4 5 6 7 to 0 4 1 5 2 6 3 7.
@@ -166,8 +166,9 @@ class _PerGroup(_Packer):
 
     def pack(self, canonical: Tensor) -> Tensor:
         values = _as_integers(canonical.reshape(-1, self.stored.shape[1]))
-        rows = torch.arange(0, self.n, PANEL if self.is_shared else 1, device=values.device)
-        values = values[rows // self.rows_per_value]
+        if self.rows_per_value > 1:
+            rows = torch.arange(0, self.n, PANEL if self.is_shared else 1, device=values.device)
+            values = values[rows // self.rows_per_value]
         packed = (
             values[..., None] if self.is_shared else _to_panels(_padded(values, values.shape[1]))
         )

@@ -201,8 +201,8 @@ struct Values {
 void check_norm(const Path& path, Scalar type, Index size) {
   const Values x(size, type), weight(size, type);
   std::vector<char> y(x.bytes.size());
-  run(path.kernels, Norm{weight.bytes.data(), type, size, 0.25f, 1, false}, x.bytes.data(), y.data(), 1,
-      2);
+  run(path.kernels, Norm{weight.bytes.data(), type, size, 0.25f, 1, false}, x.bytes.data(),
+      y.data(), 1, 2);
   const double squares = std::inner_product(x.exact.begin(), x.exact.end(), x.exact.begin(), 0.0);
   for (Index i = 0; i < size; ++i) {
     const double right = x.exact[i] / std::sqrt(squares / size + 0.25) * (1 + weight.exact[i]);

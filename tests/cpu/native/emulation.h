@@ -116,6 +116,12 @@ static inline Ints512 permutex2var_epi32(Ints512 a, Ints512 indices, Ints512 b) 
   return out.vector();
 }
 
+static inline Ints128 cvtepi32_epi8(Ints512 a) {
+  Lanes<std::uint8_t, Ints128> out(Ints128{});
+  for (int i = 0; i < 16; ++i) out.at[i] = Lanes<std::uint32_t, Ints512>(a).at[i];
+  return out.vector();
+}
+
 // AMX. Where the hardware would fault, this aborts.
 struct Tile {
   int rows, bytes;
@@ -200,6 +206,7 @@ static void tile_product(Tile& sums, const Tile& a, const Tile& b) {
 #define _mm512_dpbf16_ps emulated::dpbf16_ps
 #define _mm512_permutex2var_epi32 emulated::permutex2var_epi32
 #define _mm512_permutexvar_epi32(indices, a) emulated::permutex2var_epi32(a, indices, a)
+#define _mm512_cvtepi32_epi8 emulated::cvtepi32_epi8
 #define TILE(index) emulated::configured(index)
 #define _tile_loadconfig emulated::tile_loadconfig
 #define _tile_release() std::memset(emulated::tiles, 0, sizeof emulated::tiles)

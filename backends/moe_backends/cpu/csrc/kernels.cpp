@@ -54,7 +54,8 @@ void install(Kernels& kernels) {
 
 #if !defined(MOE_BF16_DOT) && !defined(MOE_INT8_DOT)
   offer<FloatTile<F32>, FloatTile<Bf16>, FloatTile<F16>, FloatTile<E4m3>, FloatTile<Int8>,
-        FloatTile<Int8Zero>, FloatTile<LookedUp<Int4>>, FloatTile<Int4Zero>, FloatTile<LookedUp<E2m1>>>(kernels);
+        FloatTile<Int8Zero>, FloatTile<LookedUp<Int4>>, FloatTile<Int4Zero>,
+        FloatTile<LookedUp<E2m1>>>(kernels);
   kernels.prepare[int(Operand::f32)] = prepare_floats<Scalar::f32>;
   kernels.prepare[int(Operand::int8x32)] = prepare_int8<Operand::int8x32>;
   kernels.prepare[int(Operand::int8x16)] = prepare_int8<Operand::int8x16>;
@@ -62,7 +63,7 @@ void install(Kernels& kernels) {
   kernels.weighted_sum = weighted_sum;
   kernels.normalize = normalize;
   kernels.rotate = rotate;
-  kernels.quantize = quantize;
+  kernels.quantize = quantize<>;
   kernels.spin[int(Operand::f32)] = spin<Operand::f32>;
   kernels.read = read;
 #endif

@@ -196,7 +196,8 @@ void bind_dense(nb::module_& m) {
       "rms_norm",
       [](const std::string& path, Address weight, Index size, float epsilon, float offset,
          bool rounds_twice, Address x, Address y, Scalar type, Index rows, int threads) {
-        run(kernels_of(path), Norm{at<const char>(weight), type, size, epsilon, offset, rounds_twice},
+        run(kernels_of(path),
+            Norm{at<const char>(weight), type, size, epsilon, offset, rounds_twice},
             at<const char>(x), at<char>(y), rows, threads);
       },
       WithoutGil());
@@ -205,7 +206,8 @@ void bind_dense(nb::module_& m) {
       [](const std::string& path, Address cos, Address sin, Index angle_rows, Address x, Address y,
          Scalar type, Index tokens, Index heads, Index size, int threads) {
         run(kernels_of(path),
-            Rotation{at<const char>(x), at<const char>(cos), at<const char>(sin), at<char>(y), type, size},
+            Rotation{at<const char>(x), at<const char>(cos), at<const char>(sin), at<char>(y), type,
+                     size},
             tokens, heads, angle_rows, threads);
       },
       WithoutGil());

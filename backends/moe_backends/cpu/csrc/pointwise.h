@@ -7,13 +7,6 @@
 
 namespace moe::MOE_PATH {
 
-// The nearest values that `type` can hold.
-MOE_INLINE Floats rounded_to(Scalar type, Floats values) {
-  char stored[kVectorBytes];
-  store_floats(stored, values, type, kLanes);
-  return load_floats(stored, type);
-}
-
 inline void normalize(const Norm& settings, const char* x, char* y) {
   const Norm n = settings;
   const int size = size_of(n.type);

@@ -5,86 +5,128 @@
 
 namespace moe::MOE_PATH {
 
-// A group's weight of the largest magnitude is tried at each of these many codes, around the most
-// negative one. That side has one code more, and clipping a lone weight can serve the others.
+// A group's weight of the largest magnitude goes to the negative side, which has one code more.
+// With 4 bits it is tried at each of these shares of that side: clipping it can serve the others.
 constexpr int kTrials = 16;
 constexpr float kFirstTrial = 0.85f, kTrialStep = 0.025f;
+// Errors in large weights do more harm, so each counts by this plus its weight's relative size.
+constexpr float kLeastStress = 0.4f;
+constexpr int kLargestSearch = 128;  // weights in a group; more gain nothing from it
 
-MOE_INLINE Floats nearest_codes(Floats values, float middle) {
-  const Floats low = splat(-middle), high = splat(middle - 1);
-  values = values < low ? low : values;
-  return ((values > high ? high : values) + kRounder) - kRounder;
+// The nearest codes in [-middle, middle), plus kRounder. `values * factor` must be small.
+MOE_INLINE Ints nearest_codes(Floats values, Floats factor, int middle) {
+  const Ints zero = (Ints)splat(kRounder), low = zero - middle, high = zero + (middle - 1);
+  const Ints codes = kLarger((Ints)fma(values, factor, splat(kRounder)), low);
+  return codes < high ? codes : high;
 }
 
-// Each lane tries one scale. `extreme` is not zero.
-MOE_INLINE float best_scale(const float* weights, Index count, float extreme, float middle) {
+// Each lane tries one scale, on weights of which the largest is 1.
+MOE_INLINE float best_scale(const float* weights, Index count, int middle) {
   float best = 0, best_gain = -1;
   for (int trial = 0; trial < kTrials; trial += kLanes) {
-    Floats reach, products[2] = {}, squares[2] = {};
+    Floats shares, products[2] = {}, squares[2] = {};
+    MOE_UNROLL
     for (int lane = 0; lane < kLanes; ++lane)
-      reach[lane] = kFirstTrial + (trial + lane) * kTrialStep;
-    const Floats inverse = reach * -middle;
+      shares[lane] = kFirstTrial + (trial + lane) * kTrialStep;
+    const Floats factors = shares * float(-middle);
     for (Index i = 0; i < count; i += 2) {
       MOE_UNROLL
       for (int half = 0; half < 2; ++half) {
         const Floats weight = splat(weights[i + half]);
-        const Floats codes = nearest_codes(weight * inverse, middle);
-        products[half] = fma(weight, codes, products[half]);
-        squares[half] = fma(codes, codes, squares[half]);
+        const Floats codes = (Floats)nearest_codes(weight, factors, middle) - kRounder;
+        const Floats stressed = codes * (kLeastStress + __builtin_fabsf(weights[i + half]));
+        products[half] = fma(weight, stressed, products[half]);
+        squares[half] = fma(codes, stressed, squares[half]);
       }
     }
-    // For given codes, this is the best scale, and it takes `gains` off the squared error.
+    // For given codes this is the best scale, and it takes `gains` off the squared error.
     const Floats sums = products[0] + products[1], scales = sums / (squares[0] + squares[1]);
-    const Floats gains = scales * sums;
-    const float top = fold_lanes(gains, kLarger)[0];
-    if (top > best_gain)
-      best_gain = top, best = fold_lanes(select(gains == top, scales, splat(-2)), kLarger)[0];
+    const Ints gains = (Ints)(scales * sums);
+    const std::int32_t top = fold_lanes(gains, kLarger)[0];
+    if (bits_as<float>(top) <= best_gain) continue;
+    best_gain = bits_as<float>(top);
+    best = -bits_as<float>(fold_lanes((Ints)-scales & (gains == top), kLarger)[0]);
   }
-  return best * extreme;
+  return best;
 }
 
-inline bool quantize(const Quantization& settings, const char* weights, char* codes, char* scales) {
-  constexpr int kSearched = 128;  // in a larger group, the largest weight's own scale does as well
-  const Quantization q = settings;
-  const int size = size_of(q.weight_type);
-  const float middle = 1 << (q.bits - 1);
-  for (Index first = 0; first < q.inputs; first += q.group, scales += size_of(q.scale_type)) {
-    const Index count = least(q.group, q.inputs - first);
-    const auto read = [&](Index at) __attribute__((always_inline)) {
-      return load_floats(weights + (first + at) * size, q.weight_type, count - at);
-    };
-    Words ranks = {};  // the magnitude, and then the sign
-    for (Index at = 0; at < count; at += kLanes)
-      ranks = kLarger(ranks, (Words)read(at) << 1 | (Words)read(at) >> 31);
-    const std::uint32_t rank = fold_lanes(ranks, kLarger)[0];
-    const float extreme = bits_as<float>(rank >> 1 | rank << 31);
-    float scale = extreme / -middle;
-    if (q.bits == 4 && count <= kSearched && rank >> 24) {
-      alignas(kLine) float relative[kSearched];
-      for (Index at = 0; at < count; at += kLanes) store(relative + at, read(at) * (1 / extreme));
-      scale = best_scale(relative, count, extreme, middle);
+template <Scalar kType, int kBits>
+class RowQuantizer {
+ public:
+  // Groups are taken a few at a time, step by step, so that their long chains overlap.
+  static bool run(const Quantization q, const char* weights, char* codes, char* scales) {
+    constexpr int kSize = size_of(kType);
+    const int scale_size = size_of(q.scale_type);
+    for (Index first = 0; first < q.inputs; first += kLanes * q.group) {
+      const int groups = least(kLanes, ceil_div(q.inputs - first, q.group));
+      const auto start = [&](int g) { return first + g * q.group; };
+      const auto size = [&](int g) { return least(q.group, q.inputs - start(g)); };
+      alignas(kLine) float extremes[kLanes] = {}, relative[kLanes][kLargestSearch];
+      for (int g = 0; g < groups; ++g) extremes[g] = extreme(weights + start(g) * kSize, size(g));
+      const Floats largest = load<Floats>(extremes), inverses = 1 / largest;
+      Floats shares = splat(-1.f / kMiddle);
+      if (kBits == 4 && q.group <= kLargestSearch) {
+        for (int g = 0; g < groups; ++g) {
+          for (Index at = 0; at < size(g); at += kLanes)
+            store(relative[g] + at, read(weights + start(g) * kSize, at, size(g)) * inverses[g]);
+        }
+        for (int g = 0; g < groups; ++g) {
+          if (inverses[g] - inverses[g] == 0) shares[g] = best_scale(relative[g], size(g), kMiddle);
+        }
+      }
+      const Floats stored = rounded_to(q.scale_type, largest * shares);
+      if (fold_lanes((Ints)stored & 0x7FFFFFFF, kLarger)[0] >= 0x7F800000) return false;
+      store_floats(scales + first / q.group * scale_size, stored, q.scale_type, groups);
+      // A scale too small to invert stands for weights that are as good as zero.
+      const Floats factors = select(((Ints)stored & 0x7F800000) != 0, 1 / stored, Floats{});
+      for (int g = 0; g < groups; ++g)
+        write_codes(weights + start(g) * kSize, size(g), factors[g], codes + start(g) * kBits / 8);
     }
-    store_floats(scales, splat(scale), q.scale_type, 1);
-    scale = load_float(scales, q.scale_type);
-    if (rank >> 24 == 0xFF || scale - scale != 0) return false;
+    return true;
+  }
+
+ private:
+  static constexpr int kMiddle = 1 << (kBits - 1);
+
+  static MOE_INLINE Floats read(const char* weights, Index at, Index count) {
+    return load_floats(weights + at * size_of(kType), kType, count - at);
+  }
+
+  // The weight of the largest magnitude. NaN counts as larger than any.
+  static MOE_INLINE float extreme(const char* weights, Index count) {
+    Words ranks = {};  // the magnitude, and then the sign
     for (Index at = 0; at < count; at += kLanes) {
-      const Floats levels = scale ? nearest_codes(read(at) / scale, middle) : Floats{};
-      const LaneBytes bytes = low_bytes((Words)(levels + (middle + kRounder)));
+      const Words bits = (Words)read(weights, at, count);
+      ranks = kLarger(ranks, bits << 1 | bits >> 31);
+    }
+    const std::uint32_t rank = fold_lanes(ranks, kLarger)[0];
+    return bits_as<float>(rank >> 1 | rank << 31);
+  }
+
+  static MOE_INLINE void write_codes(const char* weights, Index count, float factor, char* codes) {
+    for (Index at = 0; at < count; at += kLanes) {
+      const Ints levels = nearest_codes(read(weights, at, count), splat(factor), kMiddle) + kMiddle;
+      const LaneBytes bytes = low_bytes((Words)levels);
       typedef std::uint16_t Pairs __attribute__((vector_size(kLanes)));
       typedef std::uint8_t Nibbles __attribute__((vector_size(kLanes / 2)));
       const auto nibbles = __builtin_convertvector((Pairs)bytes | (Pairs)bytes >> 4, Nibbles);
-      char* to = codes + (first + at) * q.bits / 8;
-      if (count - at < kLanes) {
-        const void* from = q.bits == 4 ? static_cast<const void*>(&nibbles) : &bytes;
-        std::memcpy(to, from, (count - at) * q.bits / 8);
-      } else if (q.bits == 4) {
-        store(to, nibbles);
+      const void* from = kBits == 4 ? static_cast<const void*>(&nibbles) : &bytes;
+      if (count - at >= kLanes) {
+        std::memcpy(codes + at * kBits / 8, from, kLanes * kBits / 8);
       } else {
-        store(to, bytes);
+        std::memcpy(codes + at * kBits / 8, from, (count - at) * kBits / 8);
       }
     }
   }
-  return true;
+};
+
+template <int kType = 0>
+bool quantize(const Quantization& q, const char* weights, char* codes, char* scales) {
+  if constexpr (Scalar(kType) != Scalar::f16) {
+    if (q.weight_type != Scalar(kType)) return quantize<kType + 1>(q, weights, codes, scales);
+  }
+  return (q.bits == 4 ? RowQuantizer<Scalar(kType), 4>::run : RowQuantizer<Scalar(kType), 8>::run)(
+      q, weights, codes, scales);
 }
 
 }  // namespace moe::MOE_PATH

@@ -57,6 +57,13 @@ MOE_INLINE Floats load_floats(const char* from, Scalar type, Index count) {
   return load_floats(padded, type);
 }
 
+// The nearest values that `type` can hold.
+MOE_INLINE Floats rounded_to(Scalar type, Floats values) {
+  char stored[kVectorBytes];
+  store_floats(stored, values, type, kLanes);
+  return load_floats(stored, type);
+}
+
 // Folds the lanes into the first `kKept`, half onto half.
 template <int kKept = 1, class Vector, class Combine>
 MOE_INLINE auto fold_lanes(Vector all, Combine combine) {

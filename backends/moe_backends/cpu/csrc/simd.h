@@ -186,7 +186,9 @@ MOE_INLINE Words repeat_quad(std::uint32_t a, std::uint32_t b, std::uint32_t c, 
 }
 
 MOE_INLINE LaneBytes low_bytes(Words words) {
-#if defined(MOE_AVX2)
+#if defined(MOE_AVX512)
+  return (LaneBytes)_mm512_cvtepi32_epi8((Native)words);
+#elif defined(MOE_AVX2)
   const Words packed = look_up(words, splat_word(0x0C080400));
   return bits_as<LaneBytes>(std::uint64_t{packed[4]} << 32 | packed[0]);
 #else
