@@ -10,8 +10,8 @@ import re
 import statistics
 import subprocess
 import sysconfig
-import tempfile
 import time
+import zlib
 from importlib.metadata import distribution
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -122,11 +122,15 @@ def our_perplexity(model, ids):
 
 
 def their_perplexity(folder, setting, text):
-    with tempfile.NamedTemporaryFile("w", encoding="utf-8") as file:
-        print(text, file=file, flush=True)
-        options = "-f", file.name, "-c", WINDOW, "--chunks", WINDOWS, "--no-escape"
+    """It takes minutes and never changes, so the tool's output is kept beside the model."""
+    file = folder / f"text-{zlib.crc32(text.encode()):08x}.txt"
+    log = file.with_suffix(f".{PEERS[setting]}.log")
+    if not log.exists():
+        file.write_text(text + "\n", encoding="utf-8")  # the tool drops a last newline
+        options = "-f", file, "-c", WINDOW, "--chunks", WINDOWS, "--no-escape"
         done = run_tool(folder, "llama-perplexity", setting, *options)
-    return float(re.search(r"Final estimate: PPL = ([\d.]+)", done.stdout + done.stderr)[1])
+        log.write_text(done.stdout + done.stderr, encoding="utf-8")
+    return float(re.search(r"Final estimate: PPL = ([\d.]+)", log.read_text(encoding="utf-8"))[1])
 
 
 def perplexity(folder, models, ids, text):

@@ -80,6 +80,8 @@ class PackedWeight(Tensor):
             return first._read(args[1])
         if op is aten.copy_.default and isinstance(first, PackedWeight) and first._holds(args[1]):
             return first  # as when a model loads its own state dict
+        if op.is_view and (result := op.decompose(*args, **kwargs or {})) is not NotImplemented:
+            return result  # `to` and the like only may be views
 
         def plain(parameter: Any, value: Any) -> Any:
             use = PackedWeight._read if parameter.alias_info is None else PackedWeight._unpack
@@ -116,6 +118,9 @@ class PackedWeight(Tensor):
 
     def tolist(self) -> Any:
         return self._read().tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self._unpack().numpy()
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return _restore, (self.source, self.requires_grad, isinstance(self, nn.Parameter))

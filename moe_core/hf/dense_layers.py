@@ -22,8 +22,8 @@ from .norms import use_kernel_for_norms
 from .rotary import use_kernel_for_rotary
 from .routers import router_of
 
-# These and the output head get int8, whatever the others get. In 4 bits, Granite's queries, keys and values
-# cost it more perplexity than all of its experts do.
+# These and the output head get int8, whatever the others get. In 4 bits, Granite's queries,
+# keys and values cost it more perplexity than all of its experts do.
 _ATTENTION_INPUTS = re.compile(r"(^|_)(q|k|v|kv|qkvz?|query|key|value)(_|$)")
 # A gate that has fewer outputs decides much, and weighs nothing.
 _LEAST_OUTPUTS = 16

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from moe_core import Mapping, ModelConfig, MoERankError
 from moe_core.checkpoint import load_moe_block
 from moe_core.checkpoint.tensor_file import _FileTensor
-from moe_core.layer.dense import UpcastingLinear, cpu_emulates
+from moe_core.dense.linear import KernelLinear, cpu_emulates
 from tests.checkpoint import tiny
 
 
@@ -20,7 +20,9 @@ def test_it_compiles_whole_and_leaves_inputs_and_earlier_outputs_alone(qwen):
     results = []
     for count in (1, 7, 0, 33):
         x = tiny.tokens(count, 160)
-        results.append((compiled(x), x + block(x)))
+        with torch.overrides.BaseTorchFunctionMode():  # so that it too takes torch's products
+            expected = x + block(x)
+        results.append((compiled(x), expected))
         assert torch.equal(x, tiny.tokens(count, 160))
     for y, expected in results:
         torch.testing.assert_close(y, expected)
@@ -67,7 +69,7 @@ def test_autocast_does_not_reach_the_router(qwen):
 @pytest.mark.parametrize("rows", [1, 9])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_a_widened_product_is_rounded_once(dtype, rows):
-    linear = UpcastingLinear(2048, 1100, dtype=dtype).requires_grad_(False)
+    linear = KernelLinear(2048, 1100, dtype=dtype).requires_grad_(False)
     x = tiny.tokens(1, rows, 2048).to(dtype)
     exact = F.linear(x.double(), linear.weight.double(), linear.bias.double())
     assert linear(x).dtype == dtype

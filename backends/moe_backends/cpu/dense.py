@@ -22,6 +22,7 @@ set_own_threads = _kernels.set_own_threads
 
 # AMX has to transpose a model's own weights as it reads them, which pays only from this many rows.
 _AMX_FROM_ROWS = 4
+_LARGEST_SEARCH = 128  # as in csrc/quantize.h
 _MANY_ROWS = {dtype: operand_of(BEST_PATH, float_encoding(dtype), dtype) for dtype in FLOATS}
 _FEW_ROWS = {
     dtype: Operand.bf16 if operand is Operand.bf16x32 else operand
@@ -32,11 +33,13 @@ _FEW_ROWS = {
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
     """As `F.linear`, on the weights where they lie."""
     dtype = x.dtype
-    if not (dtype in FLOATS and (source := _address(x, dtype)) and weight.ndim == 2):
+    if not (dtype in FLOATS and (source := _address(x, dtype))):
+        return None
+    if not ((matrix := _address(weight, dtype)) and weight.ndim == 2):
         return None
     (*leading, inputs), (n, k) = x.shape or (0,), weight.shape
-    matrix, offsets = _address(weight, dtype), 0 if bias is None else _vector(bias, n, dtype)
-    if not (inputs == k and matrix and (offsets or bias is None)):
+    offsets = 0 if bias is None else _vector(bias, n, dtype)
+    if not (inputs == k > 0 and (offsets or bias is None)):
         return None
     rows, y = x.numel() // k, x.new_empty(*leading, n)
     operand = (_FEW_ROWS if rows < _AMX_FROM_ROWS else _MANY_ROWS)[dtype]
@@ -100,9 +103,9 @@ def quantize(
     weight, (n, k) = weight.contiguous(), weight.shape
     if not (weight.dtype in FLOATS and _address(weight, weight.dtype)):
         return None
-    if k % weight_format.input_multiple:
-        return None
     group, scale_dtype = weight_format.group_size or k, weight_format.scale_dtype
+    if weight_format.bits == 4 and (k % 2 or group > _LARGEST_SEARCH):
+        return None
     codes = weight.new_empty(n, k // weight_format.input_multiple, dtype=torch.uint8)
     scales = weight.new_empty(n, -(-k // group), dtype=scale_dtype)
     is_finite = _kernels.quantize(
@@ -203,13 +206,16 @@ def _own_copy(tensor: Tensor) -> Tensor:
 
 
 def _vector(tensor: Tensor, size: int, dtype: torch.dtype) -> int:
-    return _address(tensor, dtype) if tensor.shape == (size,) else 0
+    address = _address(tensor, dtype)
+    return address if address and tensor.shape == (size,) else 0
 
 
 def _address(tensor: Tensor, dtype: torch.dtype) -> int:
     """Where its values lie, in order; 0 if they do not, or if it has none."""
     try:
-        is_plain = tensor.dtype is dtype and tensor.is_cpu and not tensor.is_nested
+        is_plain = (
+            tensor.dtype is dtype and tensor.is_cpu and tensor.numel() and not tensor.is_nested
+        )
         return (
             tensor.data_ptr() if is_plain and tensor.is_contiguous() and not tensor.is_neg() else 0
         )

@@ -285,7 +285,7 @@ int main(int argc, char** argv) {
     for (const Scalar type : {Scalar::f32, Scalar::bf16, Scalar::f16}) {
       for (const Index size : {2, 64, 150}) {
         check_norm(path, type, size), check_block(path, size + 1, 1 + int(type));
-        for (const Index group : {2, 32, 150})
+        for (const Index group : {2, 32, 128})
           check_quantizing(path, type, 4, size, group),
               check_quantizing(path, type, 8, size + 1, group);
       }

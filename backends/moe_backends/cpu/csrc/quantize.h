@@ -1,17 +1,18 @@
-// Symmetric integer weights, with the scale of each group chosen for the least squared error.
+// Symmetric integer weights. With 8 bits a group's largest magnitude becomes 127; with 4, the scale
+// is searched for.
 #pragma once
 
 #include "rows.h"
 
 namespace moe::MOE_PATH {
 
-// A group's weight of the largest magnitude goes to the negative side, which has one code more.
-// With 4 bits it is tried at each of these shares of that side: clipping it can serve the others.
+// The weight of the largest magnitude goes to the negative side, which has one code more. It is
+// tried at each of these shares of that side, since clipping it can serve the other weights.
 constexpr int kTrials = 16;
 constexpr float kFirstTrial = 0.85f, kTrialStep = 0.025f;
 // Errors in large weights do more harm, so each counts by this plus its weight's relative size.
 constexpr float kLeastStress = 0.4f;
-constexpr int kLargestSearch = 128;  // weights in a group; more gain nothing from it
+constexpr int kLargestSearch = 128;  // weights in a group
 
 // The nearest codes in [-middle, middle), plus kRounder. `values * factor` must be small.
 MOE_INLINE Ints nearest_codes(Floats values, Floats factor, int middle) {
@@ -64,8 +65,8 @@ class RowQuantizer {
       alignas(kLine) float extremes[kLanes] = {}, relative[kLanes][kLargestSearch];
       for (int g = 0; g < groups; ++g) extremes[g] = extreme(weights + start(g) * kSize, size(g));
       const Floats largest = load<Floats>(extremes), inverses = 1 / largest;
-      Floats shares = splat(-1.f / kMiddle);
-      if (kBits == 4 && q.group <= kLargestSearch) {
+      Floats shares = select(largest < 0, splat(-1.f / (kMiddle - 1)), splat(1.f / (kMiddle - 1)));
+      if (kBits == 4) {
         for (int g = 0; g < groups; ++g) {
           for (Index at = 0; at < size(g); at += kLanes)
             store(relative[g] + at, read(weights + start(g) * kSize, at, size(g)) * inverses[g]);

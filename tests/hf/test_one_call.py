@@ -1,0 +1,210 @@
+"""A block runs in one native call, and takes its own steps whenever that could differ."""
+
+import copy
+import gc
+import weakref
+
+import peft
+import pytest
+import torch
+from torch import nn
+
+from moe_backends.cpu import CpuFusedMoE
+from moe_core import ModelConfig
+from moe_core.checkpoint import load_moe_block
+from moe_core.config import MoeLoadBalancerConfig
+from moe_core.hf import convert, load_model
+from moe_core.layer.module import store_of
+from tests.checkpoint import tiny
+
+CLOSE = {"rtol": 1e-4, "atol": 2e-5}
+X = tiny.tokens(2, 3, 32)
+# Their blocks return more than rows, route in a way of their own, or have further steps.
+BY_STEPS = {
+    "phimoe",
+    "laguna",
+    "nemotron_h+latent",
+    "llama4_text",
+    "llama4",
+    "gemma4_text",
+    "gemma4",
+}
+LOADED_BY_STEPS = BY_STEPS | {"gpt_oss", "deepseek_v4"}
+
+
+@pytest.fixture
+def pipeline_calls(monkeypatch):
+    calls, run_moe = [], CpuFusedMoE.run_moe
+    monkeypatch.setattr(CpuFusedMoE, "run_moe", lambda *args: calls.append(1) or run_moe(*args))
+    return calls
+
+
+@pytest.mark.parametrize("case", tiny.CASES)
+def test_which_families_take_one_call(case, pipeline_calls, tmp_path):
+    reference, ids = tiny.build(case), tiny.token_ids(3)
+    reference.save_pretrained(tmp_path)
+    expected = tiny.block_output(reference, 1, X, ids)
+    model, block = load_model(tmp_path), load_moe_block(tmp_path, 1)
+    for run, by_steps in (
+        (lambda: tiny.block_output(model, 1, X, ids), LOADED_BY_STEPS),
+        (lambda: block(X, ids), BY_STEPS),
+    ):
+        pipeline_calls.clear()
+        with torch.no_grad():
+            torch.testing.assert_close(run(), expected, **CLOSE)
+        assert len(pipeline_calls) == (case in by_steps)
+
+
+def replace_parameter(module):
+    module.weight = nn.Parameter(module.weight.flip(0), requires_grad=False)
+
+
+def add_adapter(block):
+    torch.manual_seed(0)
+    config = peft.LoraConfig(r=2, init_lora_weights=False, target_modules=["up_proj"])
+    peft.inject_adapter_in_model(config, block).requires_grad_(False).eval()
+
+
+def add_noise(block):
+    block.jitter_noise = 0.5
+    block.train()
+
+
+def negate_input(module, args):
+    return (-args[0],)
+
+
+# (the model, an edit of its block, whether one call can still stand for it)
+EDITS = {
+    "router's values": ("mixtral", lambda b: b.gate.weight.data.neg_(), True),
+    "router's data": ("mixtral", lambda b: setattr(b.gate.weight, "data", -b.gate.weight), True),
+    "router's parameter": ("mixtral", lambda b: replace_parameter(b.gate), True),
+    "selection bias": ("deepseek_v3", lambda b: b.gate.e_score_correction_bias.neg_(), True),
+    "shared parameter": ("qwen2_moe", lambda b: replace_parameter(b.shared_expert.up_proj), True),
+    "block's hook": ("mixtral", lambda b: b.register_forward_pre_hook(negate_input), True),
+    "top_k": ("mixtral", lambda b: setattr(b.gate, "top_k", 3), False),
+    "renormalizing": ("qwen2_moe", lambda b: setattr(b.gate, "norm_topk_prob", True), False),
+    "router's hook": ("mixtral", lambda b: b.gate.register_forward_pre_hook(negate_input), False),
+    "experts' hook": (
+        "mixtral",
+        lambda b: b.experts.register_forward_hook(lambda *a: -a[2]),
+        False,
+    ),
+    "router's forward": (
+        "mixtral",
+        lambda b: setattr(b.gate, "forward", lambda x, forward=b.gate.forward: forward(-x)),
+        False,
+    ),
+    "activation": ("qwen2_moe", lambda b: setattr(b.shared_expert, "act_fn", nn.ReLU()), False),
+    "transposed": (
+        "qwen2_moe",
+        lambda b: setattr(w := b.shared_expert.up_proj.weight, "data", w.data.view(32, -1).T),
+        False,
+    ),
+    "adapter": ("qwen2_moe", add_adapter, False),
+    "training": ("mixtral", add_noise, False),
+}
+
+
+@pytest.mark.parametrize("is_before_converting", [False, True], ids=["after", "before"])
+@pytest.mark.parametrize("name", EDITS)
+def test_an_edit_takes_effect(name, is_before_converting, pipeline_calls):
+    case, edit, is_one_call = EDITS[name]
+    if is_before_converting and name == "experts' hook":
+        return  # converting replaces that module
+    stock, model = tiny.build(case), tiny.build(case)
+    before = stock.model.layers[1].mlp(X)
+    edit(stock.model.layers[1].mlp)
+    if not is_before_converting:
+        convert(model).model.layers[1].mlp(X)
+    edit(model.model.layers[1].mlp)
+    convert(model) if is_before_converting else None
+    pipeline_calls.clear()
+    outputs = []
+    for one in (model, stock):
+        torch.manual_seed(0)
+        outputs.append(one.model.layers[1].mlp(X.clone()))
+    assert not torch.allclose(outputs[1], before, **CLOSE)
+    torch.testing.assert_close(*outputs, **CLOSE)
+    assert len(pipeline_calls) == (not is_one_call)
+
+
+def test_a_removed_hook_gives_the_one_call_back(qwen_block, pipeline_calls):
+    layer, seen = qwen_block.experts, []
+    for register in (
+        layer.register_routing_hook,
+        layer.register_phase_hook,
+        layer.register_forward_hook,
+        qwen_block.router.register_forward_hook,
+        torch.nn.modules.module.register_module_forward_hook,
+    ):
+        expected = qwen_block(X)
+        assert not pipeline_calls
+        with register(lambda *_: seen.append(1)):
+            torch.testing.assert_close(qwen_block(X), expected, **CLOSE)
+        assert len(seen) > 0 and pipeline_calls == [1]
+        seen.clear(), pipeline_calls.clear()
+
+
+@pytest.fixture
+def qwen_block(tmp_path):
+    tiny.build("qwen2_moe").save_pretrained(tmp_path)
+    return load_moe_block(tmp_path, 1)
+
+
+def test_edits_of_a_block_take_effect(qwen_block):
+    block = qwen_block
+    for edit in (
+        lambda: setattr(block.experts.routing_method, "renormalize", True),
+        lambda: setattr(block.router, "weight", block.router.weight.flip(0)),
+        lambda: block.load_state_dict(
+            {k: t.flip(-1) if "weight" in k else t for k, t in block.state_dict().items()}
+        ),
+        lambda: setattr(block.shared_expert, "gate", None),
+        lambda: setattr(block, "shared_expert", None),
+        lambda: setattr(block.router, "softcap", 0.5),
+    ):
+        before = block(X)
+        edit()
+        shared = 0 if block.shared_expert is None else block.shared_expert(X)
+        expected = block.experts(X, block.router(X)) + shared
+        assert not torch.allclose(before, expected, **CLOSE)
+        torch.testing.assert_close(block(X), expected, **CLOSE)
+
+
+def test_loads_are_counted_and_gradients_are_not_dropped(tmp_path):
+    tiny.build("mixtral").save_pretrained(tmp_path)
+    config = ModelConfig(moe_load_balancer=MoeLoadBalancerConfig(num_slots=10))
+    block = load_model(tmp_path, model_config=config).model.layers[0].mlp
+    with torch.no_grad():
+        block(X)
+    assert store_of(block.experts.layer).slots.take_counts().sum() == 2 * 3 * 2
+    with pytest.raises(RuntimeError, match="no backward pass"):
+        load_model(tmp_path).model.layers[0].mlp(X).sum().backward()
+
+
+@torch.no_grad()
+def test_a_packed_shared_expert_joins_the_call(pipeline_calls, tmp_path):
+    tiny.build("qwen2_moe", shared_expert_intermediate_size=32).save_pretrained(tmp_path)
+    block = load_model(tmp_path, quantize_dense="int4").model.layers[1].mlp
+    pipeline_calls.clear()
+    found = block(X)
+    assert not pipeline_calls
+    torch.testing.assert_close(found, type(block).__bases__[1].forward(block, X), **CLOSE)
+    block.shared_expert.up_proj.weight.data.mul_(2)
+    torch.testing.assert_close(block(X), type(block).__bases__[1].forward(block, X), **CLOSE)
+    assert not torch.allclose(block(X), found, **CLOSE)
+
+
+def test_a_binding_keeps_no_weights_alive(qwen_block):
+    twin = copy.deepcopy(qwen_block)
+    gc.disable()
+    try:
+        for block in (qwen_block, twin):
+            block(X)
+        units = [weakref.ref(b.experts.backend) for b in (qwen_block, twin)]
+        qwen_block.bfloat16()
+        del twin, block
+        assert [unit() for unit in units] == [None, None]
+    finally:
+        gc.enable()
