@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Gets the benchmark's two optional CPU peers into a folder, and writes peers.yaml there:
+# Gets the benchmark's three optional CPU peers into a folder, and writes peers.yaml there:
 #   scripts/get_cpu_peers.sh build/peers && moe-core bench --config build/peers/peers.yaml
 # Nothing is installed. It needs x86-64 Linux, CMake, a C++ compiler, libnuma, and the
 # development environment's python on PATH.
@@ -28,3 +28,22 @@ cat > peers.yaml <<YAML
 vllm_library: "$PWD/vllm/$library"
 ggml_library: "$PWD/ggml/bin/libggml-cpu.so"
 YAML
+
+# kt-kernel has wheels for only some versions of Python and glibc, and the others do without it.
+if ! python -m pip download --quiet --no-deps --only-binary :all: --dest dl kt-kernel==0.7.2; then
+    echo "kt-kernel could not be downloaded, so peers.yaml leaves it out" >&2
+    exit 0
+fi
+variant=avx2
+if grep -qw avx512_bf16 /proc/cpuinfo; then variant=avx512_bf16; fi
+if grep -qw amx_bf16 /proc/cpuinfo; then variant=amx; fi
+suffix=$(python -c "import sysconfig; print(sysconfig.get_config_var('EXT_SUFFIX'))")
+extension=kt_kernel/_kt_kernel_ext_$variant$suffix
+tag=$(python -c "import sysconfig; print('cp' + sysconfig.get_config_var('py_version_nodot'))")
+python - dl/kt_kernel-0.7.2-"$tag"-*.whl "$extension" <<'PYTHON'
+import sys, zipfile
+wheel = zipfile.ZipFile(sys.argv[1])
+libraries = [name for name in wheel.namelist() if name.startswith("kt_kernel.libs/")]
+wheel.extractall("kt", [sys.argv[2], *libraries])
+PYTHON
+echo "kt_library: \"$PWD/kt/$extension\"" >> peers.yaml

@@ -60,6 +60,9 @@ class Candidate(ABC):
         """Seconds and bytes sent, per call and phase, if it has phases."""
         return {}
 
+    def settle(self) -> None:  # noqa: B027
+        """Wait, after a pass, until its own threads have left the cores. This is not timed."""
+
     def close(self) -> None:  # noqa: B027
         """Release what must not wait for the garbage collector."""
 

@@ -28,7 +28,7 @@ from .weights import expert_bytes, expert_parameters
 from .world import World
 
 _MOST_LAYERS = 24
-_REPACKING_PEERS = ("vllm", "ggml", "flashinfer")  # the others share one copy of the weights
+_REPACKING_PEERS = ("vllm", "ggml", "kt_kernel", "flashinfer")  # the others share one copy
 _Variant = tuple[str, ActivationFormat | None]  # a label for the weights, and the activations
 
 

@@ -19,7 +19,14 @@ EplbMode = Literal["off", "count", "on"]
 
 _DEFAULT_TOKENS = (1, 8, 64, 512)
 _OUTPUT_SUFFIXES = (".json", ".csv", *PLOT_SUFFIXES)
-_INPUT_FILES = ("replay_file", "text_file", "tuning_file", "vllm_library", "ggml_library")
+_INPUT_FILES = (
+    "replay_file",
+    "text_file",
+    "tuning_file",
+    "vllm_library",
+    "ggml_library",
+    "kt_library",
+)
 
 
 def _existing(name: str, path: Path) -> Path:
@@ -73,6 +80,7 @@ class BenchSettings:
     peers: Sequence[_Peer] | None = None
     vllm_library: _InputFile | None = None
     ggml_library: _InputFile | None = None
+    kt_library: _InputFile | None = None
 
     moe_ep_size: _Count | None = None
     moe_tp_size: _Count | None = None

@@ -209,8 +209,10 @@ class _Sweep:
             weights=weights if is_unquantized else model_weights.in_format(UnquantizedFormat()),
             layers=layers,
             device=self._plan.device,
+            max_tokens=max(case.tokens for case in self._plan.cases),
             vllm_library=self._settings.vllm_library,
             ggml_library=self._settings.ggml_library,
+            kt_library=self._settings.kt_library,
         )
         for name in group.peers:
             self._announce(f"Loading {name}")
@@ -249,6 +251,7 @@ def trace_events(measurements: Sequence[Measurement], case: str) -> list[Any]:
             candidate = measurement.candidate
             with record_function(f"{candidate.name}, {candidate.format_label}, {case}"):
                 measurement.run_pass()
+            candidate.settle()
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "trace.json")
         profiler.export_chrome_trace(str(path))

@@ -54,6 +54,7 @@ class Timer:
         run_pass = _captured(calls) if self._cuda_graph else lambda: [call() for call in calls]
         if self._cuda_graph:
             outputs = run_pass()
+        candidate.settle()
         rows = self._expected(candidate.weights)
         results = [
             check_output(output, batch, rows[batch], candidate.tolerance)
@@ -88,6 +89,7 @@ class Timer:
                 return
             for measurement in due:
                 measurement.seconds.append(self._seconds(measurement) / calls)
+                measurement.candidate.settle()
             after_round()
 
     def _seconds(self, measurement: Measurement) -> float:

@@ -1,15 +1,18 @@
-"""vLLM's and ggml's own libraries. The first run downloads and builds them."""
+"""vLLM's, ggml's and KTransformers' own libraries. The first run downloads and builds them."""
 
 import ctypes.util
+import json
 import os
 import platform
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
 import yaml
 
+from moe_core.bench.timing import Timer
 from tests.bench.small import AS_PUBLISHED
 from tests.checkpoint import tiny
 
@@ -56,3 +59,46 @@ def test_vllm_agrees_with_the_reference(bench, libraries, model):
     report = bench(model=model, tokens=(1, 33), peers="vllm", **libraries)
     assert not report.failed
     assert [row.tokens for row in report.rows if row.candidate == "vllm"] == [1, 33]
+
+
+@pytest.fixture
+def kt_library(libraries):
+    if "kt_library" not in libraries:
+        pytest.skip("peers.yaml has no kt_library: there is no wheel, or the file is older")
+    return libraries["kt_library"]
+
+
+def test_kt_kernel_agrees_with_the_reference(bench, kt_library, model):
+    report = bench(model=model, tokens=(1, 33), peers="kt_kernel", kt_library=kt_library)
+    assert not report.failed
+    config = Path(model, "config.json")
+    if config.exists() and "gpt_oss" in config.read_text():
+        assert "without biases" in report.skipped["kt_kernel"]
+    else:
+        assert [row.tokens for row in report.rows if row.candidate == "kt_kernel"] == [1, 33]
+
+
+def test_kt_kernel_is_idle_while_others_are_timed(bench, kt_library, monkeypatch):
+    timed, busy = Timer._seconds, []
+
+    def watched(self, measurement):
+        if not measurement.candidate.is_peer:
+            before = time.process_time()
+            time.sleep(0.03)
+            busy.append(time.process_time() - before)
+        return timed(self, measurement)
+
+    monkeypatch.setattr(Timer, "_seconds", watched)
+    sizes = {"model": "E=4,K=2,H=64,I=32", "tokens": (1,), "threads": 1, "run_times": 3}
+    report = bench(**sizes, peers="kt_kernel", kt_library=kt_library)
+    assert "kt_kernel" in {row.candidate for row in report.rows}
+    assert max(busy[1:]) < 0.005
+
+
+def test_kt_kernel_prints_nothing_into_the_json(kt_library, tmp_path):
+    config = tmp_path / "peers.yaml"
+    config.write_text(yaml.safe_dump({"kt_library": kt_library, "peers": "kt_kernel"}))
+    command = [sys.executable, "-m", "moe_core", "bench", "E=4,K=2,H=64,I=32", "--config", config]
+    flags = ["--tokens", "1", "--threads", "1", "--run-times", "1", "--device", "cpu", "--json"]
+    printed = subprocess.run([*command, *flags], check=True, capture_output=True).stdout
+    assert "kt_kernel" in {row["candidate"] for row in json.loads(printed)["rows"]}

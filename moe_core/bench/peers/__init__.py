@@ -1,7 +1,7 @@
 """Other implementations to time beside ours. None is a dependency."""
 
 from ..candidate import Candidate, CannotRunError
-from . import cuda, ggml, transformers_experts, vllm_cpu
+from . import cuda, ggml, kt_kernel, transformers_experts, vllm_cpu
 from .base import PeerInput
 
 # "plugin" is no peer but our own in-place plug-in, timed in transformers' module.
@@ -9,7 +9,8 @@ DEFAULT_PEERS = {
     "cpu": ("plugin", "eager", "grouped_mm", "vllm", "ggml", "ggml_repacked"),
     "cuda": ("grouped_mm", "batched_mm", "vllm", "flashinfer", "sonicmoe"),
 }
-PEER_NAMES = tuple(dict.fromkeys(DEFAULT_PEERS["cpu"] + DEFAULT_PEERS["cuda"]))
+# "kt_kernel" runs only when named: its times are fair only with a core to spare.
+PEER_NAMES = (*dict.fromkeys(DEFAULT_PEERS["cpu"] + DEFAULT_PEERS["cuda"]), "kt_kernel")
 
 
 def has_format(name: str, format_name: str) -> bool:
@@ -27,6 +28,8 @@ def build_peer(name: str, format_name: str, source: PeerInput) -> Candidate:
             case "vllm":
                 on_cpu = source.device.type == "cpu"
                 return vllm_cpu.build(source) if on_cpu else cuda.build_vllm(source)
+            case "kt_kernel":
+                return kt_kernel.build(source)
             case "flashinfer":
                 return cuda.build_flashinfer(source)
             case "sonicmoe":

@@ -23,8 +23,10 @@ class PeerInput:
     weights: ExpertWeights
     layers: tuple[int, ...]
     device: torch.device
+    max_tokens: int  # in one call
     vllm_library: Path | None = None
     ggml_library: Path | None = None
+    kt_library: Path | None = None
     quantized: dict[str, ExpertWeights] = field(default_factory=dict)  # shared among peers
     _kept: dict[tuple[int, tuple[str, ...]], Tensor] = field(default_factory=dict)
 
