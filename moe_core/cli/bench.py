@@ -59,10 +59,11 @@ def bench(
     peers: str | None = _flag(
         "LIST",
         "none, or of plugin, eager, grouped_mm, batched_mm, vllm, ggml, ggml_repacked, "
-        "flashinfer, sonicmoe. Default: those for the device.",
+        "kt_kernel, flashinfer, sonicmoe. Default: those for the device, but for kt_kernel.",
     ),
     vllm_library: str | None = _flag("FILE", "vLLM's _C*.so for CPUs."),
     ggml_library: str | None = _flag("FILE", "A native libggml-cpu."),
+    kt_library: str | None = _flag("FILE", "kt-kernel's _kt_kernel_ext*.so for this CPU."),
     moe_ep_size: str | None = _flag("N", "Default: all of torchrun's ranks."),
     moe_tp_size: str | None = _flag("N", "Ranks that split each expert."),
     enable_attention_dp: bool | None = _flag(None, "Each rank has its own tokens."),
