@@ -31,4 +31,4 @@ def is_plain_inference(*tensors: Tensor | None) -> bool:
 
 def _has_function_mode() -> bool:
     """Other than the one that `torch.set_default_device` leaves behind."""
-    return not all(isinstance(mode, DeviceContext) for mode in _get_current_function_mode_stack())  # type: ignore[no-untyped-call]
+    return not all(isinstance(mode, DeviceContext) for mode in _get_current_function_mode_stack())

@@ -1,5 +1,6 @@
 """`nn.Linear` on the CPU kernel."""
 
+import copy
 from typing import Any
 
 import torch
@@ -52,6 +53,13 @@ class KernelLinear(nn.Linear):
                 return y
         return _multiply_in_torch(input, weight, bias)
 
+    def __prepare_scriptable__(self) -> nn.Linear:
+        if isinstance(self.weight, PackedWeight):
+            self.weight.data = self.weight.detach().clone()
+        plain = copy.copy(self)
+        plain.__class__ = nn.Linear  # type: ignore[assignment]
+        return plain
+
 
 def use_kernel_for_linears(model: nn.Module) -> None:
     for module in model.modules():
@@ -69,6 +77,8 @@ def _multiply(x: Tensor, values: Values, bias: Tensor | None) -> Tensor:
 
 def _multiply_watched(x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
     """Under autograd, autocast, a compiler or a mode."""
+    if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
+        raise RuntimeError("torch.jit.trace cannot hold a packed weight: use torch.compile")
     is_cast = torch.is_autocast_enabled("cpu")
     if is_cast:
         dtype = torch.get_autocast_dtype("cpu")
@@ -76,7 +86,10 @@ def _multiply_watched(x: Tensor, weight: PackedWeight, bias: Tensor | None) -> T
     is_transformed = forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
     needs_graph = bool(differentiated([x, weight, bias]))
     fits = x.is_cpu and x.shape[-1:] == weight.shape[1:] and (is_cast or x.dtype == weight.dtype)
-    if is_transformed or not fits or (needs_graph and torch.compiler.is_compiling()):
+    is_general = needs_graph and (
+        torch.compiler.is_compiling() or isinstance(values_of(weight.handle).matrix, Tensor)
+    )
+    if is_transformed or is_general or not fits:
         return F.linear(x, weight.clone(), bias)  # a copy, since a view would unpack it
     y: Tensor
     if needs_graph:
@@ -91,16 +104,17 @@ class _PackedProduct(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
-        ctx.save_for_backward(x if weight.requires_grad else None, weight)
+        ctx.save_for_backward(x if weight.requires_grad else None)
+        ctx.matrix = values_of(weight.handle).matrix
         y: Tensor = _packed_linear_op(x, weight.handle, bias, weight.shape[0])
         return y
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight), (for_x, for_weight, for_bias) = ctx.saved_tensors, ctx.needs_input_grad
+        (x,), (for_x, for_weight, for_bias) = ctx.saved_tensors, ctx.needs_input_grad
         rows = dy.reshape(-1, dy.shape[-1])
         return (
-            _multiply_in_torch(dy, weight.clone().to(dy.dtype).T, None) if for_x else None,
+            _multiply_in_torch(dy, ctx.matrix.dequantize().to(dy.dtype).T, None) if for_x else None,
             rows.T @ x.reshape(-1, x.shape[-1]) if for_weight else None,
             rows.sum(dim=0) if for_bias else None,
         )

@@ -7,7 +7,9 @@ unpacks it for good. So torch's tools, PEFT and tied weights need to know nothin
 import copy
 import secrets
 import weakref
-from typing import Any
+from collections.abc import Callable
+from functools import cache
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -53,14 +55,12 @@ class PackedWeight(Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
     handle: Tensor
     source: Values | None  # None in a compiler's stand-in, which has only the handle
+    # Only in a state dict: a dequantized copy, made if a writer of files asks for an address.
+    memory: Callable[[], Tensor] | None = None
 
     @staticmethod
-    def __new__(
-        cls, handle: Tensor, shape: Any, dtype: torch.dtype, source: Values | None = None
-    ) -> "PackedWeight":
-        weight = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=handle.device)
-        weight.handle, weight.source = handle, source
-        return weight
+    def __new__(cls, data: Tensor, requires_grad: bool = True) -> Any:
+        return nn.Parameter(data, requires_grad)  # accelerate builds a parameter's like this way
 
     def __tensor_flatten__(self) -> tuple[list[str], torch.dtype]:
         return ["handle"], self.dtype
@@ -69,13 +69,15 @@ class PackedWeight(Tensor):
     def __tensor_unflatten__(inner: dict[str, Tensor], dtype: Any, shape: Any, _: Any) -> Tensor:
         handle = inner["handle"]
         source = _values.get(int(handle)) if type(handle) is Tensor else None
-        return PackedWeight(handle, shape, dtype, source)
+        return _wrap(handle, shape, dtype, source)
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         first: Any = args[0] if args else None
         if op in (aten.detach.default, aten.alias.default):
-            return PackedWeight(first.handle, first.shape, first.dtype, first.source)
+            alias = _wrap(first.handle, first.shape, first.dtype, first.source)
+            alias.memory = first.memory
+            return alias
         if op is aten.embedding.default and isinstance(first, PackedWeight):
             return first._read(args[1])
         if op is aten.copy_.default and isinstance(first, PackedWeight) and first._holds(args[1]):
@@ -84,7 +86,9 @@ class PackedWeight(Tensor):
             return result  # `to` and the like only may be views
 
         def plain(parameter: Any, value: Any) -> Any:
-            use = PackedWeight._read if parameter.alias_info is None else PackedWeight._unpack
+            # The collectives write to tensors without saying so.
+            only_reads = op.namespace in ("aten", "prims") and parameter.alias_info is None
+            use = PackedWeight._read if only_reads else PackedWeight._unpack
             return tree_map_only(PackedWeight, use, value)
 
         parameters = {parameter.name: parameter for parameter in op._schema.arguments}
@@ -106,6 +110,11 @@ class PackedWeight(Tensor):
         is_alike = other.is_cpu and other.shape == self.shape and self.source is not None
         return is_alike and torch.equal(self._read(), other.to(self.dtype))
 
+    def _saved(self) -> Tensor | None:
+        if self.memory is None or self.source is None:
+            return None
+        return matrix if isinstance(matrix := self.source.matrix, Tensor) else self.memory()
+
     @property
     def data(self) -> Tensor:
         return self.detach()
@@ -113,8 +122,20 @@ class PackedWeight(Tensor):
     @data.setter
     def data(self, value: Tensor) -> None:
         """As a cast or a move does it. The parameter stays the same object, so ties hold."""
-        if not (isinstance(value, PackedWeight) and value.source is self.source):
-            torch.utils.swap_tensors(self, nn.Parameter(value.detach(), self.requires_grad))
+        if isinstance(value, PackedWeight) and value.source is self.source:
+            return
+        plain = nn.Parameter(value.detach(), self.requires_grad)
+        if self.grad is not None and self.shape == value.shape:
+            plain.grad = self.grad.to(value.device, value.dtype)
+        ours = ("handle", "source", "memory", "_is_param")
+        vars(plain).update({name: v for name, v in vars(self).items() if name not in ours})
+        torch.utils.swap_tensors(self, plain)
+
+    # torch does the following on the memory itself, of which there is none.
+
+    def share_memory_(self) -> Self:
+        self.data = self._unpack().share_memory_()
+        return self
 
     def tolist(self) -> Any:
         return self._read().tolist()
@@ -122,27 +143,42 @@ class PackedWeight(Tensor):
     def numpy(self, *, force: bool = False) -> Any:
         return self._unpack().numpy()
 
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return _restore, (self.source, self.requires_grad, isinstance(self, nn.Parameter))
+    def data_ptr(self) -> int:
+        return (self._unpack() if (saved := self._saved()) is None else saved).data_ptr()
+
+    def untyped_storage(self) -> Any:
+        # A compiler asks a parameter for its storage too, and must not unpack it.
+        return Tensor.untyped_storage(self if (saved := self._saved()) is None else saved)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        if isinstance(self, nn.Parameter):
+            return _as_parameter, (self.source, self.requires_grad)
+        return self._read().__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        restore, (source, *settings) = self.__reduce_ex__(4)
-        twin: Tensor = restore(copy.deepcopy(source, memo), *settings)
-        return twin
+        if self.source is None or not isinstance(self, nn.Parameter):
+            return self._read()
+        return _as_parameter(copy.deepcopy(self.source, memo), self.requires_grad)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"PackedWeight({list(self.shape)}, dtype={self.dtype})"
 
 
+def _wrap(handle: Tensor, shape: Any, dtype: torch.dtype, source: Values | None) -> PackedWeight:
+    weight = Tensor._make_wrapper_subclass(PackedWeight, shape, dtype=dtype, device=handle.device)
+    weight.handle, weight.source = handle, source
+    return weight
+
+
+def _as_parameter(source: Values, requires_grad: bool) -> nn.Parameter:
+    weight = _wrap(source.handle, source.matrix.shape, source.dtype, source)
+    return nn.Parameter(weight, requires_grad)
+
+
 def packed_weight(matrix: PackedMatrix, dtype: torch.dtype) -> PackedWeight:
     source = Values(matrix, dtype)
     with torch.inference_mode(False):
-        return PackedWeight(source.handle, matrix.shape, dtype, source)
-
-
-def _restore(source: Values, requires_grad: bool, is_parameter: bool) -> Tensor:
-    weight = PackedWeight(source.handle, source.matrix.shape, source.dtype, source)
-    return nn.Parameter(weight, requires_grad) if is_parameter else weight
+        return _wrap(source.handle, matrix.shape, dtype, source)
 
 
 def values_of(handle: Tensor) -> Values:
@@ -161,8 +197,8 @@ def _(handle: Tensor, rows: Tensor | None, shape: list[int], dtype: torch.dtype)
     return handle.new_empty(shape if rows is None else (*rows.shape, shape[1]), dtype=dtype)
 
 
-def save_dequantized(module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
-    """A state-dict hook. safetensors and `torch.load` take only plain tensors."""
-    if isinstance(weight := state.get(f"{prefix}weight"), PackedWeight):
-        # With `keep_vars`, the caller asked for the parameter itself.
-        state[f"{prefix}weight"] = weight if isinstance(weight, nn.Parameter) else weight.clone()
+def save_without_unpacking(module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
+    """A state-dict hook, so that safetensors reads a copy."""
+    weight = state.get(f"{prefix}weight")
+    if isinstance(weight, PackedWeight) and weight.source and not isinstance(weight, nn.Parameter):
+        weight.memory = cache(weight.source.read)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
+from transformers.utils import output_capturing
 
 from moe_contracts import MoEBlockSpec, MoELinear
 from moe_core.checkpoint.family import MoEFamily
@@ -14,7 +15,8 @@ from moe_core.layer.module import bind_block
 from moe_core.layer.one_call import (
     describe_linears,
     forget_binding,
-    is_hooked,
+    has_other_forward,
+    is_altered,
     parts_of,
     run_in_one_call,
 )
@@ -25,6 +27,8 @@ from .mixins import Mixin, mix_into
 from .packed import PackedExperts
 from .routers import ROUTER_HOOKS
 
+# What the present call is to record, such as router logits. The hooks for that stay for ever.
+_COLLECTOR = vars(output_capturing).get("_active_collector")
 _PROJECTIONS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 _UNGATED = {"w1": "up_proj", "w2": "down_proj"}
 
@@ -42,7 +46,11 @@ class OneCallBlock(Mixin):
     _anatomy: _Anatomy
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        y = run_in_one_call(self, args[0], _describe) if len(args) == 1 and not kwargs else None
+        y = None
+        if len(args) == 1 and not kwargs and not torch.compiler.is_dynamo_compiling():
+            is_recorded = _COLLECTOR is not None and _COLLECTOR.get()
+            if self.is_unpatched() and not is_recorded:
+                y = run_in_one_call(self, args[0], _describe)
         return super().forward(*args, **kwargs) if y is None else y
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
@@ -58,7 +66,9 @@ def use_one_call(block: nn.Module, family: MoEFamily) -> None:
         return next((n for name in names if (n := name.partition(".")[0]) in children), None)
 
     router = child(family.router)
-    if router is None or not family.block or family.router_softcap or isinstance(block, Mixin):
+    if router is None or not family.block or family.router_softcap:
+        return
+    if isinstance(block, Mixin) or has_other_forward(block):
         return
     shared = child(family.shared_expert), child(family.shared_gate)
     anatomy = _Anatomy(router, *shared, _settings(block))
@@ -82,7 +92,7 @@ def _describe_as(
 ) -> tuple[ConfigurableMoE, MoEBlockSpec] | None:
     parts, experts = [*parts_of(block)], block.get_submodule("experts")
     # While they train, some blocks add noise.
-    if block.training or any(m.training or is_hooked(m, ROUTER_HOOKS) for m in parts):
+    if block.training or any(m.training or is_altered(m, _is_idle) for m in parts):
         return None
     if not (isinstance(experts, PackedExperts) and experts.is_intact):
         return None
@@ -106,8 +116,10 @@ def _describe_as(
     names = _PROJECTIONS if layer.problem.activation.is_gated else _UNGATED
     inner = dict(block.get_submodule(anatomy.shared).named_children()) if anatomy.shared else {}
     gate = block.get_submodule(anatomy.shared_gate) if anatomy.shared_gate else None
-    linears = describe_linears({w: inner.get(name) for w, name in names.items()} | {"gate": gate})
-    if linears is None:
+    linears = describe_linears(
+        {w: inner.pop(name, None) for w, name in names.items()} | {"gate": gate}
+    )
+    if linears is None or (anatomy.shared and not _is_activation([*inner.values()], layer)):
         return None
     return layer, MoEBlockSpec(
         router=MoELinear(tensors["weight"], tensors.get("bias")),
@@ -115,6 +127,23 @@ def _describe_as(
         shared_gate=linears.pop("gate", None),
         shared=linears,
     )
+
+
+def _is_idle(hook: Any) -> bool:
+    """Whether the one call does what this hook does, or leaves the block to it when it acts."""
+    is_recorder = getattr(hook, "__module__", "") == output_capturing.__name__
+    return hook in ROUTER_HOOKS or (is_recorder and _COLLECTOR is not None)
+
+
+def _is_activation(modules: list[nn.Module], layer: ConfigurableMoE) -> bool:
+    """Whether these are just the routed experts' activation, which the one call would use."""
+    sizes, activation = torch.logspace(-2, 4, 50, device="cpu"), layer.problem.activation
+    gate = torch.cat((sizes, -sizes))
+    expected = activation.apply(gate, gate if activation.is_gated else None)
+    if len(modules) != 1 or [*modules[0].parameters()]:
+        return False
+    found = modules[0].forward(gate.clone()) * (gate if activation.is_gated else 1)
+    return torch.allclose(found, expected, rtol=1e-5, atol=1e-5)
 
 
 def _settings(block: nn.Module) -> list[tuple[str, dict[str, Any]]]:

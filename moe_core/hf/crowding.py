@@ -26,6 +26,7 @@ class Throttle:
         self.limit: int | None = None
         self._steps, self._seconds, self._cpu_seconds = 0, 0.0, 0.0
         self._crowded_pace = self._until = 0.0
+        self._was_crowded = False
 
     def record(self, seconds: float, cpu_seconds: float, threads: int, now: float) -> None:
         self._steps += 1
@@ -36,10 +37,12 @@ class Throttle:
         pace, cores = self._seconds / self._steps, self._cpu_seconds / self._seconds
         self._steps, self._seconds, self._cpu_seconds = 0, 0.0, 0.0
         if self.limit is None:
-            if now >= self._until and threads > 1 and cores < threads - _MISSING_CORES:
+            is_crowded = now >= self._until and threads > 1 and cores < threads - _MISSING_CORES
+            if is_crowded and self._was_crowded:  # once is no sign: a first step sets things up
                 self.limit, self._crowded_pace, self._until = max(int(cores), 1), pace, now + _KEPT
+            self._was_crowded = is_crowded
         elif pace > self._crowded_pace:  # the threads were asleep, not crowded out
-            self.limit, self._until = None, now + _RESTED
+            self.limit, self._until, self._was_crowded = None, now + _RESTED, False
         elif now >= self._until:
             self.limit = None
 
@@ -69,7 +72,8 @@ def _before_step(model: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
     ids, _caller.started = kwargs.get("input_ids"), None
     if isinstance(ids, Tensor) and ids.is_cpu and ids.shape[-1:] == (1,):
         limit, threads = _caller.throttle.limit, torch.get_num_threads()
-        if limit is not None and limit < threads and (kernels := dense_kernels()):
+        is_lower = limit is not None and limit < threads and not _is_compiled(model)
+        if limit and is_lower and (kernels := dense_kernels()):
             _caller.lowered = threads, limit
             kernels.set_own_threads(limit)
         _caller.started = time.perf_counter(), time.process_time()
@@ -83,6 +87,11 @@ def _after_step(model: nn.Module, args: Any, output: Any) -> None:
         (start, cpu_start), now = _caller.started, time.perf_counter()
         _caller.started, cpu_seconds = None, time.process_time() - cpu_start
         _caller.throttle.record(now - start, cpu_seconds, torch.get_num_threads(), now)
+
+
+def _is_compiled(model: nn.Module) -> bool:
+    """In any part. Each number of threads would compile it again."""
+    return any(m._compiled_call_impl or "forward" in vars(m) for m in model.modules())
 
 
 def _restore_threads() -> None:

@@ -11,7 +11,7 @@ from moe_contracts import ActivationFormat, Int8Format, WeightFormat
 from moe_core.checkpoint.description import ModelDescription
 from moe_core.config.schema import errors_about
 from moe_core.dense.linear import use_kernel_for_linears
-from moe_core.dense.packed_weight import PackedWeight, packed_weight, save_dequantized
+from moe_core.dense.packed_weight import PackedWeight, packed_weight, save_without_unpacking
 from moe_core.dense.quantizing import quantize
 from moe_core.dense_kernels import DenseKernels
 from moe_core.resolution.discovery import dense_kernels
@@ -35,8 +35,8 @@ def use_cpu_kernel(
     use_kernel_for_linears(model)
     for module in model.modules():
         is_packed = isinstance(module._parameters.get("weight"), PackedWeight)
-        if is_packed and save_dequantized not in module._state_dict_hooks.values():
-            module.register_state_dict_post_hook(save_dequantized)
+        if is_packed and save_without_unpacking not in module._state_dict_hooks.values():
+            module.register_state_dict_post_hook(save_without_unpacking)
     if kernels := dense_kernels():
         use_kernel_for_norms(model, kernels)
         use_kernel_for_rotary(model)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from moe_core.dense.eager import is_plain_inference
 from moe_core.dense_kernels import DenseKernels
+from moe_core.layer.one_call import has_other_forward
 from moe_core.resolution.discovery import dense_kernels
 
 from .mixins import Mixin, mix_into
@@ -26,7 +27,12 @@ class KernelNorm(Mixin):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         weight, y = self._parameters.get("weight"), None
-        if len(args) == 1 and not kwargs and is_plain_inference(args[0], weight):
+        if (
+            len(args) == 1
+            and not kwargs
+            and is_plain_inference(args[0], weight)
+            and self.is_unpatched()
+        ):
             (name, offset, rounds_twice), kernels = self._formula, dense_kernels()
             if kernels and weight is not None:
                 y = kernels.rms_norm(args[0], weight, vars(self)[name], offset, rounds_twice)
@@ -37,13 +43,10 @@ def use_kernel_for_norms(model: nn.Module, kernels: DenseKernels) -> None:
     formulas: dict[tuple[type, int], _Formula | None] = {}
     for module in model.modules():
         kind, parameters = type(module), dict(module.named_parameters(recurse=False))
-        if not (kind.__name__.endswith("RMSNorm") and kind.__module__.startswith("transformers.")):
+        if not (kind.__name__.endswith("RMSNorm") and not has_other_forward(module)):
             continue
-        if (
-            [*parameters] == ["weight"]
-            and parameters["weight"].is_cpu
-            and "forward" not in vars(module)
-        ):
+        is_new = not isinstance(module, Mixin)
+        if is_new and [*parameters] == ["weight"] and parameters["weight"].is_cpu:
             key = kind, parameters["weight"].numel()
             if key not in formulas:
                 formulas[key] = _recognise(module, key[1], kernels)

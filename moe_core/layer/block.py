@@ -13,7 +13,7 @@ from moe_core.routing.base import spec_of
 from moe_core.tensors import autocast_type, moved_like, without_autocast
 
 from .module import ConfigurableMoE
-from .one_call import describe_linears, forget_binding, is_hooked, parts_of, run_in_one_call
+from .one_call import describe_linears, forget_binding, is_altered, parts_of, run_in_one_call
 
 
 class Router(nn.Module):
@@ -151,7 +151,7 @@ class MoEBlock(nn.Module):
 def _describe(block: MoEBlock) -> tuple[ConfigurableMoE, MoEBlockSpec] | None:
     router, layer, shared = block.router, block.experts, block.shared_expert
     has_more = block.before_experts is not None or block.after_experts is not None
-    if has_more or any(map(is_hooked, parts_of(block))):
+    if has_more or any(map(is_altered, parts_of(block))):
         return None
     if type(router) is not Router or router.softcap > 0 or router.input_scale is not None:
         return None

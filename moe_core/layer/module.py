@@ -404,14 +404,16 @@ def bind_block(layer: ConfigurableMoE, spec: MoEBlockSpec) -> BlockCall | None:
     """The unit's one call for a block round this layer, if the pipeline has nothing to add."""
     (pipeline, store, _, _, marker), guard = layer._parts, layer._guard
     is_watched = layer._routing_hooks or layer._phase_hooks or layer._buffers[_MARKER] is not marker
-    is_own = type(layer).forward is ConfigurableMoE.forward
-    if is_watched or not (is_own and pipeline.is_local and store.slots.is_identity):
+    if is_watched or not (pipeline.is_local and store.slots.is_identity):
         return None
     if (call := store.unit.bind_block(spec)) is None:
         return None
 
     def run(x: Tensor, with_ids: bool) -> tuple[Tensor, Tensor | None]:
         store.check_ready()
-        return call(x, with_ids)
+        y, ids = call(x, with_ids or store.slots.counting)
+        if ids is not None:
+            store.slots.to_slots(ids)  # which counts them, while a balancer records
+        return y, ids
 
     return lambda x, with_ids: guard.read(run, x, with_ids)

@@ -5,9 +5,11 @@ that with the present one. After a hook, an adapter or an edit, the block is des
 cannot be, it takes its own `forward`, and the layer's pipeline.
 """
 
+import inspect
 import weakref
-from collections.abc import Callable, Iterable, Iterator
-from operator import attrgetter
+from collections.abc import Callable, Iterator
+from itertools import chain
+from operator import attrgetter, is_
 from typing import Any, NamedTuple
 
 import torch
@@ -25,22 +27,57 @@ from .module import ConfigurableMoE, bind_block
 # A block's layer, and the rest of it as data; None if its modules do more than that can say.
 Describe = Callable[[Any], tuple[ConfigurableMoE, MoEBlockSpec] | None]
 
-_state_of = attrgetter("__dict__", "__class__")
+_class_of = attrgetter("__class__", "__class__.forward")
 _shape_of = attrgetter("shape", "dtype")
 # A module's dicts that change in place, and bear on its result.
 _REGISTRIES = (
     *("_parameters", "_buffers", "_modules"),
     *("_forward_hooks", "_forward_pre_hooks", "_routing_hooks", "_phase_hooks"),
 )
+_LIBRARIES = ("torch.", "transformers.", "moe_core.")
+
+
+class _Watch:
+    """Notices any change to a block but its tensors' values. It does not keep the block alive."""
+
+    def __init__(self, block: nn.Module) -> None:
+        self._parts = [*parts_of(block)]
+        modules = block, *self._parts
+        owned = (t for m in modules for t in (*m._parameters.values(), *m._buffers.values()))
+        kinds = Tensor, nn.Parameter, PackedWeight
+        self.tensors = [t for t in owned if t is not None and type(t) in kinds and t.numel()]
+        self._dicts = [vars(module) for module in modules]
+        self._dicts += [own[name] for own in self._dicts for name in _REGISTRIES if name in own]
+        self._dicts += [vars(t.source) for t in self.tensors if isinstance(t, PackedWeight)]
+        self._members, self._layout = self._list_members(), self._list_layout()
+        # So that no other tensor can come to lie at a noted address.
+        self._memory = [tensor.detach() for tensor in self.tensors]
+
+    def is_unchanged(self) -> bool:
+        members = self._list_members()
+        is_same = len(members) == len(self._members) and all(map(is_, members, self._members))
+        return is_same and self._list_layout() == self._layout
+
+    def _list_members(self) -> list[object]:
+        return [*chain.from_iterable(map(dict.values, self._dicts))]
+
+    def _list_layout(self) -> list[object]:
+        tensors = self.tensors
+        return [
+            *map(_class_of, self._parts),
+            *map(_shape_of, tensors),
+            *map(Tensor.data_ptr, tensors),
+            *map(Tensor.is_contiguous, tensors),
+        ]
 
 
 class _Binding(NamedTuple):
-    call: BlockCall | None
-    layout: tuple[int, torch.dtype, int]  # the rows that it takes: width, dtype, most elements
-    objects: list[object]  # but for the block itself, which this must not keep alive
-    tensors: list[Tensor]
-    state: list[Any]
-    memory: list[Tensor]  # so that no other tensor can come to lie at a noted address
+    watch: _Watch
+    call: BlockCall | None = None
+    # The rows that it takes:
+    width: int = 0
+    dtype: torch.dtype | None = None
+    max_tokens: int = 0
 
 
 _bindings: "weakref.WeakKeyDictionary[nn.Module, _Binding]" = weakref.WeakKeyDictionary()
@@ -53,18 +90,38 @@ def run_in_one_call(block: nn.Module, x: Tensor, describe: Describe) -> Tensor |
     if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
         return None
     binding = _bindings.get(block)
-    if binding is None or not _is_current(block, binding):
+    if binding is None or not binding.watch.is_unchanged():
         binding = _bindings[block] = _bind(block, describe)
-    call, (width, dtype, most), _, tensors, _, _ = binding
+    watch, call, width, dtype, max_tokens = binding
     if call is None or x.dtype is not dtype or x.is_nested or x.layout is not torch.strided:
         return None
-    if not (0 < x.numel() <= most and x.shape[-1:] == (width,) and x.is_contiguous()):
+    if not (0 < x.numel() <= max_tokens * width and x.ndim and x.shape[-1] == width):
         return None
     if x.is_neg() or not x.data_ptr():
         return None
-    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in watch.tensors):
         return None
-    return call(x, False)[0]
+    return call(x.contiguous(), False)[0]
+
+
+def _bind(block: nn.Module, describe: Describe) -> _Binding:
+    described, watch = describe(block), _Watch(block)
+    if described is None:
+        return _Binding(watch)
+    layer, spec = described
+    linears = spec.router, spec.shared_gate, *spec.shared.values()
+    used = [t for linear in linears if linear for t in (linear.weight, linear.bias)]
+    used.append(spec.routing.selection_bias)
+    addresses = {*map(Tensor.data_ptr, watch.tensors)}
+    # A converted copy would go stale, and a subclass may keep its values anywhere.
+    if not all(
+        type(t) in (Tensor, nn.Parameter) and t.data_ptr() in addresses
+        for t in used
+        if isinstance(t, Tensor)
+    ):
+        return _Binding(watch)
+    problem, max_tokens = layer.problem, layer.backend.setup.deployment.max_num_tokens
+    return _Binding(watch, bind_block(layer, spec), problem.hidden_size, problem.dtype, max_tokens)
 
 
 def forget_binding(block: nn.Module) -> None:
@@ -80,9 +137,17 @@ def parts_of(block: nn.Module) -> Iterator[nn.Module]:
             yield from parts_of(child)
 
 
-def is_hooked(module: nn.Module, allowed: Iterable[Callable[..., Any]] = ()) -> bool:
+def is_altered(module: nn.Module, allows: Callable[[Any], bool] = lambda hook: False) -> bool:
+    """Whether it has a hook, or a `forward` that is not a library's own."""
     hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
-    return "forward" in vars(module) or any(hook not in allowed for hook in hooks)
+    return has_other_forward(module) or not all(map(allows, hooks))
+
+
+def has_other_forward(module: nn.Module) -> bool:
+    forward = type(module).forward
+    # Not `__module__`, which a patch may have copied from what it wraps.
+    origin = forward.__globals__.get("__name__", "") if inspect.isfunction(forward) else ""
+    return "forward" in vars(module) or not origin.startswith(_LIBRARIES)
 
 
 def describe_linears(modules: dict[str, nn.Module | None]) -> dict[str, MoELinear] | None:
@@ -98,45 +163,3 @@ def describe_linears(modules: dict[str, nn.Module | None]) -> dict[str, MoELinea
             weight = weight.source.matrix
         linears[name] = MoELinear(weight, module.bias)
     return linears
-
-
-def _bind(block: nn.Module, describe: Describe) -> _Binding:
-    described, modules = describe(block), [*parts_of(block)]
-    tensors = [
-        tensor
-        for module in (block, *modules)
-        for tensor in (*module._parameters.values(), *module._buffers.values())
-        if tensor is not None and tensor.numel()
-    ]
-    objects: list[object] = [*modules, *(t.source for t in tensors if isinstance(t, PackedWeight))]
-    call, layout = None, (0, torch.float32, 0)
-    if described is not None and all(
-        type(t) in (Tensor, nn.Parameter, PackedWeight) for t in tensors
-    ):
-        layer, spec = described
-        bias = spec.routing.selection_bias
-        if bias is None or bias.data_ptr() in map(Tensor.data_ptr, tensors):  # not a stale copy
-            call, width = bind_block(layer, spec), layer.problem.hidden_size
-            layout = width, layer.dtype, width * layer.backend.setup.deployment.max_num_tokens
-    tensors = tensors if call else [t for t in tensors if type(t) in (Tensor, nn.Parameter)]
-    owners, *rest = _state(block, objects, tensors)
-    owners = [
-        ({key: dict(v) if key in _REGISTRIES else v for key, v in members.items()}, kind)
-        for members, kind in owners
-    ]
-    return _Binding(call, layout, objects, tensors, [owners, *rest], [t.detach() for t in tensors])
-
-
-def _state(block: nn.Module, objects: list[object], tensors: list[Tensor]) -> list[Any]:
-    return [
-        [_state_of(block), *map(_state_of, objects)],
-        [*map(Tensor.data_ptr, tensors), *map(Tensor.is_contiguous, tensors)],
-        [*map(_shape_of, tensors)],
-    ]
-
-
-def _is_current(block: nn.Module, binding: _Binding) -> bool:
-    try:
-        return _state(block, binding.objects, binding.tensors) == binding.state
-    except RuntimeError:  # a tensor was replaced, and `==` has compared it with the old one
-        return False

@@ -5,6 +5,8 @@ import pickle
 
 import pytest
 import torch
+import torch.distributed as dist
+from accelerate.utils import set_module_tensor_to_device
 from torch import nn
 from torch.nn.utils import prune
 from torch.utils.flop_counter import FlopCounterMode
@@ -20,6 +22,10 @@ X = torch.randn(2, 3, 64, generator=torch.Generator().manual_seed(0))
 
 @pytest.fixture
 def twins():
+    return build_twins()
+
+
+def build_twins():
     torch.manual_seed(0)
     packed, plain = KernelLinear(64, 48), nn.Linear(64, 48)
     tensors = FORMAT.quantize(plain.weight.detach(), "w1")
@@ -93,6 +99,14 @@ def add_to_data(linear):
     linear.weight.data += 1
 
 
+def cast_with_a_graph_and_gradients(linear):
+    (y := linear(X)).sum().backward(retain_graph=True)
+    linear.weight.note = "kept"
+    linear.half().float()
+    linear.weight.data -= linear.weight.grad
+    assert y.grad_fn and linear.weight.note == "kept"
+
+
 EDITS = {
     "training": train,
     "through data": add_to_data,
@@ -103,6 +117,12 @@ EDITS = {
     "another state": lambda linear: linear.load_state_dict({"weight": torch.ones(48, 64)}, False),
     "initialising": lambda linear: nn.init.constant_(linear.weight, 2),
     "pruning": lambda linear: prune.custom_from_mask(linear, "weight", torch.eye(48, 64)),
+    "through a state dict": lambda linear: linear.state_dict()["weight"].zero_(),
+    "by accelerate": lambda linear: set_module_tensor_to_device(
+        linear, "weight", "cpu", torch.ones(48, 64)
+    ),
+    "in shared memory": lambda linear: linear.share_memory().weight.data.add_(1),
+    "a cast after a backward pass": cast_with_a_graph_and_gradients,
     "a cast": lambda linear: linear.half().float(),
 }
 
@@ -117,6 +137,23 @@ def test_no_edit_is_lost(twins, edit):
     with torch.no_grad():
         torch.testing.assert_close(packed(X), plain(X), rtol=1e-4, atol=1e-4)
     torch.testing.assert_close(copied(X), before)
+
+
+def _summed_over_ranks():
+    twins = build_twins()
+    for linear in twins:
+        dist.all_reduce(linear.weight.data)
+    return [linear(X).detach() for linear in twins]
+
+
+def test_a_collective_writes_to_it(ranks):
+    for outputs in ranks(2).run(_summed_over_ranks):
+        torch.testing.assert_close(*outputs)
+
+
+def test_the_jit_tracer_is_refused(twins):
+    with pytest.raises(RuntimeError, match="cannot hold a packed weight"):
+        torch.jit.trace(twins[0], X)
 
 
 def test_autocast_gives_its_dtype_and_gradients(twins):

@@ -61,12 +61,12 @@ def test_quantize_dense_runs_and_saves_the_rounded_weights(tied, name, error, tm
         found, exact = state[f"{module}.weight"], original[f"{module}.weight"]
         has_8_bits = module.endswith(("q_proj", "k_proj", "v_proj", "lm_head", "embed_tokens"))
         most = 0.01 if has_8_bits else error
-        assert type(found) is torch.Tensor
         assert most / 4 < (found - exact).norm() / exact.norm() < most, module
     twin = stock_twin(model, tmp_path)
     with torch.no_grad():
         torch.testing.assert_close(logits(model), logits(twin), **CLOSE)
-    model.load_state_dict(state)
+    torch.save(state, tmp_path / "state.pt")
+    model.load_state_dict(torch.load(tmp_path / "state.pt"))
     assert packed_modules(model) == expected
 
 
@@ -167,6 +167,14 @@ def test_only_the_common_rotation_is_replaced(case, is_ours):
     assert [isinstance(function, KernelRotary) for function in functions.values()] == [is_ours]
 
 
+def test_parts_can_still_be_scripted(tied):
+    model, x = load_model(tied, quantize_dense="int8").model, tiny.tokens(3, 32)
+    for part in (model.norm, model.layers[0].mlp):
+        expected = part(x)
+        torch.jit.save(scripted := torch.jit.script(part), io.BytesIO())
+        torch.testing.assert_close(scripted(x), expected, **CLOSE)
+
+
 def limits(machine, seconds):
     """The limit at each step. `machine(now, threads)` gives a step's seconds, and cores in use."""
     throttle, now, found = Throttle(), 0.0, []
@@ -185,6 +193,11 @@ def test_threads_are_given_up_while_a_core_is_taken_and_come_back():
     crowded = [limit for now, limit in found if 5 < now < 20]
     assert crowded.count(7) > 0.95 * len(crowded)
     assert {limit for now, limit in found if not 5 < now < 24} == {None}
+
+
+def test_one_slow_step_changes_nothing():
+    found = limits(lambda now, threads: (0.03, 8) if now else (5, 1), 10)
+    assert {limit for _, limit in found} == {None}
 
 
 def test_threads_that_only_sleep_are_kept():

@@ -1,18 +1,22 @@
 """A block runs in one native call, and takes its own steps whenever that could differ."""
 
 import copy
+import functools
 import gc
+import operator
 import weakref
 
 import peft
 import pytest
 import torch
 from torch import nn
+from transformers.models.qwen2_moe import modeling_qwen2_moe
 
 from moe_backends.cpu import CpuFusedMoE
 from moe_core import ModelConfig
 from moe_core.checkpoint import load_moe_block
 from moe_core.config import MoeLoadBalancerConfig
+from moe_core.eplb import MoeLoadBalancer
 from moe_core.hf import convert, load_model
 from moe_core.layer.module import store_of
 from tests.checkpoint import tiny
@@ -70,6 +74,18 @@ def add_noise(block):
     block.train()
 
 
+def clamp_far_out(block):
+    block.shared_expert.act_fn = nn.Sequential(nn.Hardtanh(-20, 20), nn.SiLU()).eval()
+
+
+def keep_arrays(block):
+    def hook(module, args):
+        module.last = args[0].numpy()
+        return (-args[0],)
+
+    block.gate.register_forward_pre_hook(hook)
+
+
 def negate_input(module, args):
     return (-args[0],)
 
@@ -95,7 +111,13 @@ EDITS = {
         lambda b: setattr(b.gate, "forward", lambda x, forward=b.gate.forward: forward(-x)),
         False,
     ),
-    "activation": ("qwen2_moe", lambda b: setattr(b.shared_expert, "act_fn", nn.ReLU()), False),
+    "activation": (
+        "qwen2_moe",
+        lambda b: setattr(b.shared_expert, "act_fn", nn.ReLU().eval()),
+        False,
+    ),
+    "clamp": ("qwen2_moe", clamp_far_out, False),
+    "arrays": ("mixtral", keep_arrays, False),
     "transposed": (
         "qwen2_moe",
         lambda b: setattr(w := b.shared_expert.up_proj.weight, "data", w.data.view(32, -1).T),
@@ -113,7 +135,8 @@ def test_an_edit_takes_effect(name, is_before_converting, pipeline_calls):
     if is_before_converting and name == "experts' hook":
         return  # converting replaces that module
     stock, model = tiny.build(case), tiny.build(case)
-    before = stock.model.layers[1].mlp(X)
+    x = X * (30 if name == "clamp" else 1)
+    before = stock.model.layers[1].mlp(x)
     edit(stock.model.layers[1].mlp)
     if not is_before_converting:
         convert(model).model.layers[1].mlp(X)
@@ -121,12 +144,50 @@ def test_an_edit_takes_effect(name, is_before_converting, pipeline_calls):
     convert(model) if is_before_converting else None
     pipeline_calls.clear()
     outputs = []
-    for one in (model, stock):
+    for one in (model, stock, model):
         torch.manual_seed(0)
-        outputs.append(one.model.layers[1].mlp(X.clone()))
+        outputs.append(one.model.layers[1].mlp(x.clone()))
     assert not torch.allclose(outputs[1], before, **CLOSE)
-    torch.testing.assert_close(*outputs, **CLOSE)
-    assert len(pipeline_calls) == (not is_one_call)
+    for found in outputs[::2]:
+        torch.testing.assert_close(found / x.std() ** 2, outputs[1] / x.std() ** 2, **CLOSE)
+    assert len(pipeline_calls) == 2 * (not is_one_call)
+
+
+@pytest.mark.parametrize(
+    "target",
+    [
+        "Qwen2MoeTopKRouter.forward",
+        "Qwen2MoeSparseMoeBlock.forward",
+        "Qwen2MoeRMSNorm.forward",
+        "rotate_half",
+    ],
+)
+def test_a_patch_of_transformers_takes_effect(target, monkeypatch):
+    stock, model, ids = tiny.build("qwen2_moe"), convert(tiny.build("qwen2_moe")), tiny.token_ids()
+    before, original = model(ids).logits, operator.attrgetter(target)(modeling_qwen2_moe)
+    patched = functools.wraps(original)(lambda *args: original(*args[:-1], -args[-1]))
+    monkeypatch.setattr(f"{modeling_qwen2_moe.__name__}.{target}", patched)
+    assert not torch.allclose(stock(ids).logits, before, **CLOSE)
+    for converted in (model, convert(tiny.build("qwen2_moe"))):
+        torch.testing.assert_close(converted(ids).logits, stock(ids).logits, **CLOSE)
+
+
+def test_recording_outputs_takes_the_steps_only_while_it_lasts(pipeline_calls):
+    model = convert(tiny.build("mixtral"))
+    for is_recorded in (False, True, False):
+        pipeline_calls.clear()
+        found = model(tiny.token_ids(), output_router_logits=is_recorded).router_logits
+        assert len(found or ()) == len(pipeline_calls) == 2 * is_recorded
+
+
+def test_a_balancer_that_only_records_sees_the_one_call(pipeline_calls):
+    stock, model = tiny.build("mixtral"), convert(tiny.build("mixtral"))
+    block, ids = model.model.layers[0].mlp, stock.model.layers[0].mlp.gate(X)[2]
+    block(X), pipeline_calls.clear()
+    with MoeLoadBalancer(model):
+        block(X)
+        counts = store_of(block.experts.layer).slots.take_counts()
+    assert torch.equal(counts, ids.flatten().bincount(minlength=8)) and not pipeline_calls
 
 
 def test_a_removed_hook_gives_the_one_call_back(qwen_block, pipeline_calls):

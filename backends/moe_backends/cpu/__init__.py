@@ -92,6 +92,8 @@ class CpuFusedMoE(MoEImplBase):
     def bind_block(self, block: MoEBlockSpec) -> BlockCall | None:
         from .block import bind_block
 
+        if type(self) is not CpuFusedMoE:  # the call would go round a subclass's methods
+            return None
         return bind_block(self._experts, self.setup.problem, block)
 
     @classmethod
