@@ -15,7 +15,7 @@ from .eager import is_plain_inference
 from .packed_weight import PackedWeight, Values, values_of
 
 # Above this many rows, torch is as fast as the kernel on weights that are not packed.
-_KERNEL_ROWS = 64
+_KERNEL_ROWS = {torch.float32: 64, torch.bfloat16: 256, torch.float16: 256}
 # Below this many rows, upcasting the weights costs more than it saves.
 _UPCAST_FROM_ROWS = 8
 # The upcast weights of one step: small enough to stay in cache.
@@ -48,7 +48,7 @@ class KernelLinear(nn.Linear):
                 return _multiply(input, weight.source or values_of(weight.handle), bias)
             return _multiply_watched(input, weight, bias)
         if is_plain_inference(input, weight, bias) and (kernels := dense_kernels()):
-            is_small = input.numel() <= _KERNEL_ROWS * self.in_features
+            is_small = input.numel() <= _KERNEL_ROWS.get(input.dtype, 0) * self.in_features
             if is_small and (y := kernels.linear(input, weight, bias)) is not None:
                 return y
         return _multiply_in_torch(input, weight, bias)

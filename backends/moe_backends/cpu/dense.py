@@ -21,7 +21,7 @@ from .packing import ProjectionPacker
 set_own_threads = _kernels.set_own_threads
 
 # AMX has to transpose a model's own weights as it reads them, which pays only from this many rows.
-_AMX_FROM_ROWS = 4
+_AMX_FROM_ROWS = 7
 _LARGEST_SEARCH = 128  # as in csrc/quantize.h
 _MANY_ROWS = {dtype: operand_of(BEST_PATH, float_encoding(dtype), dtype) for dtype in FLOATS}
 _FEW_ROWS = {

@@ -211,6 +211,23 @@ void check_norm(const Path& path, Scalar type, Index size) {
   }
 }
 
+void check_rotation(const Path& path, Scalar type, Index size) {
+  constexpr Index kHeads = 3;
+  const Values x(kHeads * size, type), cos(size, type), sin(size, type);
+  std::vector<char> y(x.bytes.size());
+  run(path.kernels,
+      Rotation{x.bytes.data(), cos.bytes.data(), sin.bytes.data(), y.data(), type, size}, 1, kHeads,
+      1, 2);
+  for (Index i = 0; i < kHeads * size; ++i) {
+    const Index at = i % size;
+    const double turned = at < size / 2 ? -x.exact[i + size / 2] : x.exact[i - size / 2];
+    const double right = x.exact[i] * cos.exact[at] + turned * sin.exact[at];
+    // Three roundings, of products below 4 and of a sum below 8.
+    expect(std::abs(load_float(&y[i * size_of(type)], type) - right) <= 0x1p-5,
+           path.name + ": rotation");
+  }
+}
+
 // Each code is the nearest one for its group's scale.
 void check_quantizing(const Path& path, Scalar type, int bits, Index inputs, Index group) {
   const Values weights(inputs, type);
@@ -284,7 +301,8 @@ int main(int argc, char** argv) {
   for (const Path& path : available_paths()) {
     for (const Scalar type : {Scalar::f32, Scalar::bf16, Scalar::f16}) {
       for (const Index size : {2, 64, 150}) {
-        check_norm(path, type, size), check_block(path, size + 1, 1 + int(type));
+        check_norm(path, type, size), check_rotation(path, type, size),
+            check_block(path, size + 1, 1 + int(type));
         for (const Index group : {2, 32, 128})
           check_quantizing(path, type, 4, size, group),
               check_quantizing(path, type, 8, size + 1, group);

@@ -26,10 +26,6 @@ struct Borrowed {
       done = interleave<1>(patch, panels, to, panel_stride);
     } else if (patch.n_step == 2 * kSize) {
       done = interleave<2>(patch, panels, to, panel_stride);
-#if defined(MOE_AMX)
-    } else if (patch.k_step == kSize && kCodec == Codec::bf16) {
-      done = transpose(patch, panels, to, panel_stride);
-#endif
     }
     for (int n = 0; n < round_up(patch.outputs, kPanel); ++n) {
       for (int k = n < panels * kPanel ? done : 0; k < round_up(patch.inputs, kDepth); ++k) {
@@ -75,36 +71,6 @@ struct Borrowed {
     }
     return lines * kDepth;
   }
-
-#if defined(MOE_AMX)
-  // Inputs are contiguous. Four perfect shuffles turn a line of each output into 16 of the panel.
-  static MOE_INLINE int transpose(const Patch patch, int panels, char* to, Index panel_stride) {
-    const Words low = {0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23};
-    const int squares = patch.inputs / (kPanel * kDepth);
-    for (int p = 0; p < panels; ++p) {
-      for (int square = 0; square < squares; ++square) {
-        const char* from = patch.data + p * kPanel * patch.n_step + square * kLine;
-        Words lines[2][kPanel];
-        MOE_UNROLL
-        for (int i = 0; i < kPanel; ++i, from = opaque(from + patch.n_step))
-          prefetch_from(patch, from), lines[0][i] = load<Words>(from);
-        MOE_UNROLL
-        for (int round = 0; round < 4; ++round) {
-          MOE_UNROLL
-          for (int i = 0; i < kPanel; ++i) {
-            const Words* halves = &lines[round % 2][i / 2];
-            lines[1 - round % 2][i] = (Words)_mm512_permutex2var_epi32(
-                (Native)halves[0], (Native)(low + i % 2 * 8), (Native)halves[8]);
-          }
-        }
-        MOE_UNROLL
-        for (int i = 0; i < kPanel; ++i)
-          store(to + p * panel_stride + (square * kPanel + i) * kLine, lines[0][i]);
-      }
-    }
-    return squares * kPanel * kDepth;
-  }
-#endif
 
   template <int kStride>
   static MOE_INLINE Words outputs(const char* panel, int v) {

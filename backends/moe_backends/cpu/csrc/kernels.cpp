@@ -6,7 +6,8 @@
 #include "pointwise.h"
 #include "quantize.h"
 #if defined(MOE_AMX)
-#include "amx.h"
+#include "amx_bf16.h"
+#include "amx_int8.h"
 #endif
 
 namespace moe::MOE_PATH {

@@ -236,7 +236,10 @@ void bind_block(nb::module_& m) {
 }
 
 void bind_runtime(nb::module_& m) {
-  m.def("set_own_threads", omp_set_num_threads);
+  m.def("set_own_threads", [](int threads) {
+    omp_set_num_threads(threads);
+    if (threads == 1) end_threads();  // with no smaller team to join, the others would spin on
+  });
   m.def("end_threads", end_threads);
   m.def("prefer_huge_pages",
         [](Address data, Index bytes) { prefer_huge_pages(at<char>(data), bytes); });

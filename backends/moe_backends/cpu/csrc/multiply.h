@@ -161,15 +161,19 @@ struct GroupTables {
   }
 };
 
-inline void start_from_bias(const Product& product) {
+MOE_INLINE void read_bias(const Product& product, float (&bias)[kTaskColumns]) {
   const Matrix& m = *product.matrix;
   const Index first = product.first_panel * kPanel, columns = product.panels * kPanel;
-  alignas(kLine) float bias[kTaskColumns];
   for (int column = 0; column < kTaskColumns; column += kLanes) store(bias + column, Floats{});
   for (Index i = 0; m.bias && i < least(columns, m.n - first); ++i) {
     bias[i] = load_float(m.bias[product.slot] + (first + i) * m.bias_step, m.bias_type);
   }
-  for (int column = 0; column < columns; column += kLanes) {
+}
+
+inline void start_from_bias(const Product& product) {
+  alignas(kLine) float bias[kTaskColumns];
+  read_bias(product, bias);
+  for (int column = 0; column < product.panels * kPanel; column += kLanes) {
     const auto values = load<Floats>(bias + column);
     for (int row = 0; row < product.num_rows; ++row)
       store(product.out + row * product.out_stride + column, values);
