@@ -56,12 +56,17 @@ class Bf16Amx {
     const Index whole = m.borrowed ? 0 : m.depth / kAmxInputs * kAmxInputs;
     const Index stride = m.stride_after(product.first_panel);
     const int passes = ceil_div(product.num_rows, kAmxRows);
-    if (whole) {
-      const auto* weights = reinterpret_cast<const char*>(origin);
-      // A few rows only wait for memory. More have time to fetch the whole of the next task.
-      Lookahead lookahead(passes == 1 ? origin + kAhead : product.next, stride,
+    // A few rows only wait for memory. More take turns at a stretch that stays in the cache, and
+    // have time to fetch the next one.
+    for (Index k = 0, stop; k < whole; k = stop) {
+      stop = passes == 1 ? whole : least(k + kStretch, whole);
+      const std::uintptr_t here = origin + k / 2 * kLine;
+      const std::uintptr_t next = stop < whole ? origin + stop / 2 * kLine : product.next;
+      Lookahead lookahead(passes == 1 ? here + kAhead : next, stride,
                           ceil_div(kStepBytes / kTaskPanels, passes));
-      add_stretch(product, {weights, stride, 0, whole / kAmxInputs, bias}, lookahead);
+      const auto* weights = reinterpret_cast<const char*>(here);
+      add_stretch(product, {weights, stride, k, (stop - k) / kAmxInputs, k ? nullptr : bias},
+                  lookahead);
     }
     // Borrowed rows are fetched half while they are transposed, and half while AMX multiplies.
     const bool has_rows = m.borrowed && m.k_step == 2;
