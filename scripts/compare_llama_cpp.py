@@ -49,7 +49,8 @@ def mixed_text(tokenizer):
         "\n".join(file.read_text(encoding="utf-8") for file in licences),
     ]
     share = WINDOW * WINDOWS // len(kinds) + 16
-    return "\n".join(tokenizer.decode(tokenizer(text).input_ids[:share]) for text in kinds)
+    parts = [tokenizer(text).input_ids[:share] for text in kinds]
+    return "\n".join(tokenizer.batch_decode(parts, clean_up_tokenization_spaces=False))
 
 
 def run_tool(folder, tool, setting, *options):
