@@ -96,7 +96,8 @@ def _describe_as(
         return None
     if not (isinstance(experts, PackedExperts) and experts.is_intact):
         return None
-    layer = experts.layer
+    if (layer := experts.layer).device.type != "cpu":
+        return None
     routing = spec_of(layer.routing_method, layer.device)
     if routing is None or _settings(block) != anatomy.settings:
         return None

@@ -43,7 +43,7 @@ def use_kernel_for_norms(model: nn.Module, kernels: DenseKernels) -> None:
     formulas: dict[tuple[type, int], _Formula | None] = {}
     for module in model.modules():
         kind, parameters = type(module), dict(module.named_parameters(recurse=False))
-        if not (kind.__name__.endswith("RMSNorm") and not has_other_forward(module)):
+        if not kind.__name__.endswith("RMSNorm") or has_other_forward(module):
             continue
         is_new = not isinstance(module, Mixin)
         if is_new and [*parameters] == ["weight"] and parameters["weight"].is_cpu:
