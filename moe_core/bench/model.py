@@ -97,7 +97,7 @@ def open_model(
     def read(layer: int, expert: int) -> Tensors:
         if stored(layer).problem != as_stored:
             raise ValueError(f"layers {alike[0]} and {layer} are stored in different formats")
-        return stored(layer).read_expert(expert)
+        return stored(layer).experts.read(expert)
 
     return model(weights=CheckpointWeights(as_stored, read))
 

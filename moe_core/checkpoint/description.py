@@ -123,15 +123,25 @@ def describe_model(model: ModelName) -> ModelDescription:
 
 
 def describe_files(files: ModelFiles) -> ModelDescription:
+    config = read_config(files)
+    return ModelDescription(config, read_quantization(files, config))
+
+
+def read_config(files: ModelFiles) -> Settings:
+    """config.json, with the `model_type` that the model really has."""
     config = read_settings(files.config_path)
     if not config.has("model_type") and config.has("experts_per_token"):
         # OpenAI's own release of gpt-oss names neither its type nor its format.
         implied = {"model_type": "gpt_oss", "quantization_config": {"quant_method": "mxfp4"}}
         config = replace(config, values={**implied, **config.values})
+    return config
+
+
+def read_quantization(files: ModelFiles, config: Settings) -> QuantScheme:
     quantization = quantization_settings(config)
     if not quantization.values and (path := files.find("hf_quant_config.json")):
         quantization = read_settings(path).section("quantization")
-    return ModelDescription(config, read_scheme(quantization))
+    return read_scheme(quantization)
 
 
 def quantization_settings(config: Settings) -> Settings:

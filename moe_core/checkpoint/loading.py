@@ -34,7 +34,9 @@ def load_moe_block(
         router, shared_expert = _router(layer), _shared_expert(layer)
         before_experts, after_experts = _around_experts(layer)
         layer.check_all_read()
-    experts = layer.create_experts(device, model_config)
+    experts = layer.experts.create_layer(
+        layer.routing_method, layer.layer_idx, device, model_config
+    )
     for module in (router, shared_expert, before_experts, after_experts):
         if module is not None:
             module.to(experts.device).requires_grad_(False)

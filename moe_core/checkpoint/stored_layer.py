@@ -1,25 +1,18 @@
 """One MoE block of a checkpoint, checked against its config and ready to be read."""
 
 import re
-import warnings
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from moe_contracts import ActivationFormat, UnquantizedFormat, WeightFormat
-from moe_core.config import ModelConfig, QuantConfig
-from moe_core.dense.quantizing import quantize
-from moe_core.dialects.encoding import PLAIN, Encoding, squeezed
-from moe_core.dialects.experts import StoredExperts
+from moe_core.dialects.encoding import squeezed
 from moe_core.dialects.stored import StoredTensor
-from moe_core.factory import arguments_of, create_moe
-from moe_core.layer import ConfigurableMoE
 
 from .description import ModelDescription, describe_files
 from .files import CheckpointTensors, ModelFiles, ModelName
+from .routed_experts import RoutedExperts, StoredModel
 
 # The text model's layers, but not those of a vision tower or of a draft head.
 LAYER_KEY = re.compile(r"(?:(?:model|language_model|backbone)\.)*(?:layers|blocks?)\.(\d+)\.(.+)")
@@ -33,6 +26,7 @@ class Checkpoint:
         self, description: ModelDescription, tensors: Mapping[str, StoredTensor], where: str
     ) -> None:
         self.description, self.tensors, self.where = description, tensors, where
+        self.model = StoredModel(tensors, description.scheme, where)
         # layer -> a tensor's name within the block -> its key
         self.block_keys: dict[int, dict[str, str]] = defaultdict(dict)
         family = description.family
@@ -60,10 +54,6 @@ class Checkpoint:
         dtypes = {self.tensors[key].dtype for key in self.block_keys[layer_idx].values()}
         return next((d for d in (torch.bfloat16, torch.float16) if d in dtypes), torch.float32)
 
-    def has_quantized_tensors(self) -> bool:
-        marks = ("_scale", "_scale_inv", "scales", "weight_packed", "qweight", ".w1.scale")
-        return any(key.endswith(marks) and "per_expert" not in key for key in self.tensors)
-
 
 class StoredLayer:
     """`problem` and `routing_method` describe the routed experts as they are stored."""
@@ -77,64 +67,20 @@ class StoredLayer:
         self._checkpoint = checkpoint
         self._where = f"{checkpoint.where}, layer {layer_idx}"
         self._unread = dict(checkpoint.block_keys[layer_idx])
-        self._activation_formats: set[ActivationFormat | None] = set()
         problem = description.problem(layer_idx, dtype or checkpoint.default_dtype(layer_idx))
         self.routing_method = description.routing_method(layer_idx, self.tensor)
 
         names = [name for name in checkpoint.expert_keys(layer_idx) if name in self._unread]
-        self.expert_keys = frozenset(self._unread[name] for name in names)
-        self._block_prefix = self._unread[names[0]].removesuffix(names[0]) if names else ""
-        self._experts = StoredExperts(
+        prefix = self._unread[names[0]].removesuffix(names[0]) if names else ""
+        self.experts = RoutedExperts(
+            checkpoint.model,
             {name: self._take(name) for name in names},
             problem,
             self.family.fused_layout,
-            self._expert_encoding,
+            lambda module: [prefix + module, *description.aliases(layer_idx, module)],
             self._where,
         )
-        self._experts.check_complete()
-        activations = self._activation_formats
-        self.problem = replace(
-            problem,
-            weight_format=self._experts.weight_format or self._mixed_formats(),
-            activation_format=activations.pop() if len(activations) == 1 else None,
-        )
-
-    def read_expert(self, expert: int) -> dict[str, Tensor]:
-        """One expert's canonical tensors. Each may be a view that holds a file descriptor."""
-        problem = self.problem
-        tensors = self._experts.read(expert, problem.weight_format, quantize)
-        specs = problem.canonical_specs(problem.intermediate_size)
-        absent = torch.zeros(())  # only input_scale can be missing, and 0 stands for none
-        return {key: tensors.get(key, absent).to(spec.dtype) for key, spec in specs.items()}
-
-    def create_experts(
-        self, device: torch.device | str | None, model_config: ModelConfig
-    ) -> ConfigurableMoE:
-        """The loaded experts, in the formats that `model_config` names or else as stored."""
-        problem = self.problem
-        quant = model_config.quant_config or QuantConfig()
-        weight_format, activations = quant.formats()
-        # A named format decides the activations too: "W4A16_NVFP4" forbids NVFP4 ones.
-        if not (quant.quant_algo or quant.weight_format):
-            weight_format = problem.weight_format
-            activations = activations or problem.activation_format
-        is_quantizing = weight_format not in (problem.weight_format, UnquantizedFormat())
-        if is_quantizing and self._experts.formats != {UnquantizedFormat()}:
-            raise ValueError(
-                f"{self._where}: the experts are quantized already, as {problem.weight_format}, "
-                f"and would lose more if they were quantized again to {weight_format}"
-            )
-        problem = replace(problem, weight_format=weight_format, activation_format=activations)
-        moe = create_moe(
-            self.routing_method,
-            **arguments_of(problem),
-            device=device,
-            model_config=model_config,
-            layer_idx=self.layer_idx,
-            reduce_results=True,
-        )
-        moe.load_experts(lambda expert: self._experts.read(expert, weight_format, quantize))
-        return moe
+        self.problem = self.experts.problem
 
     def tensor(self, names: tuple[str, ...], shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """A copy of the block's tensor that has one of these names."""
@@ -190,34 +136,6 @@ class StoredLayer:
 
     def _take(self, name: str) -> StoredTensor:
         return self._checkpoint.tensors[self._unread.pop(name)]
-
-    def _expert_encoding(
-        self, module: str, stored: Mapping[str, StoredTensor], is_stacked: bool
-    ) -> Encoding:
-        scheme = self.description.scheme
-        if not scheme.rules:
-            return scheme.rule_for_stored((), stored).encoding
-        names = [self._block_prefix + module, *self.description.aliases(self.layer_idx, module)]
-        rule = scheme.rule_for_stored(names, stored)
-        self._activation_formats.add(rule.activation_format)
-        if rule.encoding == PLAIN and (claim := scheme.rule_for(names)):
-            # Quantizers silently skip experts that are not nn.Linear modules.
-            may_be_skipped = is_stacked or not claim.is_binding
-            if not (may_be_skipped and self._checkpoint.has_quantized_tensors()):
-                raise ValueError(
-                    f"{next(iter(stored.values())).origin} is not quantized, "
-                    f"but {scheme.origin} says {claim.encoding.weight_format.name}"
-                )
-        return rule.encoding
-
-    def _mixed_formats(self) -> WeightFormat:
-        names = sorted({weight_format.name for weight_format in self._experts.formats})
-        warnings.warn(
-            f"{self._where}: the experts mix {' and '.join(names)}. A layer has one format, "
-            "so these are dequantized",
-            stacklevel=2,
-        )
-        return UnquantizedFormat()
 
 
 def open_layer(model: ModelName, layer_idx: int, dtype: torch.dtype | None = None) -> StoredLayer:

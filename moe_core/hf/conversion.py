@@ -92,7 +92,8 @@ def install(
     family, block_path = layer.description.family, path.removesuffix(".experts")
     block = model.get_submodule(block_path)
     names = [name for name, _ in block.get_submodule("experts").named_parameters(recurse=False)]
-    experts = PackedExperts(layer.create_experts(device, model_config), names, family.fused_layout)
+    moe = layer.experts.create_layer(layer.routing_method, layer.layer_idx, device, model_config)
+    experts = PackedExperts(moe, names, family.fused_layout)
     router = router_of(block, layer.description)
     run_in_fp32(router)
     if family.apply_router_weight_on_input:

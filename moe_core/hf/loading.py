@@ -91,7 +91,7 @@ def _load_without_experts(
         raise ValueError(f"{adapter}: load_model would drop this adapter, so merge it first")
     dtype = checked_dtype(dtype or checkpoint.default_dtype(description.layer_indices[0]))
     layers = {i: StoredLayer(checkpoint, i, dtype) for i in description.layer_indices}
-    expert_keys = {key for layer in layers.values() for key in layer.expert_keys}
+    expert_keys = {key for i in layers for key in checkpoint.expert_keys(i).values()}
 
     model_class, config = _architecture(files)
     with torch.device("meta"):

@@ -31,7 +31,7 @@ def quantize_experts(folder, name):
 
 
 def matrices(layer, expert):
-    tensors, weight_format = layer.read_expert(expert), layer.problem.weight_format
+    tensors, weight_format = layer.experts.read(expert), layer.problem.weight_format
     return {p: weight_format.dequantize(projection_tensors(tensors, p)) for p in NAMES}
 
 
@@ -312,7 +312,7 @@ def test_modelopt_may_keep_its_config_in_a_file_of_its_own(qwen):
     (qwen / "hf_quant_config.json").write_text(
         json.dumps({"quantization": {"quant_algo": "NVFP4"}})
     )
-    assert assert_experts_hold(qwen, decoded).read_expert(0)["w2.input_scale"] == 0.25
+    assert assert_experts_hold(qwen, decoded).experts.read(0)["w2.input_scale"] == 0.25
 
 
 def test_deepseek_v4_names_its_expert_dtype_at_the_top_level(qwen):
@@ -325,7 +325,7 @@ def test_compressed_tensors_input_scales_are_divisors(qwen):
     quantize_experts(qwen, "ct nvfp4")
     key = "model.layers.1.mlp.experts.0.up_proj.input_global_scale"
     tiny.edit_tensors(qwen, lambda tensors: tensors.update({key: torch.tensor([8.0])}))
-    assert open_layer(qwen, 1).read_expert(0)["w3.input_scale"] == 0.125
+    assert open_layer(qwen, 1).experts.read(0)["w3.input_scale"] == 0.125
 
 
 @pytest.mark.parametrize(
