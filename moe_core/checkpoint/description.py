@@ -1,7 +1,10 @@
 """What a model's config alone says about its MoE layers."""
 
+import re
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Any
 
 import torch
 from torch import Tensor
@@ -17,9 +20,11 @@ from moe_core.dialects.scheme import QuantScheme
 from moe_core.dialects.settings import Settings
 from moe_core.routing.base import BaseMoeRoutingMethod, check_num_experts
 
-from .families import get_family
+from .families import UnknownFamilyError, get_family
 from .family import LayerInfo, MoEFamily, TensorReader
-from .files import ModelFiles, ModelName, read_settings
+from .files import ModelFiles, ModelName, NotFetchedError, read_settings
+
+_QUANTIZED_KEY = re.compile(r"weight_scale|weight_packed|qweight|proj_scale")
 
 
 def _zeros(names: tuple[str, ...], shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
@@ -32,7 +37,7 @@ class ModelDescription:
     def __init__(self, config: Settings, scheme: QuantScheme) -> None:
         text = config.section("text_config") if config.has("text_config") else config
         self.model_type = text.text("model_type", config.values.get("model_type"))
-        self.family = _family(self.model_type, text)
+        self.family = _family(self.model_type, config)
         # A null turns an option off, as in transformers, so it wins over the family's default.
         self.config = replace(text, values={**self.family.defaults, **text.values})
         self.scheme = scheme
@@ -139,9 +144,33 @@ def read_config(files: ModelFiles) -> Settings:
 
 def read_quantization(files: ModelFiles, config: Settings) -> QuantScheme:
     quantization = quantization_settings(config)
-    if not quantization.values and (path := files.find("hf_quant_config.json")):
-        quantization = read_settings(path).section("quantization")
-    return read_scheme(quantization)
+    return read_scheme(quantization if quantization.values else _beside_config(files, quantization))
+
+
+def _beside_config(files: ModelFiles, empty: Settings) -> Settings:
+    """Older releases of ModelOpt and AutoGPTQ describe the quantization in a file of their own."""
+    has_asked_hub = False
+    try:
+        if path := files.fetch("hf_quant_config.json"):
+            return read_settings(path).section("quantization")
+        has_asked_hub = True
+        if path := files.fetch("quantize_config.json"):
+            return _gptq_settings(path)
+    except NotFetchedError as error:
+        if (path := files.folder / "quantize_config.json").is_file():
+            return _gptq_settings(path)
+        keys = files.cached_weight_map()
+        # A cache that knows the first file to be absent was filled online, so it lacks neither.
+        is_settled = bool(keys) or (has_asked_hub and error.is_offline)
+        if not is_settled or any(map(_QUANTIZED_KEY.search, keys)):
+            cause = f"{error}. That file would say whether and how the model is quantized"
+            raise NotFetchedError(cause, error.is_offline) from error
+    return empty
+
+
+def _gptq_settings(path: Path) -> Settings:
+    settings = read_settings(path)
+    return replace(settings, values={"quant_method": "gptq", **settings.values})
 
 
 def quantization_settings(config: Settings) -> Settings:
@@ -158,10 +187,19 @@ def quantization_settings(config: Settings) -> Settings:
 def _family(model_type: str, config: Settings) -> MoEFamily:
     try:
         return get_family(model_type)
-    except ValueError as error:
-        if any(("expert" in key or "moe" in key) and value for key, value in config.values.items()):
-            raise config.error(str(error)) from None
-        raise config.error(f"this {model_type} model has no experts") from None
+    except UnknownFamilyError as error:
+        cause = str(error) if _mentions_experts(config.values) else None
+        cause = cause or f"this {model_type} model has no experts"
+        raise UnknownFamilyError(f"{config.origin}: {cause}") from None
+
+
+def _mentions_experts(values: Mapping[str, Any]) -> bool:
+    """At any depth: DBRX, for one, has its experts' settings in `ffn_config`."""
+    return any(
+        (("expert" in key or "moe" in key) and value)
+        or (isinstance(value, dict) and _mentions_experts(value))
+        for key, value in values.items()
+    )
 
 
 def _dtype(config: Settings) -> torch.dtype | None:

@@ -27,6 +27,10 @@ _BIAS_NAMES = tuple(
 )
 
 
+class UnknownFamilyError(ValueError):
+    """No family describes this `model_type`. transformers may still know the model."""
+
+
 class _ExpertScaledRouting(RenormalizeMoeRoutingMethod):
     """Gemma 4: softmax over the winners, times a learned factor for each expert."""
 
@@ -352,8 +356,9 @@ def get_family(model_type: str) -> MoEFamily:
     """A multimodal model's type stands for that of its text model."""
     family = _FAMILIES.get(model_type) or _FAMILIES.get(f"{model_type}_text")
     if family is None:
-        raise ValueError(
-            f"model_type {model_type!r} is no known MoE family. moe_core.checkpoint."
-            f"register_family adds one to these: {', '.join(sorted(_FAMILIES))}"
+        raise UnknownFamilyError(
+            f"model_type {model_type!r} is no known MoE family. moe_core.hf.load_model needs none, "
+            "and takes any architecture of transformers. moe_core.checkpoint.register_family "
+            f"adds one to these: {', '.join(sorted(_FAMILIES))}"
         )
     return family

@@ -1,9 +1,10 @@
 """A model's files, in a folder or on the hub. Each is fetched and opened when first needed."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from pathlib import Path, PureWindowsPath
+from pathlib import Path, PurePath, PurePosixPath, PureWindowsPath
+from typing import Any
 
 from moe_core.config.files import read_json
 from moe_core.dialects.settings import Settings
@@ -14,7 +15,8 @@ from .tensor_file import read_header
 ModelName = str | os.PathLike[str]
 
 _WEIGHTS = "model.safetensors"
-_INDEX = "model.safetensors.index.json"
+_INDEX_SUFFIX = ".index.json"
+_INDEX = _WEIGHTS + _INDEX_SUFFIX
 # What we or transformers may read from a model's folder, beside the shards that the index lists.
 _MODEL_FILES = (
     *(_WEIGHTS, _INDEX, "config.json", "*_config.json", "*.jinja", "*.model", "*.tiktoken"),
@@ -23,65 +25,242 @@ _MODEL_FILES = (
 )
 
 
-class ModelFiles:
-    """`model` is a folder, a config file in one, or a hub name."""
+class NotFetchedError(FileNotFoundError):
+    """A file is not cached, and the hub did not say whether the model has it."""
 
-    def __init__(self, model: ModelName) -> None:
+    def __init__(self, message: str, is_offline: bool = False) -> None:
+        super().__init__(message)
+        self.is_offline = is_offline  # as opposed to an error that the hub answered with
+
+
+class ModelFiles:
+    """`model` is a folder, a config file in one, or a hub name. Options are `from_pretrained`'s.
+
+    `folder` holds config.json. `hub_options` lead `from_pretrained` to the same files.
+    """
+
+    def __init__(
+        self,
+        model: ModelName,
+        *,
+        revision: str | None = None,
+        subfolder: str = "",
+        token: str | bool | None = None,
+        cache_dir: str | os.PathLike[str] | None = None,
+        local_files_only: bool = False,
+    ) -> None:
         self.name = os.fspath(model)
+        parts = PurePath(subfolder or "").parts
+        self.hub_options: dict[str, Any] = {
+            "revision": revision,
+            "subfolder": "/".join(parts),
+            "token": token,
+            "cache_dir": None if cache_dir is None else os.fspath(cache_dir),
+            "local_files_only": local_files_only,
+        }
+        if not _is_inside(subfolder or ""):
+            raise ValueError(f"subfolder {subfolder!r} lies outside the model's folder")
         path = Path(self.name).expanduser()
         self.is_local = path.exists()
         if self.is_local:
-            self.config_path = path / "config.json" if path.is_dir() else path
-            if not self.config_path.is_file():
-                raise FileNotFoundError(f"{path} holds no model: config.json is missing")
+            self.config_path = _local_config(path.joinpath(*parts))
         elif isinstance(model, os.PathLike) or self.name.startswith((".", "/", "~")):
             raise FileNotFoundError(f"model {self.name!r} not found: there is no such folder")
         else:
             self.config_path = self._download_config()
+            # A snapshot is named after its commit, so all files come from one revision.
+            self.hub_options["revision"] = self.config_path.parents[len(parts)].name
         self.folder = self.config_path.parent
 
-    def find(self, name: str) -> Path | None:
-        """A file of the model, or None if it has none of that name."""
+    def fetch(self, name: str) -> Path | None:
+        """A file of the model, or None if it certainly has none of that name."""
         if (self.folder / name).is_file():
             return self.folder / name
-        if self.is_local:
+        if self.is_local or self._is_known_absent(name):
             return None
         from huggingface_hub import errors, hf_hub_download
 
         try:
-            # A snapshot is named after its commit, so all files come from one revision.
-            return Path(hf_hub_download(self.name, name, revision=self.folder.name))
+            return Path(hf_hub_download(self.name, name, **self.hub_options))
+        except errors.LocalEntryNotFoundError as error:
+            if _status(error.__cause__) == 404:  # a mirror's, without the hub's own error code
+                return None
+            raise self._not_fetched(name, error.__cause__) from error
         except errors.EntryNotFoundError:
             return None
+        except errors.HfHubHTTPError as error:
+            raise self._not_fetched(name, error) from error
+
+    def find(self, name: str) -> Path | None:
+        """As `fetch`, but offline a cache that has all weights is taken for the whole model.
+
+        A download of a whole model leaves no record of the files that it does not have.
+        """
+        try:
+            return self.fetch(name)
+        except NotFetchedError as error:
+            shards = set(self.cached_weight_map().values())
+            if error.is_offline and shards and all((self.folder / s).is_file() for s in shards):
+                return None
+            raise
+
+    def names(self) -> list[str]:
+        """The files directly in the model's folder. Offline, those of them that are cached."""
+        if self.is_local or (listed := self._hub_listing()) is None:
+            return sorted(path.name for path in self.folder.iterdir() if path.is_file())
+        folder = PurePosixPath(self.hub_options["subfolder"])
+        return sorted(path.name for path in listed if path.parent == folder)
+
+    def weight_files(self) -> tuple[str, ...]:
+        """Where the weights may be, in order of preference: safetensors files or their indexes."""
+        config = read_settings(self.config_path)
+        if not config.has("transformers_weights"):
+            return _WEIGHTS, _INDEX
+        name = config.text("transformers_weights")
+        if not name.endswith((".safetensors", f".safetensors{_INDEX_SUFFIX}")):
+            raise config.error(f"transformers_weights is {name!r}: only safetensors files are read")
+        if not _is_inside(name):
+            raise config.error(f"transformers_weights {name!r} lies outside the model's folder")
+        return (name,)
+
+    def cached_weight_map(self) -> dict[str, str]:
+        """Each tensor's file, as far as that is known without the hub. Otherwise it is empty."""
+        for name in self.weight_files():
+            if (path := self.folder / name).is_file():
+                is_index = name.endswith(_INDEX_SUFFIX)
+                return _read_index(path) if is_index else dict.fromkeys(read_header(path), name)
+        return {}
 
     def has_tokenizer(self) -> bool:
-        return any(map(self.find, ("tokenizer_config.json", "tokenizer.json")))
+        names = ("tokenizer_config.json", "tokenizer.json")
+        return any((self.folder / name).is_file() for name in names) or any(map(self.find, names))
 
     def paths(self) -> list[Path]:
         """The model's own files on disk. Others in its folder, such as results, are left out."""
         paths = [path for pattern in _MODEL_FILES for path in self.folder.glob(pattern)]
         with suppress(OSError, ValueError):  # a damaged index is reported when weights are read
-            paths += (self.folder / name for name in {*_read_index(self.folder / _INDEX).values()})
+            for name in self.weight_files():
+                if (path := self.folder / name).is_file():
+                    shards = {*_read_index(path).values()} if name.endswith(_INDEX_SUFFIX) else ()
+                    paths += (self.folder / file for file in (name, *shards))
         return [self.config_path, *paths]
 
     def missing(self, name: str, what: str) -> FileNotFoundError:
         fetched = "" if self.is_local else f" and could not be downloaded from {self.name}"
         return FileNotFoundError(f"{self.folder / name} is missing{fetched}: {what}")
 
+    def _is_known_absent(self, name: str) -> bool:
+        """The cache remembers what the hub said a commit does not have."""
+        from huggingface_hub import try_to_load_from_cache
+
+        options = self.hub_options
+        file = str(PurePosixPath(options["subfolder"], name))
+        found = try_to_load_from_cache(self.name, file, options["cache_dir"], options["revision"])
+        return found is not None and not isinstance(found, str)
+
+    def _not_fetched(self, name: str, cause: BaseException | None) -> NotFetchedError:
+        start = f"{name} of {self.name} could not be fetched"
+        if status := _status(cause):
+            return NotFetchedError(f"{start}: the hub answered with status {status}")
+        return NotFetchedError(f"{start}: it is not cached, and {self._why_offline()}", True)
+
+    def _why_offline(self) -> str:
+        is_chosen = self.hub_options["local_files_only"]
+        return "local_files_only is set" if is_chosen else "the hub is out of reach"
+
+    def _hub_listing(self) -> list[PurePosixPath] | None:
+        """All files of the repository, or None offline."""
+        from huggingface_hub import HfApi, errors
+
+        options = self.hub_options
+        if options["local_files_only"]:
+            return None
+        try:
+            api = HfApi(token=options["token"])
+            listed = api.list_repo_files(self.name, revision=options["revision"])
+        except errors.HfHubHTTPError as error:
+            raise self._not_fetched("the list of files", error) from error
+        except Exception as error:
+            # Which HTTP client raises, and so the class of its errors, varies with the hub library.
+            bases = {base.__name__ for base in type(error).__mro__}
+            if isinstance(error, OSError) or "TransportError" in bases:
+                return None
+            raise
+        return list(map(PurePosixPath, listed))
+
     def _download_config(self) -> Path:
         from huggingface_hub import errors, hf_hub_download
 
+        revision = self.hub_options["revision"]
         try:
-            return Path(hf_hub_download(self.name, "config.json"))
+            return Path(hf_hub_download(self.name, "config.json", **self.hub_options))
         except errors.GatedRepoError:
             raise PermissionError(
                 f"model {self.name!r} is gated: accept its terms on the hub, then run hf auth login"
             ) from None
-        except errors.LocalEntryNotFoundError:
-            cause = "it is not cached, and the hub is out of reach or does not have it"
-        except (errors.HfHubHTTPError, errors.HFValidationError):
-            cause = "and the hub has no such model, or it is private"
-        raise FileNotFoundError(f"model {self.name!r} not found: it is no folder, {cause}")
+        except errors.RevisionNotFoundError:
+            raise FileNotFoundError(f"model {self.name!r} has no revision {revision!r}") from None
+        except errors.LocalEntryNotFoundError as error:
+            if (status := _status(error.__cause__)) not in (None, 404):
+                raise self._not_fetched("config.json", error.__cause__) from error
+            file = PurePosixPath(self.hub_options["subfolder"], "config.json")
+            at = f" at revision {revision!r}" if revision else ""
+            hub = "the hub does not have it" if status else self._why_offline()
+            cause = f"it is no folder, its {file} is not cached{at}, and {hub}"
+        except errors.EntryNotFoundError:
+            listed = []
+            with suppress(NotFetchedError):  # the listing only adds a hint
+                listed = self._hub_listing() or []
+            where = PurePosixPath(self.name, self.hub_options["subfolder"])
+            raise _no_config(where, [p.parent for p in listed if p.name == "config.json"]) from None
+        except errors.HFValidationError:
+            cause = _why_no_hub_name(self.name)
+        except errors.HfHubHTTPError as error:
+            if _status(error) not in (401, 404):
+                raise self._not_fetched("config.json", error) from error
+            cause = "it is no folder, and the hub has no such model, or it is private"
+        raise FileNotFoundError(f"model {self.name!r} not found: {cause}")
+
+
+def _status(error: BaseException | None) -> int | None:
+    """The HTTP status, if the error is an answer of the hub."""
+    from huggingface_hub import errors
+
+    return error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
+
+
+def _local_config(path: Path) -> Path:
+    if path.is_file():
+        return path
+    if not path.is_dir():
+        raise FileNotFoundError(f"model {str(path)!r} not found: there is no such folder")
+    if not (path / "config.json").is_file():
+        raise _no_config(path, [p.parent.relative_to(path) for p in path.glob("*/config.json")])
+    return path / "config.json"
+
+
+def _no_config(where: PurePath, subfolders: Sequence[PurePath]) -> FileNotFoundError:
+    names = ", ".join(repr(str(folder)) for folder in sorted(subfolders)[:8])
+    hint = f". These subfolders have one: {names}" if names else ""
+    return FileNotFoundError(f"{where} holds no model: config.json is missing{hint}")
+
+
+def _why_no_hub_name(name: str) -> str:
+    repository, at, revision = name.partition("@")
+    if at:
+        return f"a revision is no part of the name. Give {repository!r} and revision={revision!r}"
+    if len(parts := name.split("/", 2)) == 3 and parts[2] and ":" not in name:
+        return (
+            "it is no folder, and a subfolder is no part of a hub name. "
+            f"For one, give {'/'.join(parts[:2])!r} and subfolder={parts[2]!r}"
+        )
+    return "it is no folder, and no hub name such as 'owner/model'"
+
+
+def _is_inside(name: str) -> bool:
+    # Links are not resolved, since those of a hub cache do lead out of the folder.
+    path = PureWindowsPath(name)
+    return not path.anchor and ".." not in path.parts
 
 
 def read_settings(path: Path) -> Settings:
@@ -97,17 +276,23 @@ class CheckpointTensors(Mapping[str, StoredTensor]):
     def __init__(self, files: ModelFiles) -> None:
         self._files = files
         self._headers: dict[str, dict[str, StoredTensor]] = {}
-        if files.find(_WEIGHTS):
-            self._shard_of = dict.fromkeys(self._header(_WEIGHTS), _WEIGHTS)
-        elif index := files.find(_INDEX):
-            self._shard_of = _read_index(index)
+        names = files.weight_files()
+        # What is cached comes first: offline, nothing may say that the other file does not exist.
+        cached = (name for name in names if (files.folder / name).is_file())
+        self._source = next(cached, "") or next(filter(files.fetch, names), "")
+        if not self._source:
+            also = f"so is {names[1]}, and only safetensors files are read" if names[1:] else ""
+            raise files.missing(names[0], also or "transformers_weights in the config names it")
+        if self._source.endswith(_INDEX_SUFFIX):
+            self._shard_of = _read_index(files.folder / self._source)
         else:
-            raise files.missing(_WEIGHTS, f"so is {_INDEX}, and only safetensors files are read")
+            self._shard_of = dict.fromkeys(self._header(self._source), self._source)
 
     def __getitem__(self, key: str) -> StoredTensor:
         shard = self._shard_of[key]
         if key not in (header := self._header(shard)):
-            raise ValueError(f"{self._files.folder / shard} is missing {key}, which {_INDEX} lists")
+            path = self._files.folder / shard
+            raise ValueError(f"{path} is missing {key}, which {self._source} lists")
         return header[key]
 
     def __contains__(self, key: object) -> bool:
@@ -121,8 +306,8 @@ class CheckpointTensors(Mapping[str, StoredTensor]):
 
     def _header(self, shard: str) -> dict[str, StoredTensor]:
         if shard not in self._headers:
-            if (path := self._files.find(shard)) is None:
-                raise self._files.missing(shard, f"it is a shard that {_INDEX} lists")
+            if (path := self._files.fetch(shard)) is None:
+                raise self._files.missing(shard, f"it is a shard that {self._source} lists")
             self._headers[shard] = read_header(path)
         return self._headers[shard]
 
@@ -133,8 +318,6 @@ def _read_index(path: Path) -> dict[str, str]:
         raise ValueError(f"{path}: weight_map is missing or empty")
     shard_of = {key: weight_map.text(key) for key in weight_map.values}
     for shard in set(shard_of.values()):
-        # Links are not resolved, since those of a hub cache do lead out of the folder.
-        name = PureWindowsPath(shard)
-        if name.anchor or ".." in name.parts:
+        if not _is_inside(shard):
             raise ValueError(f"{path}: the shard {shard!r} lies outside the checkpoint's folder")
     return shard_of
