@@ -24,6 +24,9 @@ from .families import UnknownFamilyError, get_family
 from .family import LayerInfo, MoEFamily, TensorReader
 from .files import ModelFiles, ModelName, NotFetchedError, read_settings
 
+_PREFIXES = ("model.", "model.language_model.", "language_model.model.", "backbone.")
+# Models that were released under the model_type of another, by their architecture.
+_TRUE_MODEL_TYPES = {"MiniMaxM2ForCausalLM": "minimax_m2"}
 _QUANTIZED_KEY = re.compile(r"weight_scale|weight_packed|qweight|proj_scale")
 
 
@@ -105,13 +108,12 @@ class ModelDescription:
         in_memory = module
         for short, long in MODULE_NAMES.items():
             in_memory = in_memory.replace(f".{short}", f".{long}")
+        names = {module, in_memory}
         blocks = [f"{block}." for block in self.family.block] or [""]
-        return [
-            f"{prefix}layers.{layer_idx}.{block}{name}"
-            for prefix in ("model.", "model.language_model.", "language_model.model.")
-            for block in blocks
-            for name in {module, in_memory}
-        ]
+        paths = [block + name for block in blocks for name in names]
+        if "moe" in self.family.beside_block and module.startswith("experts."):
+            paths += (f"moe.{name}" for name in (in_memory, in_memory.rpartition(".")[2]))
+        return [f"{prefix}layers.{layer_idx}.{path}" for prefix in _PREFIXES for path in paths]
 
     def _size(self, keys: tuple[str, ...], layer_idx: int, limit: int) -> int:
         config = self.config
@@ -139,10 +141,19 @@ def read_config(files: ModelFiles) -> Settings:
         # OpenAI's own release of gpt-oss names neither its type nor its format.
         implied = {"model_type": "gpt_oss", "quantization_config": {"quant_method": "mxfp4"}}
         config = replace(config, values={**implied, **config.values})
+    architectures = config.values.get("architectures")
+    for name, model_type in _TRUE_MODEL_TYPES.items():
+        if architectures == [name]:
+            config = replace(config, values={**config.values, "model_type": model_type})
     return config
 
 
 def read_quantization(files: ModelFiles, config: Settings) -> QuantScheme:
+    if isinstance(mlx := config.values.get("quantization"), dict) and "bits" in mlx:
+        raise config.error(
+            f"this model was quantized to {mlx['bits']} bits by MLX, whose format is not "
+            "supported. Use the model that it was converted from"
+        )
     quantization = quantization_settings(config)
     return read_scheme(quantization if quantization.values else _beside_config(files, quantization))
 

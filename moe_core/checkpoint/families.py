@@ -52,6 +52,12 @@ def _softmax(layer: LayerInfo) -> BaseMoeRoutingMethod:
     return RenormalizeMoeRoutingMethod(layer.top_k)
 
 
+def _mixtral(layer: LayerInfo) -> BaseMoeRoutingMethod:
+    # Other models borrow this model_type, and only such a key tells that they route differently.
+    layer.config.choice("scoring_func", {"softmax": None}, "softmax")
+    return _softmax(layer)
+
+
 def _softmax_as_configured(layer: LayerInfo) -> BaseMoeRoutingMethod:
     renormalize = layer.config.flag("norm_topk_prob", False)
     return _softmax(layer) if renormalize else DefaultMoeRoutingMethod(layer.top_k)
@@ -211,7 +217,7 @@ def _gemma4_shared_width(config: Settings) -> int:
 
 _DENSE_WIDTH = ("intermediate_size",)
 _MIXTRAL = MoEFamily(
-    routing=_softmax, intermediate_size=_DENSE_WIDTH, block=("block_sparse_moe", "mlp")
+    routing=_mixtral, intermediate_size=_DENSE_WIDTH, block=("block_sparse_moe", "mlp")
 )
 _QWEN3 = MoEFamily(routing=_softmax_as_configured, moe_layers=_qwen_layers)
 _QWEN2 = replace(
@@ -271,6 +277,7 @@ _FAMILIES: dict[str, MoEFamily] = {
         beside_block=(
             "router",
             "experts",
+            "moe",  # ModelOpt's owner of the experts
             "mlp",
             "pre_feedforward_layernorm",
             "pre_feedforward_layernorm_2",

@@ -30,7 +30,7 @@ class StoredModel:
 
     @cached_property
     def has_quantized_tensors(self) -> bool:
-        marks = ("_scale", "_scale_inv", "scales", "weight_packed", "qweight", ".w1.scale")
+        marks = ("_scale", "_scale_inv", "scales", "_packed", "qweight", ".w1.scale")
         return any(key.endswith(marks) and "per_expert" not in key for key in self.tensors)
 
 
@@ -113,14 +113,13 @@ class RoutedExperts:
         names = self._aliases(module)
         rule = scheme.rule_for_stored(names, stored)
         self._activation_formats.add(rule.activation_format)
-        if rule.encoding == PLAIN and (claim := scheme.rule_for(names)):
-            # Quantizers silently skip experts that are not nn.Linear modules.
-            may_be_skipped = is_stacked or not claim.is_binding
-            if not (may_be_skipped and self._model.has_quantized_tensors):
-                raise ValueError(
-                    f"{next(iter(stored.values())).origin} is not quantized, "
-                    f"but {scheme.origin} says {claim.encoding.weight_format.name}"
-                )
+        # Quantizers silently skip experts that are no nn.Linear, or that calibration never reached.
+        may_be_skipped = self._model.has_quantized_tensors
+        if rule.encoding == PLAIN and not may_be_skipped and (claim := scheme.rule_for(names)):
+            raise ValueError(
+                f"{next(iter(stored.values())).origin} is not quantized, "
+                f"but {scheme.origin} says {claim.encoding.weight_format.name}"
+            )
         return rule.encoding
 
     def _mixed_formats(self) -> WeightFormat:

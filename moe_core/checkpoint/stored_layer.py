@@ -16,7 +16,10 @@ from .routed_experts import RoutedExperts, StoredModel
 
 # The text model's layers, but not those of a vision tower or of a draft head.
 LAYER_KEY = re.compile(r"(?:(?:model|language_model|backbone)\.)*(?:layers|blocks?)\.(\d+)\.(.+)")
-_EXPERT_PREFIXES = ("experts.", "input_linear.", "output_linear.", "mlp1_", "mlp2_")
+_EXPERT_PREFIXES = (
+    *("experts.", "input_linear.", "output_linear.", "mlp1_", "mlp2_"),
+    *("moe.experts.", "moe.gate_proj", "moe.up_proj", "moe.gate_up_proj", "moe.down_proj"),
+)
 
 
 class Checkpoint:

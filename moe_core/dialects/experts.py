@@ -22,13 +22,18 @@ _PROJECTIONS = {
     **dict.fromkeys(("gate_proj", "w1"), "w1"),
     **dict.fromkeys(("up_proj", "w3"), "w3"),
     **dict.fromkeys(("down_proj", "w2", "output_linear", "mlp2"), "w2"),
+    "fc1": _FUSED,
+    "fc2": "w2",
 }
 MODULE_NAMES = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 # The expert's id comes before the projection or after it. A stack of all experts has none.
 EXPERT_KEY = re.compile(
-    rf"(?P<module>(?:experts\.)?(?:(?P<before>\d+)\.)?(?P<projection>{'|'.join(_PROJECTIONS)})"
+    r"(?P<module>(?:moe\.)?(?:experts\.)?(?:(?P<before>\d+)\.)?"
+    rf"(?!fc\d_)(?P<projection>{'|'.join(_PROJECTIONS)})"
     r"(?:\.(?:experts\.)?(?P<after>\d+))?)(?:[._](?P<suffix>.+))?"
 )
+# compressed-tensors names these after the parameter that it packs, which need not be "weight".
+_PACKED_SUFFIXES = ("packed", "scale", "zero_point", "global_scale", "shape", "g_idx")
 
 # (an [N, K] matrix, a format, the projection's name) -> its canonical tensors
 Quantize = Callable[[Tensor, WeightFormat, str], dict[str, Tensor]]
@@ -160,7 +165,7 @@ class StoredExperts:
             if match is None or (match["suffix"] or "") in modules[match["module"]]:
                 raise ValueError(f"{tensor.origin} is unexpected: no expert has a use for it")
             modules[match["module"]][match["suffix"] or ""] = tensor
-        return modules
+        return {module: _with_usual_suffixes(module, stored) for module, stored in modules.items()}
 
     def _bind(
         self, modules: Mapping[str, Mapping[str, StoredTensor]], transposed: bool
@@ -253,6 +258,17 @@ class StoredExperts:
             if bias and is_surplus and (part.matrix.encoding == PLAIN or bias.read().any()):
                 raise ValueError(f"{bias.origin} is unexpected: these experts have no bias")
         return parts
+
+
+def _with_usual_suffixes(module: str, stored: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
+    renames = {}
+    if "packed" in stored:
+        renames = {suffix: f"weight_{suffix}" for suffix in _PACKED_SUFFIXES}
+    elif module in ("experts.fc1", "experts.fc2"):  # Aria's lie as bare parameters do
+        renames = {"weight": ""}
+    # If both names are there, both stay, and the encoding reports the one that it has no use for.
+    renames = {old: new for old, new in renames.items() if new not in stored}
+    return {renames.get(suffix, suffix): tensor for suffix, tensor in stored.items()}
 
 
 def _select(stored: Mapping[str, StoredTensor], expert: int, count: int) -> dict[str, StoredTensor]:

@@ -180,9 +180,16 @@ class Gptq(IntCodes):
         return scale.T
 
     def _zeros(self, zero: Tensor, n: int) -> Tensor:
+        zeros = self._add_offset(zero, n, self.zero_offset)
+        if self.weight_format.has_zero_point or (zeros == self._middle).all():
+            return zeros
+        # Some writers label one convention and store the other. If symmetric, both mean the same.
+        return self._add_offset(zero, n, 1 - self.zero_offset)
+
+    def _add_offset(self, zero: Tensor, n: int, offset: int) -> Tensor:
         # Writers subtract the offset from whole words, so a zero point of 0 borrows from the next.
         ones = 0x11111111 if self.weight_format.bits == 4 else 0x01010101
-        words = (zero.long() + self.zero_offset * ones).int()
+        words = (zero.long() + offset * ones).int()
         return self._unpack(_as_bytes(words))[:, :n].T
 
     def matrix_shape(self, stored: Mapping[str, StoredTensor]) -> tuple[int, int]:

@@ -1,7 +1,8 @@
 """Reads each quantization method's config into a `QuantScheme`."""
 
 import re
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Annotated
 
@@ -25,10 +26,13 @@ from moe_core.config.schema import between
 
 from .floats import FloatCodes, Nvfp4PairedGroups
 from .integers import AwqGemm, Gptq, PackedWords, SignedBytes, SignedColumnPairs, SignedRowPairs
-from .scheme import EVERY_MODULE, ROUTED_EXPERTS, QuantScheme, Rule, name_pattern, regex_pattern
+from .module_names import EVERY_MODULE, ROUTED_EXPERTS, ModuleNames, read_names
+from .scheme import QuantScheme, Rule
 from .settings import Settings
 
-_EXCLUSION_KEYS = ("modules_to_not_convert", "ignored_layers", "exclude_modules", "ignore")
+_MODELOPT_EXCLUSION_KEYS = ("exclude_modules", "ignore")
+_EXCLUSION_KEYS = ("modules_to_not_convert", "ignored_layers", *_MODELOPT_EXCLUSION_KEYS)
+_PLAIN_NAME = re.compile(r"[\w.]+")
 _Size = Annotated[int, between(1)]
 
 
@@ -37,17 +41,27 @@ def read_scheme(settings: Settings) -> QuantScheme:
     if not settings.values:
         return QuantScheme(origin=settings.origin)
     default = "modelopt" if settings.has("quant_algo") else None
-    return settings.choice("quant_method", _METHODS, default)(settings)
+    read = settings.choice("quant_method", _METHODS, default)
+    if read in (_fp8, _mxfp8) and settings.has(("moe_quant_algo", "quantized_layers")):
+        return _requantized(settings, read)
+    return read(settings)
 
 
-def _scheme(settings: Settings, *rules: Rule) -> QuantScheme:
-    names = [name for key in _EXCLUSION_KEYS for name in settings.items(key, str, ())]
-    excluded = tuple(_pattern(name, settings) for name in names)
+def _scheme(settings: Settings, *rules: Rule, also_excluded: Sequence[str] = ()) -> QuantScheme:
+    excluded = read_names([*_entries(settings, _EXCLUSION_KEYS), *also_excluded], settings)
     return QuantScheme(origin=settings.origin, rules=rules, excluded=excluded)
 
 
-def _pattern(entry: str, settings: Settings) -> re.Pattern[str]:
-    return regex_pattern(entry[3:], settings) if entry.startswith("re:") else name_pattern(entry)
+def _entries(settings: Settings, keys: Sequence[str]) -> list[str]:
+    return [entry for key in keys for entry in settings.items(key, str, ())]
+
+
+def _by_settings(modules: Settings) -> list[tuple[Settings, list[str]]]:
+    """Group the entries of {module: its settings}, of which there may be thousands."""
+    groups: dict[str, list[str]] = defaultdict(list)
+    for name, values in modules.values.items():
+        groups[repr(values)].append(name)
+    return [(modules.section(names[0]), names) for names in groups.values()]
 
 
 def _floats(weight_format: WeightFormat, activations: ActivationFormat | None = None) -> Rule:
@@ -87,9 +101,28 @@ def _fp8(settings: Settings) -> QuantScheme:
     else:
         rule = _floats(Fp8BlockFormat(block=block), "fp8")
     if settings.choice("expert_dtype", {"fp8": False, "fp4": True}, "fp8"):
-        experts = replace(_floats(Mxfp4Format(), "fp8"), targets=(ROUTED_EXPERTS,))
+        experts = replace(_floats(Mxfp4Format(), "fp8"), targets=ROUTED_EXPERTS)
         return _scheme(settings, experts, rule)
     return _scheme(settings, rule)
+
+
+def _mxfp8(settings: Settings) -> QuantScheme:
+    return _scheme(settings, _floats(Mxfp8Format(), "mxfp8"))
+
+
+def _requantized(settings: Settings, read_base: Callable[[Settings], QuantScheme]) -> QuantScheme:
+    """ModelOpt converted the experts of an FP8 model. What it ignored is still FP8."""
+    if settings.has("moe_quant_format"):
+        raise settings.error("experts in a moe_quant_format of their own are not supported")
+    rules = _modelopt_layers(settings)
+    if not rules:
+        values = {**settings.values, "quant_algo": settings.text("moe_quant_algo")}
+        rule = _modelopt_rule(replace(settings, values=values))
+        skipped = read_names(_entries(settings, _MODELOPT_EXCLUSION_KEYS), settings)
+        rules = [replace(rule, targets=ROUTED_EXPERTS, skipped=skipped)]
+    values = {**settings.values, **dict.fromkeys(_MODELOPT_EXCLUSION_KEYS)}
+    base = read_base(replace(settings, values=values))
+    return replace(base, rules=(*rules, *base.rules))
 
 
 def _w4afp8(settings: Settings) -> QuantScheme:
@@ -97,14 +130,14 @@ def _w4afp8(settings: Settings) -> QuantScheme:
     experts = Rule(
         encoding=SignedColumnPairs(weight_format=weight_format),
         activation_format="fp8",
-        targets=(ROUTED_EXPERTS,),
+        targets=ROUTED_EXPERTS,
     )
     others = _floats(Fp8BlockFormat(block=_block(settings, "weight_block_size")), "fp8")
     return _scheme(settings, experts, others)
 
 
 def _gptq(settings: Settings) -> QuantScheme:
-    def rule(own: Settings, target: re.Pattern[str]) -> Rule:
+    def rule(own: Settings, targets: ModuleNames) -> Rule:
         weight_format = _int_format(
             own,
             own.integer("bits"),
@@ -114,23 +147,18 @@ def _gptq(settings: Settings) -> QuantScheme:
             has_input_order=own.flag("desc_act", False),
         )
         offset = own.choice(("checkpoint_format", "format"), {"gptq": 1, "gptq_v2": 0}, "gptq")
-        return Rule(
-            encoding=Gptq(weight_format=weight_format, zero_offset=offset),
-            targets=(target,),
-            is_binding=not own.has("modules_in_block_to_quantize"),
-        )
+        return Rule(encoding=Gptq(weight_format=weight_format, zero_offset=offset), targets=targets)
 
     # "dynamic" maps "-:regex" to nothing, and "+:regex" or "regex" to settings that differ.
     dynamic, rules, excluded = settings.section("dynamic"), [], []
     for entry in dynamic.values:
-        pattern = regex_pattern(re.sub(r"^[+-]:", "", entry), dynamic)
+        expression = "re:" + re.sub(r"^[+-]:", "", entry)
         if entry.startswith("-:"):
-            excluded.append(pattern)
+            excluded.append(expression)
         else:
             values = {**settings.values, **dynamic.section(entry).values}
-            rules.append(rule(replace(settings, values=values), pattern))
-    scheme = _scheme(settings, *rules, rule(settings, EVERY_MODULE))
-    return replace(scheme, excluded=(*scheme.excluded, *excluded))
+            rules.append(rule(replace(settings, values=values), read_names([expression], dynamic)))
+    return _scheme(settings, *rules, rule(settings, EVERY_MODULE), also_excluded=excluded)
 
 
 def _awq(settings: Settings) -> QuantScheme:
@@ -147,16 +175,66 @@ def _awq(settings: Settings) -> QuantScheme:
     return _scheme(settings, Rule(encoding=AwqGemm(weight_format=weight_format)))
 
 
+def _auto_round(settings: Settings) -> QuantScheme:
+    for key in ("rotation_config", "spinquant_config"):
+        if settings.values.get(key):
+            raise settings.error(f"{key}, which rotates activations, is not supported")
+    # "extra_config" maps a module's name, or an expression, to the settings that differ.
+    exact, expressions, excluded = [], [], []
+    for own, entries in _by_settings(settings.section("extra_config")):
+        patterns = [f"re:.*(?:{entry})" for entry in entries if not _PLAIN_NAME.fullmatch(entry)]
+        names = list(filter(_PLAIN_NAME.fullmatch, entries))
+        if own.integer("bits", settings.integer("bits")) >= 16:
+            excluded += names + patterns
+            continue
+        rule = _auto_round_rule(replace(own, values={**settings.values, **own.values}))
+        exact.append(replace(rule, targets=read_names(names, own)))
+        expressions.append(replace(rule, targets=read_names(patterns, own)))
+    rules = [*exact, *expressions]
+    if settings.integer("bits") < 16:
+        rules.append(_auto_round_rule(settings))
+    return _scheme(settings, *rules, also_excluded=excluded)
+
+
+def _auto_round_rule(settings: Settings) -> Rule:
+    settings.choice("data_type", dict.fromkeys(("int", "int_sym", "int_asym")), "int")
+    if (act_bits := settings.integer("act_bits", 16)) < 16:
+        raise settings.error(f"AutoRound with {act_bits}-bit activations is not supported")
+    is_symmetric = settings.flag("sym", True)
+    weight_format = _int_format(
+        settings,
+        settings.integer("bits"),
+        settings.integer("group_size", least=-1),
+        scale_dtype=torch.float16,
+        has_zero_point=not is_symmetric,
+    )
+    one_less, as_is = (Gptq(weight_format=weight_format, zero_offset=offset) for offset in (1, 0))
+    packings = {
+        **dict.fromkeys(("auto_round:auto_gptq", "auto_round:gptq", "auto"), one_less),
+        **dict.fromkeys(("auto_round", "auto_round:gptqmodel"), as_is),
+    }
+    awq = AwqGemm(weight_format=weight_format)
+    if weight_format.bits == 4:
+        packings |= dict.fromkeys(("auto_round:auto_awq", "auto_round:awq"), awq)
+    # Early releases have no packing_format. Then nothing says how zero points are stored.
+    default = "auto_round:awq" if "awq" in settings.text("backend", "") else None
+    default = default or ("auto" if is_symmetric else None)
+    return Rule(encoding=settings.choice("packing_format", packings, default))
+
+
 def _modelopt(settings: Settings) -> QuantScheme:
     if settings.text("quant_algo", "") != "MIXED_PRECISION":
         # A config that quantizes the KV cache alone names no algorithm for the weights.
         is_plain = not settings.has("quant_algo") and not settings.has("config_groups")
         return _scheme(settings) if is_plain else _scheme(settings, _modelopt_rule(settings))
-    layers = settings.section("quantized_layers")
-    targets: dict[Rule, list[re.Pattern[str]]] = {}
-    for name in layers.values:
-        targets.setdefault(_modelopt_rule(layers.section(name)), []).append(name_pattern(name))
-    return _scheme(settings, *(replace(rule, targets=tuple(t)) for rule, t in targets.items()))
+    return _scheme(settings, *_modelopt_layers(settings))
+
+
+def _modelopt_layers(settings: Settings) -> list[Rule]:
+    return [
+        replace(_modelopt_rule(own), targets=read_names(names, own))
+        for own, names in _by_settings(settings.section("quantized_layers"))
+    ]
 
 
 def _modelopt_rule(settings: Settings) -> Rule:
@@ -177,10 +255,10 @@ def _modelopt_rule(settings: Settings) -> Rule:
 
 
 def _compressed_tensors(settings: Settings) -> QuantScheme:
-    if settings.section("transform_config").values:
-        raise settings.error("transform_config, which rotates weights, is not supported")
+    _check_transforms(settings.section("transform_config").section("config_groups"))
     settings.section("sparsity_config").choice("format", {"dense": None}, "dense")
     groups = settings.section("config_groups")
+    ignored = _scheme(settings).excluded
     # An exact name wins over an expression, and that over a class, whatever their groups.
     exact, expressions, classes = [], [], []
     for group in map(groups.section, groups.values):
@@ -190,15 +268,33 @@ def _compressed_tensors(settings: Settings) -> QuantScheme:
         targets = group.items("targets", str)
         class_names = [target for target in targets if re.fullmatch(r"[A-Z]\w*", target)]
         names = [t for t in targets if t not in class_names and not t.startswith("re:")]
-        exact.append(replace(rule, targets=tuple(map(name_pattern, names))))
-        patterns = tuple(_pattern(t, group) for t in targets if t.startswith("re:"))
+        exact.append(replace(rule, targets=read_names(names, group)))
+        patterns = read_names((t for t in targets if t.startswith("re:")), group)
         expressions.append(replace(rule, targets=patterns))
         for name in class_names:
-            if name != "Embedding":
-                target = ROUTED_EXPERTS if "Experts" in name else EVERY_MODULE
-                classes.append(replace(rule, targets=(target,), is_binding=False))
-    classes.sort(key=lambda rule: rule.targets == (EVERY_MODULE,))
-    return _scheme(settings, *exact, *expressions, *classes)
+            if "Experts" in name:  # here the container is the module, so ignoring it counts
+                classes.append(replace(rule, targets=ROUTED_EXPERTS, skipped=ignored))
+            elif name != "Embedding":
+                classes.append(rule)
+    classes.sort(key=lambda rule: rule.targets == EVERY_MODULE)
+    return QuantScheme(
+        origin=settings.origin,
+        rules=(*exact, *expressions, *classes),
+        # In this format a plain entry of "ignore" is one module, without its children.
+        excluded=replace(ignored, with_children=False),
+    )
+
+
+def _check_transforms(groups: Settings) -> None:
+    """Rotations of weights were applied before quantizing. Those of activations cannot be."""
+    for group in map(groups.section, groups.values):
+        for values in group.items("apply", dict, ()):
+            location = replace(group, values=values).text("location")
+            if location not in ("weight_input", "weight_output"):
+                raise group.error(
+                    f"a rotation at location {location!r} has to run with the model. "
+                    "Only those that are already in the weights are supported"
+                )
 
 
 def _compressed_tensors_rule(group: Settings, packing: str) -> Rule:
@@ -263,12 +359,14 @@ def _compressed_tensors_activations(inputs: Settings) -> ActivationFormat | None
 
 
 _METHODS: dict[str, Callable[[Settings], QuantScheme]] = {
+    "auto-round": _auto_round,
     "awq": _awq,
     "compressed-tensors": _compressed_tensors,
     "fp8": _fp8,
     "gptq": _gptq,
+    "intel/auto-round": _auto_round,
     "modelopt": _modelopt,
     "mxfp4": lambda settings: _scheme(settings, _floats(Mxfp4Format())),
-    "mxfp8": lambda settings: _scheme(settings, _floats(Mxfp8Format(), "mxfp8")),
+    "mxfp8": _mxfp8,
     "w4afp8": _w4afp8,
 }

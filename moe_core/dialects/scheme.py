@@ -1,6 +1,5 @@
 """Which modules of a checkpoint are quantized, and how. Its config and its tensors must agree."""
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -8,20 +7,19 @@ from moe_contracts import ActivationFormat, Mxfp4Format
 
 from .encoding import PLAIN, Encoding, is_quantized
 from .floats import Mxfp4Blocks
-from .settings import Settings
+from .module_names import EVERY_MODULE, NO_MODULE, ModuleNames
 from .stored import StoredTensor
-
-EVERY_MODULE = re.compile("")
-ROUTED_EXPERTS = re.compile(r".*\.experts(\.|$)")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Rule:
     encoding: Encoding
     activation_format: ActivationFormat | None = None
-    targets: tuple[re.Pattern[str], ...] = (EVERY_MODULE,)
-    # False where the config only names a class of modules, which experts may not have been.
-    is_binding: bool = True
+    targets: ModuleNames = EVERY_MODULE
+    skipped: ModuleNames = NO_MODULE  # these are left to later rules
+
+    def holds_for(self, names: Sequence[str]) -> bool:
+        return self.targets.matches(names) and not self.skipped.matches(names)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,13 +31,13 @@ class QuantScheme:
 
     origin: str
     rules: tuple[Rule, ...] = ()
-    excluded: tuple[re.Pattern[str], ...] = ()
+    excluded: ModuleNames = NO_MODULE
 
     def rule_for(self, names: Sequence[str]) -> Rule | None:
         """What the config alone says about a module; None is unquantized."""
-        if _matches(self.excluded, names):
+        if self.excluded.matches(names):
             return None
-        return next((rule for rule in self.rules if _matches(rule.targets, names)), None)
+        return self._first_rule(names)
 
     def rule_for_stored(self, names: Sequence[str], stored: Mapping[str, StoredTensor]) -> Rule:
         """How to read a module that has these tensors."""
@@ -48,9 +46,9 @@ class QuantScheme:
         origin = next(iter(stored.values())).origin
         if not self.rules:
             raise ValueError(f"{origin} is quantized, but {self.origin} names no quantization")
-        if _matches(self.excluded, names):
+        if self.excluded.matches(names):
             raise ValueError(f"{origin} is quantized, but {self.origin} excludes it")
-        rule = self.rule_for(names)
+        rule = self._first_rule(names)
         if rule is None:
             if len({rule.encoding for rule in self.rules}) > 1:
                 raise ValueError(f"{origin} is quantized, but {self.origin} does not say how")
@@ -60,23 +58,5 @@ class QuantScheme:
             return replace(rule, encoding=Mxfp4Blocks(weight_format=Mxfp4Format()))
         return rule
 
-
-def name_pattern(entry: str) -> re.Pattern[str]:
-    """Matches modules whose name has `entry` as whole dotted parts. A * stands for anything.
-
-    >>> [bool(name_pattern("mlp.gate").match(name)) for name in ("0.mlp.gate", "0.mlp.gate_proj")]
-    [True, False]
-    """
-    glob = ".*".join(re.escape(part) for part in re.split(r"\*+", entry.strip(".")))
-    return re.compile(rf"(.*\.)?{glob}(\.|$)")
-
-
-def regex_pattern(expression: str, settings: Settings) -> re.Pattern[str]:
-    try:
-        return re.compile(expression)
-    except re.error as error:
-        raise settings.error(f"{expression!r} is no regular expression: {error}") from None
-
-
-def _matches(patterns: Sequence[re.Pattern[str]], names: Sequence[str]) -> bool:
-    return any(pattern.match(name) for pattern in patterns for name in names)
+    def _first_rule(self, names: Sequence[str]) -> Rule | None:
+        return next((rule for rule in self.rules if rule.holds_for(names)), None)

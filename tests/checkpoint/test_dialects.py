@@ -22,6 +22,7 @@ from tests.checkpoint import tiny, writers
 from tests.checkpoint.writers import DIALECTS, is_routed, quantize_folder
 
 NAMES = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
+ONLINE_ROTATION = {"config_groups": {"R4": {"apply": [{"location": "input"}]}}}
 LAST_BIT = {"rtol": 3e-7, "atol": 0}
 
 
@@ -339,14 +340,18 @@ def test_compressed_tensors_input_scales_are_divisors(qwen):
         ("gptq", {"bits": 3}, r"config.json.*3-bit"),
         ("gptq", {"bits": 8}, r"safetensors.*int8"),
         ("gptq", {"group_size": "32"}, r"config.json.*group_size must be an integer"),
-        ("gptq", {"checkpoint_format": "gptq_v2"}, r"safetensors.*says symmetric"),
+        ("gptq asymmetric", {"sym": True}, r"safetensors.*says symmetric"),
         ("gptq", {"checkpoint_format": "marlin"}, r"config.json.*'marlin' is not"),
         ("gptq", {"dynamic": {"-:(": {}}}, r"config.json.*no regular expression"),
         ("gptq act-order", {"desc_act": False}, r"safetensors.*no act-order"),
         ("awq", {"version": "gemv"}, r"config.json.*'gemv' is not"),
         ("modelopt nvfp4", {"quant_algo": "NVFP4_SVD"}, r"config.json.*'NVFP4_SVD' is not"),
         ("modelopt nvfp4", DIALECTS["ct nvfp4"].config, r"safetensors.*weight_global_scale"),
-        ("ct int4", {"transform_config": {"config_groups": {}}}, r"config.json.*transform_config"),
+        (
+            "ct int4",
+            {"transform_config": ONLINE_ROTATION},
+            r"config.json.*transform_config.*'input'",
+        ),
         ("ct int4", {"format": "marlin-24"}, r"config.json.*'marlin-24' is not"),
         ("ct int4 asymmetric", DIALECTS["ct int4"].config, r"safetensors.*says symmetric"),
         ("ct int4", DIALECTS["ct int4 asymmetric"].config, r"safetensors.*weight_zero_point"),
