@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import torch
 from torch import Tensor
 
-from moe_contracts import MoEProblem
+from moe_contracts import Activation, MoEProblem
 from moe_core.config.dtypes import FLOAT_DTYPES, checked_dtype, dtype_name
 from moe_core.config.limits import MAX_EXPERTS, MAX_LAYERS, MAX_WIDTH
 from moe_core.config.model import CONFIG_KEYS
@@ -21,7 +21,7 @@ from moe_core.dialects.settings import Settings
 from moe_core.routing.base import BaseMoeRoutingMethod, check_num_experts
 
 from .families import UnknownFamilyError, get_family
-from .family import LayerInfo, MoEFamily, TensorReader
+from .family import LayerInfo, MoEFamily, TensorReader, extended
 from .files import ModelFiles, ModelName, NotFetchedError, read_settings
 
 _PREFIXES = ("model.", "model.language_model.", "language_model.model.", "backbone.")
@@ -40,7 +40,8 @@ class ModelDescription:
     def __init__(self, config: Settings, scheme: QuantScheme) -> None:
         text = config.section("text_config") if config.has("text_config") else config
         self.model_type = text.text("model_type", config.values.get("model_type"))
-        self.family = _family(self.model_type, config)
+        self.family = extended(_family(self.model_type, config))
+        text = self.family.adapt_config(text)
         # A null turns an option off, as in transformers, so it wins over the family's default.
         self.config = replace(text, values={**self.family.defaults, **text.values})
         self.scheme = scheme
@@ -63,7 +64,7 @@ class ModelDescription:
             hidden_size=self._size(width, layer_idx, MAX_WIDTH),
             intermediate_size=self._size(family.intermediate_size, layer_idx, MAX_WIDTH),
             dtype=checked_dtype(dtype or self.dtype or torch.bfloat16),
-            activation=family.activation(self.config),
+            activation=self.activations(layer_idx)[0],
             bias=family.experts_have_bias,
             apply_router_weight_on_input=family.apply_router_weight_on_input,
         )
@@ -74,6 +75,13 @@ class ModelDescription:
         return replace(
             problem, weight_format=weight_format, activation_format=rule.activation_format
         )
+
+    def activations(self, layer_idx: int) -> tuple[Activation, Activation]:
+        """That of the routed experts, and that of the shared one."""
+        if self.family.layer_activations is not None:
+            return self.family.layer_activations(self.config, layer_idx)
+        activation = self.family.activation(self.config)
+        return activation, activation
 
     def routing_method(
         self, layer_idx: int | None = None, tensor: TensorReader = _zeros

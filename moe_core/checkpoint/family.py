@@ -1,7 +1,7 @@
 """What has to be known about a family of models to read its MoE layers."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 
 import torch
 from torch import Tensor
@@ -9,6 +9,7 @@ from torch import Tensor
 from moe_contracts import Activation, SimpleActivation, SwigluActivation
 from moe_core.dialects.experts import FusedLayout
 from moe_core.dialects.settings import Settings
+from moe_core.dialects.stored import StoredTensor
 from moe_core.routing import BaseMoeRoutingMethod
 
 # (a tensor's aliases within the block, its shape, its dtype) -> its values
@@ -74,3 +75,22 @@ class MoEFamily:
     shared_gate: tuple[str, ...] = ()  # the shared output is multiplied by its sigmoid
     dense_bias: tuple[str, ...] = ()  # a config key: shared and latent projections have biases
     has_branch_norms: bool = False  # Gemma 4's norms around the router and around each branch
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExtendedFamily(MoEFamily):
+    """What only a few built-in families need, kept out of the public class."""
+
+    # (config, layer) -> the activations of the routed experts and of the shared one
+    layer_activations: Callable[[Settings, int], tuple[Activation, Activation]] | None = None
+    adapt_config: Callable[[Settings], Settings] = lambda config: config
+    # (config, a tensor's name within the block) -> its usual name, or None to leave it out
+    adapt_name: Callable[[Settings, str], str | None] = lambda config, name: name
+    # (a tensor's key in the checkpoint, the tensor) -> the tensor in its usual layout
+    adapt_tensor: Callable[[str, StoredTensor], StoredTensor] = lambda key, tensor: tensor
+
+
+def extended(family: MoEFamily) -> ExtendedFamily:
+    if isinstance(family, ExtendedFamily):
+        return family
+    return ExtendedFamily(**{own.name: getattr(family, own.name) for own in fields(MoEFamily)})

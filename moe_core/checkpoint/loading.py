@@ -14,6 +14,9 @@ from moe_core.layer.block import MoEBlock, Router, SharedExpert
 from .files import ModelName
 from .stored_layer import StoredLayer, open_layer
 
+_TO_LATENT = ("fc1_latent_proj", "routed_expert_down_proj")
+_FROM_LATENT = ("fc2_latent_proj", "routed_expert_up_proj")
+
 
 def load_moe_block(
     model: ModelName,
@@ -66,9 +69,9 @@ def _shared_expert(layer: StoredLayer) -> nn.Module | None:
     def names(*projections: str) -> list[str]:
         return [f"{owner}.{name}" for owner in family.shared_expert for name in projections]
 
-    activation, w3 = layer.problem.activation, None
-    if any(map(layer.has_module, names("input_linear"))):
-        both, _ = layer.matrix(names("input_linear"), 2 * width, hidden_size, bias=False)
+    (_, activation), w3 = layer.description.activations(layer.layer_idx), None
+    if any(map(layer.has_module, fused := names("input_linear", "gate_up_proj"))):
+        both, _ = layer.matrix(fused, 2 * width, hidden_size, bias=False)
         w1, w3 = (_module(half, None, layer.problem.dtype) for half in both.chunk(2))
     elif activation.is_gated:
         w1 = _linear(layer, names("gate_proj", "w1"), width, hidden_size)
@@ -93,8 +96,11 @@ def _around_experts(layer: StoredLayer) -> tuple[nn.Module | None, nn.Module | N
         return before, _norm(layer, "post_feedforward_layernorm_2")
     if config.has(family.latent_size):
         hidden_size, latent_size = config.integer("hidden_size"), layer.problem.hidden_size
-        before = _linear(layer, ["fc1_latent_proj"], latent_size, hidden_size)
-        return before, _linear(layer, ["fc2_latent_proj"], hidden_size, latent_size)
+        before = _linear(layer, _TO_LATENT, latent_size, hidden_size)
+        after = _linear(layer, _FROM_LATENT, hidden_size, latent_size)
+        if config.flag("latent_moe_use_norm", False):
+            return before, nn.Sequential(_norm(layer, "routed_expert_norm", latent_size), after)
+        return before, after
     return None, None
 
 
@@ -111,8 +117,8 @@ def _module(weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> nn.Linea
     return linear
 
 
-def _norm(layer: StoredLayer, name: str) -> nn.Module:
-    shape = (layer.config.integer("hidden_size"),)
+def _norm(layer: StoredLayer, name: str, size: int | None = None) -> nn.Module:
+    shape = (size or layer.config.integer("hidden_size"),)
     norm = nn.RMSNorm(shape[0], layer.config.number("rms_norm_eps", 1e-6), device="meta")
     norm.weight = nn.Parameter(layer.tensor((f"{name}.weight",), shape, layer.problem.dtype))
     return norm

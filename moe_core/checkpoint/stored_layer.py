@@ -39,6 +39,8 @@ class Checkpoint:
             module, _, inner = match[2].partition(".")
             if module in family.block or module in family.beside_block:
                 name = inner if module in family.block else match[2]
+                if (name := family.adapt_name(description.config, name)) is None:
+                    continue
                 if (first := self.block_keys[int(match[1])].setdefault(name, key)) != key:
                     raise ValueError(f"{where} holds one tensor twice: {first} and {key}")
 
@@ -138,7 +140,8 @@ class StoredLayer:
                 )
 
     def _take(self, name: str) -> StoredTensor:
-        return self._checkpoint.tensors[self._unread.pop(name)]
+        key = self._unread.pop(name)
+        return self.family.adapt_tensor(key, self._checkpoint.tensors[key])
 
 
 def open_layer(model: ModelName, layer_idx: int, dtype: torch.dtype | None = None) -> StoredLayer:

@@ -171,10 +171,93 @@ CASES["kimi_k25"] = {
     "projection_hidden_size": 16,
 }
 
+_LISTED = {"mlp_layer_types": ["sparse", "dense", "sparse"], "num_hidden_layers": 3}
+_INDEXER = {"index_head_dim": 8, "index_n_heads": 2}
+# These are held to transformers' blocks only. Their whole models are tested as any architecture is.
+BLOCK_CASES = {
+    "aria_text": {"moe_num_experts": 8, "moe_topk": 3, "intermediate_size": 16, "mlp_bias": True},
+    "deepseek_v32": {**_DEEPSEEK, **_MLA, **_INDEXER},
+    "glm_moe_dsa": {**_DEEPSEEK, **_MLA, **_INDEXER, **_LISTED},
+    "glm4v_moe": {
+        "text_config": {**_DEEPSEEK, "head_dim": 16},
+        "vision_config": _QWEN_VISION,
+    },
+    "ernie4_5_vl_moe": {
+        "text_config": {
+            "moe_num_experts": 8,
+            "moe_k": 3,
+            "moe_intermediate_size": [16, 8],
+            "intermediate_size": 24,
+            "rope_parameters": _MROPE | {"mrope_section": [3, 3, 2]},
+        },
+        "vision_config": {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2},
+    },
+    "kimi_linear": {
+        **_MLA,
+        **_LISTED,
+        "num_experts": 8,
+        "num_experts_per_token": 3,
+        "num_shared_experts": 2,
+        "num_expert_group": 4,
+        "topk_group": 2,
+        "moe_renormalize": False,
+        "moe_intermediate_size": 16,
+        "intermediate_size": 24,
+        "layer_types": ["full_attention"] * 3,
+    },
+    "lfm2_moe": {
+        **_QWEN_DENSE,
+        "layer_types": ["conv", "full_attention"],
+        "num_dense_layers": 1,
+        "routed_scaling_factor": 1.7,
+    },
+    "minimax": {**_LOCAL, "head_dim": 16},
+    "minimax_m3_vl": {
+        "text_config": {
+            **_LOCAL,
+            "head_dim": 16,
+            "moe_layer_freq": [0, 1],
+            "dense_intermediate_size": 24,
+            "shared_intermediate_size": 24,
+            "routed_scaling_factor": 1.7,
+            "swiglu_limit": 0.9,
+            "swiglu_alpha": 1.3,
+        },
+        "vision_config": _SMALL_TOWER,
+        "projector_hidden_size": 16,
+    },
+    "mistral3": {
+        "text_config": {"model_type": "mistral4", **_DEEPSEEK, **_MLA},
+        "vision_config": {"model_type": "pixtral", **_SMALL_TOWER, "image_size": 32},
+    },
+    "solar_open": {**_DEEPSEEK, "head_dim": 16},
+    "step3p7": {
+        "text_config": {
+            "n_routed_experts": 8,
+            "num_experts_per_tok": 3,
+            "moe_intermediate_size": 16,
+            "intermediate_size": 24,
+            "share_expert_dim": 24,
+            "head_dim": 16,
+            "sliding_window": 8,
+            "num_hidden_layers": 3,
+            "moe_layers_enum": "1,2",
+            "moe_router_scaling_factor": 1.7,
+            "swiglu_limits": [0, 0, 0.7],
+            "swiglu_limits_shared": [0, 0.5, 0.9],
+        },
+        "vision_config": _SMALL_TOWER | {"image_size": 28},
+    },
+}
+BLOCK_CASES["lfm2_moe+unbiased"] = BLOCK_CASES["lfm2_moe"] | {
+    "use_expert_bias": False,
+    "norm_topk_prob": False,
+}
+
 
 def build(case, **changes):
     """A model in fp32 with eager experts. No tensor is left at zero or one."""
-    model_type, settings = case.partition("+")[0], CASES[case] | changes
+    model_type, settings = case.partition("+")[0], (CASES | BLOCK_CASES)[case] | changes
     if "text_config" in settings:
         settings = settings | {"text_config": _BASE | settings["text_config"]}
         auto = transformers.AutoModelForImageTextToText
