@@ -17,7 +17,7 @@ from torch import Tensor
 from moe_core.dialects.stored import StoredTensor
 
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
-_DTYPES = {
+DTYPES = {
     "BOOL": torch.bool,
     "U8": torch.uint8,
     "I8": torch.int8,
@@ -111,7 +111,7 @@ def _parse(path: Path, key: str, entry: dict[str, Any], data_start: int) -> _Fil
     if not all(type(number) is int and number >= 0 for number in (*shape, start, stop)):
         raise ValueError(f"{key} has a size or an offset that is no whole number")
     name = entry["dtype"]
-    dtype = _DTYPES.get(name)
+    dtype = DTYPES.get(name)
     if name == "F4" and shape and shape[-1] % 2 == 0:
         shape[-1] //= 2
     elif name in _SUB_BYTE_BITS:  # torch cannot hold these, so they are opaque bytes

@@ -3,15 +3,19 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Annotated
+from typing import Annotated, Literal
 
 import torch
 import torch.distributed as dist
 import typer
 
+Format = Literal["int8", "int4", "fp8", "mxfp4", "nvfp4"]
 DeviceOption = Annotated[str | None, typer.Option(help="Default: cuda if there is one.")]
 DtypeOption = Annotated[
     str | None, typer.Option(help="float32, bfloat16 or float16. Default: the checkpoint's.")
+]
+RevisionOption = Annotated[
+    str | None, typer.Option(help="A branch, a tag or a commit of a model on the hub.")
 ]
 
 

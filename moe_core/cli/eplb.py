@@ -14,7 +14,7 @@ from moe_core.config.dtypes import checked_dtype
 from moe_core.config.files import PLOT_SUFFIXES, check_output, read_text, write_whole
 from moe_core.config.limits import MAX_RANKS, MAX_YAML_VALUES
 
-from ._launch import DeviceOption, DtypeOption, present_device
+from ._launch import DeviceOption, DtypeOption, RevisionOption, present_device
 
 app = typer.Typer()
 _commands = typer.Typer(help="Record expert loads, and plan placements.", no_args_is_help=True)
@@ -39,6 +39,7 @@ def record(
     dtype: DtypeOption = None,
     device: DeviceOption = None,
     as_json: _Json = False,
+    revision: RevisionOption = None,
 ) -> None:
     """Run a model over text, and save each expert's load."""
     from moe_core.checkpoint.files import ModelFiles
@@ -46,7 +47,7 @@ def record(
     from moe_core.hf import load_model
     from moe_core.hf.generation import load_tokenizer
 
-    files = ModelFiles(model)
+    files = ModelFiles(model, revision=revision)
     check_output(output, *texts, *files.paths())
     place, precision = present_device(device), None if dtype is None else checked_dtype(dtype)
     most = batch_tokens * max_batches
@@ -57,7 +58,7 @@ def record(
         ids = tokenizer(content, verbose=False)["input_ids"][:most]
         batches += torch.tensor([ids], device=place).split(batch_tokens, dim=1)
 
-    loaded = load_model(model, dtype=precision, device=place)
+    loaded = load_model(model, dtype=precision, device=place, **files.hub_options)
     with torch.inference_mode():
         runs = (partial(loaded.base_model, input_ids=ids, use_cache=False) for ids in batches)
         loads = record_loads(loaded, runs)

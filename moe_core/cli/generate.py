@@ -3,18 +3,24 @@
 import json
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 import typer
 
+from moe_core.checkpoint.files import ModelFiles
 from moe_core.config import Mapping, ModelConfig, QuantConfig
 from moe_core.config.dtypes import checked_dtype
 
-from ._launch import DeviceOption, DtypeOption, choose_device, torchrun_ranks
+from ._launch import (
+    DeviceOption,
+    DtypeOption,
+    Format,
+    RevisionOption,
+    choose_device,
+    torchrun_ranks,
+)
 
 app = typer.Typer()
-
-_Format = Literal["int8", "int4", "fp8", "mxfp4", "nvfp4"]
 
 
 @app.command()
@@ -27,7 +33,7 @@ def generate(
     device: DeviceOption = None,
     backend: Annotated[str | None, typer.Option(help="AUTO, a family or a unit.")] = None,
     quantize: Annotated[
-        _Format | None, typer.Option(help="Quantize the experts to this while loading.")
+        Format | None, typer.Option(help="Quantize the experts to this while loading.")
     ] = None,
     int8_activations: Annotated[
         bool,
@@ -38,8 +44,9 @@ def generate(
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one report at the end.")] = False,
     quantize_dense: Annotated[
-        _Format | None, typer.Option(help="On a CPU, quantize the other linear layers to this.")
+        Format | None, typer.Option(help="On a CPU, quantize the other linear layers to this.")
     ] = None,
+    revision: RevisionOption = None,
 ) -> None:
     """Generate text greedily. Under torchrun, the ranks share the experts."""
     from moe_core.hf.generation import generate_text
@@ -48,7 +55,7 @@ def generate(
     with torchrun_ranks(chosen_device) as (rank, world_size):
         model_config = _model_config(config, backend, int8_activations, rank, world_size)
         report = generate_text(
-            model,
+            ModelFiles(model, revision=revision),
             prompt,
             max_new_tokens=max_new_tokens,
             use_chat_template=not raw,

@@ -11,8 +11,10 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from moe_contracts import TensorSpec
 from moe_core.config import Mapping
 
 # Every message starts as a frame of one size: gloo aborts the process if the ranks' sizes differ.
@@ -72,6 +74,23 @@ class Ranks:
         if differences := " ".join(_differences([message["same"] for message in messages])):
             raise MoERankError(f"the ranks disagree at {action}. {differences}")
         return [message["value"] for message in messages]
+
+    def to_first(self, sender: int, tensor: Tensor | None, spec: TensorSpec) -> Tensor:
+        """Rank 0 gets the `sender`'s tensor, on the CPU. The other ranks get a meta tensor."""
+        blank = torch.empty(spec.shape, dtype=spec.dtype, device="meta")
+        if self.index not in (0, sender):
+            return blank
+        if tensor is not None and sender == 0:
+            return tensor.cpu()
+        device = torch.device("cpu") if _has_cpu_backend(self.group) else self._gpu
+        data = torch.empty(blank.nbytes, dtype=torch.uint8, device=device)
+        values = data.view(spec.dtype).view(spec.shape)
+        if tensor is not None and self.index == sender:
+            values.copy_(tensor)
+            dist.send(data, group=self.group, group_dst=0)
+            return blank
+        dist.recv(data, group=self.group, group_src=sender)
+        return values.cpu()
 
     def report_failure(self, action: str, error: Exception) -> None:
         """Have the other ranks raise in their next `gather`."""

@@ -13,4 +13,8 @@ def quantize(weight: Tensor, weight_format: WeightFormat, projection: str) -> di
         return tensors
     if not (weight := weight.float()).sum().isfinite():
         raise ValueError(f"NaN and infinity cannot be quantized to {weight_format.name}")
-    return weight_format.quantize(weight, projection)
+    tensors = weight_format.quantize(weight, projection)
+    if "weight_scale_2" in tensors:
+        # compressed-tensors stores its reciprocal. Only a reciprocal comes back from that exactly.
+        tensors["weight_scale_2"] = 1 / (1 / tensors["weight_scale_2"])
+    return tensors

@@ -25,10 +25,10 @@ from moe_core.routing.top_k import route_in_torch
 
 from .mixins import Mixin, mix_into
 from .packed import PackedExperts
-from .routers import ROUTER_HOOKS
+from .routers import is_idle_hook
 
 # What the present call is to record, such as router logits. The hooks for that stay for ever.
-_COLLECTOR = vars(output_capturing).get("_active_collector")
+_COLLECTOR = output_capturing._active_collector
 _PROJECTIONS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 _UNGATED = {"w1": "up_proj", "w2": "down_proj"}
 
@@ -47,10 +47,9 @@ class OneCallBlock(Mixin):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         y = None
-        if len(args) == 1 and not kwargs and not torch.compiler.is_dynamo_compiling():
-            is_recorded = _COLLECTOR is not None and _COLLECTOR.get()
-            if self.is_unpatched() and not is_recorded:
-                y = run_in_one_call(self, args[0], _describe)
+        is_plain_call = len(args) == 1 and not kwargs and not torch.compiler.is_dynamo_compiling()
+        if is_plain_call and self.is_unpatched() and not _COLLECTOR.get():
+            y = run_in_one_call(self, args[0], _describe)
         return super().forward(*args, **kwargs) if y is None else y
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
@@ -92,7 +91,7 @@ def _describe_as(
 ) -> tuple[ConfigurableMoE, MoEBlockSpec] | None:
     parts, experts = [*parts_of(block)], block.get_submodule("experts")
     # While they train, some blocks add noise.
-    if block.training or any(m.training or is_altered(m, _is_idle) for m in parts):
+    if block.training or any(m.training or is_altered(m, is_idle_hook) for m in parts):
         return None
     if not (isinstance(experts, PackedExperts) and experts.is_intact):
         return None
@@ -128,12 +127,6 @@ def _describe_as(
         shared_gate=linears.pop("gate", None),
         shared=linears,
     )
-
-
-def _is_idle(hook: Any) -> bool:
-    """Whether the one call does what this hook does, or leaves the block to it when it acts."""
-    is_recorder = getattr(hook, "__module__", "") == output_capturing.__name__
-    return hook in ROUTER_HOOKS or (is_recorder and _COLLECTOR is not None)
 
 
 def _is_activation(modules: list[nn.Module], layer: ConfigurableMoE) -> bool:

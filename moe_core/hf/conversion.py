@@ -1,26 +1,27 @@
 """Puts packed experts into a transformers model. Its routers and shared experts stay its own."""
 
-import functools
-from collections.abc import Iterable, Sequence
-from typing import Any, NoReturn, TypeVar
+import re
+from collections.abc import Sequence
+from typing import Any, TypeVar
 
 from torch import nn
 from transformers import PreTrainedModel
 from transformers.utils.logging import tqdm
 
-from moe_core.checkpoint.description import ModelDescription, quantization_settings
-from moe_core.checkpoint.stored_layer import LAYER_KEY, Checkpoint, StoredLayer
+from moe_core.checkpoint.description import quantization_settings
+from moe_core.checkpoint.routed_experts import RoutedExperts, StoredModel
 from moe_core.config import ModelConfig
 from moe_core.dialects.methods import read_scheme
 from moe_core.dialects.scheme import QuantScheme
-from moe_core.dialects.settings import Settings
 from moe_core.dialects.stored import in_memory
 from moe_core.layer.arguments import checked_config
 
 from . import plugin
 from .dense_layers import use_cpu_kernel
+from .methods import replace_methods
 from .packed import InputWeightedBlock, PackedExperts
 from .routers import router_of, run_in_fp32
+from .sites import Site, config_of, find_sites
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -42,19 +43,15 @@ def convert(model: Model, model_config: ModelConfig | None = None, *, pack: bool
 
 
 def _pack(model: PreTrainedModel, model_config: ModelConfig) -> None:
-    description = _describe(model)
-    paths = find_experts(model, description)
-    pending = [
-        i for i, path in paths.items() if not isinstance(model.get_submodule(path), PackedExperts)
-    ]
+    _refuse_adapters(model)
+    sites, scheme = find_sites(model), _scheme(model)
     # Every layer is checked before the first is changed.
-    for layer_idx in pending:
-        _as_stored(model, description, layer_idx, paths[layer_idx])
-    for layer_idx in progress(pending):
-        layer = _as_stored(model, description, layer_idx, paths[layer_idx])
-        device = next(model.get_submodule(paths[layer_idx]).parameters()).device
-        install(model, paths[layer_idx], layer, device, model_config)
-    use_cpu_kernel(model, description, blocks_at(model, paths.values()))
+    for site in sites:
+        _as_stored(model, site, scheme)
+    for site in progress(sites):
+        device = next(model.get_submodule(site.path).parameters()).device
+        install(model, site, _as_stored(model, site, scheme), device, model_config)
+    use_cpu_kernel(model, sites)
 
 
 def progress(layers: Sequence[object]) -> Any:
@@ -68,74 +65,63 @@ def check_model_config(model_config: ModelConfig | None) -> ModelConfig:
     return model_config
 
 
-def find_experts(model: nn.Module, description: ModelDescription) -> dict[int, str]:
-    """The path of each MoE layer's experts module."""
-    wanted = {f"{block}.experts" for block in description.family.block} or {"experts"}
-    matches = (LAYER_KEY.fullmatch(path) for path, _ in model.named_modules())
-    paths = {int(match[1]): match[0] for match in matches if match and match[2] in wanted}
-    if tuple(paths) != description.layer_indices:
-        raise ValueError(
-            f"{type(model).__name__} has experts in layers {list(paths)}, but as a "
-            f"{description.model_type} model it should in {list(description.layer_indices)}"
-        )
-    return paths
-
-
-def blocks_at(model: nn.Module, expert_paths: Iterable[str]) -> list[nn.Module]:
-    return [model.get_submodule(path.removesuffix(".experts")) for path in expert_paths]
-
-
 def install(
-    model: nn.Module, path: str, layer: StoredLayer, device: Any, model_config: ModelConfig
+    model: PreTrainedModel,
+    site: Site,
+    stored: RoutedExperts,
+    device: Any,
+    model_config: ModelConfig,
 ) -> None:
-    """Replace the experts at `path` with those of `layer`."""
-    family, block_path = layer.description.family, path.removesuffix(".experts")
-    block = model.get_submodule(block_path)
-    names = [name for name, _ in block.get_submodule("experts").named_parameters(recurse=False)]
-    moe = layer.experts.create_layer(layer.routing_method, layer.layer_idx, device, model_config)
-    experts = PackedExperts(moe, names, family.fused_layout)
-    router = router_of(block, layer.description)
-    run_in_fp32(router)
-    if family.apply_router_weight_on_input:
-        replacement = InputWeightedBlock(router, experts, block.get_submodule("shared_expert"))
-        model.set_submodule(block_path, replacement.train(block.training))
-    else:
-        model.set_submodule(path, experts.train(block.training))
-    if family.fused_layout.transposed is None:
-        # Saving would look up the packed parameters, only to find that they need no transposing.
-        model._weight_conversions = []  # type: ignore[assignment]
-    if reason := experts.why_not_savable:
-        for module in model.modules():
-            if isinstance(module, PreTrainedModel):
-                # transformers would write a checkpoint that loads with random experts.
-                module.save_pretrained = functools.partial(_refuse_saving, reason)  # type: ignore[method-assign]
+    """Replace the experts at `site` with the stored ones."""
+    block = model.get_submodule(site.block_path)
+    layer = stored.create_layer(site.routing_method(model), site.layer_idx, device, model_config)
+    experts = PackedExperts(layer, model.get_submodule(site.path), site.layout)
+    path = site.path
+    replacement: nn.Module = experts
+    if site.description is not None:
+        run_in_fp32(router := router_of(block, site.description))
+        if site.problem.apply_router_weight_on_input:
+            shared = block.get_submodule("shared_expert")
+            path, replacement = site.block_path, InputWeightedBlock(router, experts, shared)
+    for place in (path, *site.tied_paths):
+        model.set_submodule(place, replacement.train(block.training))
+    replace_methods(model)
 
 
-def _refuse_saving(reason: str, *args: object, **kwargs: object) -> NoReturn:
-    raise ValueError(f"transformers could not load this model again, since {reason}")
+def _refuse_adapters(model: nn.Module) -> None:
+    for path, _ in model.named_modules():
+        if match := re.fullmatch(r"(.*\.experts)\.base_layer", path):
+            raise ValueError(
+                f"{match[1]} has a LoRA adapter, which packing would drop: merge it first"
+            )
 
 
-def _describe(model: PreTrainedModel) -> ModelDescription:
-    config = Settings(model.config.to_dict(), f"the config of {type(model).__name__}")
+def _scheme(model: PreTrainedModel) -> QuantScheme:
+    config = config_of(model)
     quantization = quantization_settings(config)
     if "nvfp4-pack-quantized" in str(quantization.values):
         raise ValueError("transformers misreads NVFP4 experts: use moe_core.hf.load_model instead")
     # transformers expands most formats on loading, and leaves their config in place.
     if any(p.dtype.itemsize == 1 for name, p in model.named_parameters() if ".experts." in name):
-        return ModelDescription(config, read_scheme(quantization))
-    return ModelDescription(config, QuantScheme(origin=config.origin))
+        return read_scheme(quantization)
+    return QuantScheme(origin=config.origin)
 
 
-def _as_stored(
-    model: PreTrainedModel, description: ModelDescription, layer_idx: int, path: str
-) -> StoredLayer:
-    block_path = path.removesuffix(".experts")
-    state = model.get_submodule(block_path).state_dict(prefix=f"{block_path}.")
-    if any(key.startswith(f"{path}.base_layer.") for key in state):
-        raise ValueError(f"{path} has a LoRA adapter, which packing would drop: merge it first")
+def _as_stored(model: PreTrainedModel, site: Site, scheme: QuantScheme) -> RoutedExperts:
+    experts = model.get_submodule(site.path)
+    # A norm after the experts stays a module of the model.
+    has_norm = plugin.uses_interface(experts) and experts.has_post_expert_norm
+    state = dict(experts.named_parameters(recurse=False)) if has_norm else experts.state_dict()
     if any(tensor.is_meta for tensor in state.values()):
-        raise ValueError(f"{path} is offloaded or on the meta device, so it has no weights to pack")
-    tensors = {key: in_memory(key, tensor) for key, tensor in state.items()}
-    experts = next(model.get_submodule(path).parameters())
-    dtype = experts.dtype if experts.dtype.itemsize > 1 else model.dtype
-    return StoredLayer(Checkpoint(description, tensors, type(model).__name__), layer_idx, dtype)
+        raise ValueError(
+            f"{site.path} is offloaded or on the meta device, so it has no weights to pack"
+        )
+    tensors = {f"experts.{k}": in_memory(f"{site.path}.{k}", t) for k, t in state.items()}
+    return RoutedExperts(
+        StoredModel(tensors, scheme, type(model).__name__),
+        tensors,
+        site.problem,
+        site.layout,
+        lambda module: [f"{site.block_path}.{module}"],
+        f"{type(model).__name__}, layer {site.layer_idx}",
+    )

@@ -8,45 +8,50 @@ from torch import Tensor
 
 from moe_contracts import WeightFormat
 from moe_contracts.block import PackedMatrix
-from moe_core.checkpoint.stored_layer import LAYER_KEY, Checkpoint
+from moe_core.checkpoint.stored_layer import LAYER_KEY
 from moe_core.config.schema import errors_about
 from moe_core.dense.packed_weight import packed_weight
+from moe_core.dialects.cache_scales import is_cache_scale
 from moe_core.dialects.encoding import is_quantized
 from moe_core.dialects.stored import StoredTensor
 
+from .stored import StoredArchitecture
+
 Pack = Callable[[Mapping[str, Tensor], tuple[int, int], WeightFormat], PackedMatrix | None]
-# The cache is not quantized here, so its scales have no use.
-_CACHE_SCALES = ("k_scale", "v_scale", "q_scale", "kv_scale", "k_bias", "v_bias")
+# Modules that only a layer for multi-token prediction has.
+_DRAFT_MODULES = ("eh_proj", "enorm", "hnorm", "shared_head")
 
 
 def read_dense_weights(
-    checkpoint: Checkpoint, expert_keys: Collection[str], dtype: torch.dtype, pack: Pack | None
+    source: StoredArchitecture, dtype: torch.dtype, pack: Pack | None, exact: Collection[str]
 ) -> dict[str, Tensor]:
-    """Tensors under the checkpoint's own keys. What `pack` does not take is dequantized."""
-    modules: dict[str, dict[str, StoredTensor]] = defaultdict(dict)
-    scheme = checkpoint.description.scheme
-    for key in checkpoint.tensors:
-        module, _, suffix = key.rpartition(".")
-        is_cache_scale = bool(scheme.rules) and suffix in _CACHE_SCALES
-        if not (key in expert_keys or is_cache_scale or _is_draft_layer(checkpoint, key)):
-            modules[module][suffix] = checkpoint.tensors[key]
+    """Tensors under the checkpoint's own keys. What `pack` does not take is dequantized.
 
-    for layer_idx in checkpoint.block_keys.keys() - set(checkpoint.description.layer_indices):
-        for key in checkpoint.expert_keys(layer_idx).values():
-            if not _is_draft_layer(checkpoint, key):
-                origin = checkpoint.tensors[key].origin
-                raise ValueError(f"{origin} is unexpected: the config has no experts in that layer")
+    The model's tensors that are named in `exact` are neither packed nor rounded to `dtype`.
+    """
+    modules: dict[str, dict[str, StoredTensor]] = defaultdict(dict)
+    scheme, is_draft = source.scheme, _draft_test(source)
+    for key in source.dense_keys:
+        module, _, suffix = key.rpartition(".")
+        # The cache is not quantized here, so its scales have no use.
+        is_scale = bool(scheme.rules) and is_cache_scale(key) and not source.names.target(key)
+        if not (is_scale or is_draft(key)):
+            modules[module][suffix] = source.stored.tensors[key]
 
     state = {}
     for module, stored in modules.items():
         if is_quantized(stored):
-            encoding = scheme.rule_for_stored([module], stored).encoding
+            target = source.names.target(f"{module}.weight")
+            aliases = [module, *([target.name.removesuffix(".weight")] if target else [])]
+            encoding = scheme.rule_for_stored(aliases, stored).encoding
             matrix = encoding.bind(stored, *encoding.matrix_shape(stored))
             tensors, weight_format = matrix.read(), matrix.weight_format
-            with errors_about(matrix.origin):
-                packed = pack(tensors, (matrix.n, matrix.k), weight_format) if pack else None
+            is_exact, packed = target is not None and target.name in exact, None
+            if pack and not is_exact:
+                with errors_about(matrix.origin):
+                    packed = pack(tensors, (matrix.n, matrix.k), weight_format)
             weight = packed_weight(packed, dtype) if packed else weight_format.dequantize(tensors)
-            own = {"weight": weight.to(dtype)}
+            own = {"weight": weight if is_exact else weight.to(dtype)}
             own |= {"bias": tensors["bias"].clone()} if "bias" in tensors else {}
         else:
             own = {suffix: tensor.read().clone() for suffix, tensor in stored.items()}
@@ -54,11 +59,23 @@ def read_dense_weights(
     return state
 
 
-def _is_draft_layer(checkpoint: Checkpoint, key: str) -> bool:
+def _draft_test(source: StoredArchitecture) -> Callable[[str], bool]:
     """Multi-token prediction has layers of its own, which `generate` does not run."""
-    description = checkpoint.description
-    if (match := LAYER_KEY.fullmatch(key)) is None:
-        return key.removeprefix("model.").startswith("mtp")
-    beyond = int(match[1]) - description.num_layers
-    keys = ("num_nextn_predict_layers", "num_mtp_layers")
-    return beyond >= 0 and any(beyond < description.config.integer(k, 0, least=0) for k in keys)
+    paths = (path for path, _ in source.skeleton.named_modules())
+    count = 1 + max((int(m[1]) for m in map(LAYER_KEY.fullmatch, paths) if m), default=-1)
+    config = source.text_settings
+    declared = (
+        config.integer(k, 0, least=0) for k in ("num_nextn_predict_layers", "num_mtp_layers")
+    )
+    drafts = set(range(count, count + max(declared)))
+    # People set that count to 0 to switch drafting off, and keep the files.
+    for match in filter(None, map(LAYER_KEY.fullmatch, source.dense_keys)):
+        if int(match[1]) >= count and match[2].startswith(_DRAFT_MODULES):
+            drafts.add(int(match[1]))
+
+    def is_draft(key: str) -> bool:
+        if match := LAYER_KEY.fullmatch(key):
+            return int(match[1]) in drafts and not source.names.target(key)
+        return key.removeprefix("model.").startswith("mtp") and not source.names.target(key)
+
+    return is_draft

@@ -1,11 +1,14 @@
-"""Recognises the activation of a transformers experts module."""
+"""Recognises the activation of a transformers experts module by what it computes."""
 
-from collections.abc import Callable
+import math
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import torch
-from torch import nn
-from transformers import activations
+from torch import Tensor, nn
+from torch.utils._python_dispatch import _disable_current_modes
 
 from moe_contracts import (
     Activation,
@@ -15,81 +18,109 @@ from moe_contracts import (
     SwigluBiasActivation,
 )
 
-_SILU = (activations.SiLUActivation, nn.SiLU)
-_GATED: dict[type, Activation] = {
-    **dict.fromkeys(_SILU, SwigluActivation()),
-    activations.GELUActivation: SimpleActivation("Geglu"),
-    activations.GELUTanh: SimpleActivation("GegluTanh"),
-    activations.NewGELUActivation: SimpleActivation("GegluTanh"),
+Gate = Callable[[Tensor, Tensor], Tensor]
+# An activation as plain values, which a compiler can keep: a key of _BUILDERS, and its arguments.
+_Recipe = tuple[str, tuple[Any, ...]]
+
+_BUILDERS: dict[str, Callable[..., Activation]] = {
+    "simple": SimpleActivation,
+    "swiglu": SwigluActivation,
+    "clamp after": lambda limit: SwigluActivation(limit, clamp_after_silu=True),
+    "bias": SwigluBiasActivation,
+    "situ": SiTuActivation,
 }
-_UNGATED: dict[type, Activation] = {
-    **dict.fromkeys(_SILU, SimpleActivation("Silu")),
-    activations.GELUActivation: SimpleActivation("Gelu"),
-    activations.LinearActivation: SimpleActivation("Identity"),
-    activations.ReLUSquaredActivation: SimpleActivation("Relu2"),
-    nn.ReLU: SimpleActivation("Relu"),
-}
-
-
-def _from_act_fn(experts: Any) -> Activation:
-    known = _GATED if experts.has_gate else _UNGATED
-    if type(experts.act_fn) not in known:
-        raise refusal(experts, f"the activation {type(experts.act_fn).__name__}")
-    return known[type(experts.act_fn)]
-
-
-def _clamped(experts: Any, *, after_silu: bool) -> Activation:
-    if experts.limit is None:
-        return _from_act_fn(experts)
-    if type(experts.act_fn) not in _SILU:
-        raise refusal(experts, f"a clamped {type(experts.act_fn).__name__}")
-    return SwigluActivation(experts.limit, clamp_after_silu=after_silu)
-
-
-def _softcapped(experts: Any) -> Activation:
-    return SiTuActivation(experts.act_fn.gate_softcap.softcap, experts.act_fn.up_softcap.softcap)
-
-
-# By the class of transformers that defines `_apply_gate`.
-_OWN_GATES: dict[str, Callable[[Any], Activation]] = {
-    "BailingHybridExperts": lambda e: _clamped(e, after_silu=True),
-    "BeamExperts": _from_act_fn,
-    "DeepseekV4Experts": lambda e: _clamped(e, after_silu=False),
-    "Glm5NextTextExperts": lambda e: SwigluActivation(e.swiglu_limit),
-    "GptOssExperts": lambda e: SwigluBiasActivation(e.alpha, 1.0, e.limit),
-    "HYV4Experts": lambda e: SwigluActivation(e.swiglu_limit),
-    "HYV4VLExperts": lambda e: SwigluActivation(e.swiglu_limit),
-    "Inkling2Experts": _softcapped,
-    "Inkling2LoopExperts": _softcapped,
-    "MiniMaxM3VLExperts": lambda e: SwigluBiasActivation(e.swiglu_alpha, 1.0, e.swiglu_limit),
-    "OpenAIPrivacyFilterExperts": lambda e: SwigluBiasActivation(e.alpha, 1.0, e.limit),
-    "Step3p7Experts": lambda e: _clamped(e, after_silu=True),
-}
-_DEFAULT = "_default_apply_gate"
-_INTERLEAVING_GATES = {"GptOssExperts"}
+_TINY, _SMALL, _HUGE = 2.0**-20, 2.0**-5, 2.0**40
+_known: "weakref.WeakKeyDictionary[nn.Module, tuple[object, _Recipe | None]]" = (
+    weakref.WeakKeyDictionary()
+)
 
 
 def activation_of(experts: Any) -> Activation:
-    if not experts.has_gate:
-        return _from_act_fn(experts)
-    owner = _gate_owner(type(experts))
-    if (owner != _DEFAULT and owner not in _OWN_GATES) or "_apply_gate" in experts.__dict__:
-        raise refusal(experts, "its own _apply_gate")
-    if experts.is_concatenated == (owner in _INTERLEAVING_GATES):
-        raise refusal(experts, f"is_concatenated={experts.is_concatenated} with its _apply_gate")
-    return _from_act_fn(experts) if owner == _DEFAULT else _OWN_GATES[owner](experts)
-
-
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _gate_owner(experts_class: Any) -> str:
-    """The name of the class that defines the gate, if that is one of transformers'."""
-    gate = experts_class._apply_gate
-    is_theirs = gate.__module__.startswith("transformers.")
-    return str(gate.__qualname__).removesuffix("._apply_gate") if is_theirs else ""
+    """Cheap enough for every call, so that a change to the module is seen."""
+    recipe = _recipe_of(experts, _settings(experts))
+    if recipe is None:
+        act_fn = experts._modules.get("act_fn")
+        name = "" if act_fn is None else f" with {type(act_fn).__name__}"
+        own = f"its _apply_gate{name}" if experts.has_gate else f"its act_fn{name}"
+        raise refusal(experts, f"what {own} computes (is_concatenated={experts.is_concatenated})")
+    return _BUILDERS[recipe[0]](*recipe[1])
 
 
 def refusal(experts: nn.Module, feature: str) -> NotImplementedError:
     return NotImplementedError(
-        f'experts_implementation="moe_core" cannot compute {type(experts).__name__}: '
-        f"it does not support {feature}"
+        f"moe_core cannot compute {type(experts).__name__}: it does not support {feature}"
     )
+
+
+def _settings(module: nn.Module) -> tuple[Any, ...]:
+    """The numbers that a gate may read. Under a compiler, reading them here guards them."""
+    own = [v for v in module.__dict__.values() if v is None or isinstance(v, int | float)]
+    return (type(module).__name__, *own, *(_settings(child) for child in module.children()))
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _recipe_of(experts: Any, settings: tuple[Any, ...]) -> _Recipe | None:
+    own = vars(experts)
+    functions = (own.get("_apply_gate"), own.get("act_fn"), experts._modules.get("act_fn"))
+    key = (settings, type(experts)._apply_gate, *map(id, functions))
+    if (known := _known.get(experts)) is None or known[0] != key:
+        with _disable_current_modes(), torch.no_grad(), torch.autocast("cpu", enabled=False):
+            known = _known[experts] = key, _recognise(experts)
+    return known[1]
+
+
+def _recognise(experts: Any) -> _Recipe | None:
+    def compute(gate: Tensor, up: Tensor) -> Tensor:
+        if not experts.has_gate:
+            return torch.as_tensor(experts.act_fn(gate.clone()))
+        both = torch.stack((gate, up), dim=0 if experts.is_concatenated else 1)
+        return torch.as_tensor(experts._apply_gate(both.reshape(1, -1)))[0]
+
+    # An activation that learns may be one of ours today, and no longer tomorrow.
+    if any(name.startswith("act_fn.") for name, _ in experts.named_parameters()):
+        return None
+    sizes = torch.logspace(-2, 5, 29, dtype=torch.float64, device="cpu")
+    values = torch.cat((-sizes, sizes.new_zeros(1), sizes))
+    gate, up = torch.cartesian_prod(values, values).T
+    found = compute(gate, up).double()
+    for recipe in _gated(compute) if experts.has_gate else _ungated():
+        with suppress(ValueError):  # the measured constants make no such activation
+            activation = _BUILDERS[recipe[0]](*recipe[1])
+            expected = activation.apply(gate, up if experts.has_gate else None)
+            # A gate may compute in fp32, and the rounding of its first factor grows with `up`.
+            slack = 1e-5 * expected.abs() + 1e-7 * (1 + up.abs() * experts.has_gate)
+            if found.shape == expected.shape and ((found - expected).abs() <= slack).all():
+                return recipe
+    return None
+
+
+def _ungated() -> Iterator[_Recipe]:
+    for name in ("Relu2", "Relu", "Silu", "Gelu", "Identity"):
+        yield "simple", (name,)
+
+
+def _gated(compute: Gate) -> Iterator[_Recipe]:
+    """Each of our gates, with the constants that it would need to equal `compute`."""
+
+    def at(gate: float, up: float) -> Tensor:
+        pair = torch.tensor([[gate], [up]], dtype=torch.float64, device="cpu")
+        return compute(*pair).double().flatten()[0]
+
+    yield "swiglu", ()
+    yield "simple", ("Geglu",)
+    yield "simple", ("GegluTanh",)
+    # Near zero the result is linear in `up`, and far out a clamp or a soft cap holds it.
+    slope = (at(_SMALL, _SMALL) - at(_SMALL, -_SMALL)) / (2 * _SMALL)
+    limit = _rounded((at(_SMALL, _HUGE) - at(_SMALL, 0)) / slope)
+    clamp = None if limit > math.sqrt(_HUGE) else limit
+    yield "swiglu", (clamp,)
+    yield "clamp after", (clamp,)
+    offset = _rounded(at(_SMALL, 0) / slope)
+    yield "bias", (_rounded((slope / _SMALL).logit() / _SMALL), offset, clamp)
+    gate_cap, up_cap = at(_HUGE, _TINY) / _TINY, at(1, _HUGE) / at(1, _TINY) * _TINY
+    yield "situ", (_rounded(gate_cap), _rounded(up_cap))
+
+
+def _rounded(measured: Tensor) -> float:
+    """To the constant that the model's author wrote, such as 1.702."""
+    return float(f"{float(measured):.7g}")

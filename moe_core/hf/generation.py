@@ -14,7 +14,7 @@ from transformers.generation.streamers import BaseStreamer
 from transformers.utils import logging
 
 from moe_contracts import UnquantizedFormat
-from moe_core.checkpoint.description import describe_files
+from moe_core.checkpoint.description import read_config, read_quantization
 from moe_core.checkpoint.files import ModelFiles
 from moe_core.comm.ranks import Ranks
 from moe_core.config import ModelConfig, QuantConfig
@@ -69,7 +69,7 @@ class _Steps(BaseStreamer):
 
 
 def generate_text(
-    name: str,
+    files: ModelFiles,
     prompt: str,
     *,
     max_new_tokens: int,
@@ -81,24 +81,31 @@ def generate_text(
     quantize_dense: str | None,
     stream: bool,
 ) -> GenerationReport:
-    files = ModelFiles(name)
-    description = describe_files(files)
+    config = read_config(files)
+    scheme = read_quantization(files, config)
     tokenizer = load_tokenizer(files)
     inputs = _encode(tokenizer, prompt, use_chat_template)
     prompt_tokens = inputs["input_ids"].shape[1]
-    limit = description.config.integer("max_position_embeddings", sys.maxsize)
+    text = config.section("text_config") if config.has("text_config") else config
+    limit = text.integer("max_position_embeddings", sys.maxsize)
     if prompt_tokens >= limit:
         raise ValueError(
             f"the prompt has {prompt_tokens} tokens, and the model takes {limit} in all"
         )
     named, activations = (model_config.quant_config or QuantConfig()).formats()
-    is_quantized = quantize or description.scheme.rules or named != UnquantizedFormat()
+    is_quantized = quantize or scheme.rules or named != UnquantizedFormat()
     if activations and not (is_quantized or quantize_dense):
         raise ValueError(f"{activations} activations need quantized experts: add --quantize")
     if model_config.mapping.rank > 0:
         logging.disable_progress_bar()
     model: Any = load_model(
-        name, dtype, device, model_config, quantize, quantize_dense=quantize_dense
+        files.name,
+        dtype,
+        device,
+        model_config,
+        quantize,
+        quantize_dense=quantize_dense,
+        **files.hub_options,
     )
 
     with ExitStack() as stack:
@@ -138,9 +145,8 @@ def load_tokenizer(files: ModelFiles) -> Any:
     if not files.has_tokenizer():
         raise files.missing("tokenizer.json", "generating text needs the model's tokenizer")
     try:
-        return AutoTokenizer.from_pretrained(
-            files.folder if files.is_local else files.name, trust_remote_code=False
-        )
+        name, options = (files.folder, {}) if files.is_local else (files.name, files.hub_options)
+        return AutoTokenizer.from_pretrained(name, trust_remote_code=False, **options)
     except Exception as error:  # the tokenizers package raises bare Exceptions
         raise ValueError(f"{files.folder}: the tokenizer cannot be read: {error}") from error
 

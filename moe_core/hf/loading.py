@@ -1,50 +1,60 @@
 """Loads a whole model: the experts straight into their packed form, the rest by transformers."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any, cast
 
 import torch
-import transformers
 from torch import Tensor, nn
-from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedModel
 
 from moe_contracts import UnquantizedFormat, WeightFormat
 from moe_core.checkpoint.files import ModelFiles, ModelName, read_settings
-from moe_core.checkpoint.stored_layer import Checkpoint, StoredLayer
 from moe_core.comm.ranks import Ranks
 from moe_core.config import ModelConfig, QuantConfig
 from moe_core.config.dtypes import checked_dtype
 from moe_core.config.quant import QUANTIZE_FORMATS
 from moe_core.resolution.discovery import dense_kernels
 
-from .conversion import blocks_at, check_model_config, find_experts, install, progress
-from .dense_layers import quantize_linears, use_cpu_kernel
+from .conversion import check_model_config, install, progress
+from .dense_layers import formats_of_linears, quantize_linears, use_cpu_kernel
 from .dense_weights import Pack, read_dense_weights
 from .routers import router_of
+from .stored import StoredArchitecture
+
+_Device = torch.device | str | int
+_BALANCED_MAPS = ("auto", "balanced", "balanced_low_0", "sequential")
 
 
 def load_model(
     name: ModelName,
-    dtype: torch.dtype | None = None,
+    dtype: torch.dtype | str | None = None,
     device: torch.device | str | None = None,
     model_config: ModelConfig | None = None,
     quantize: str | None = None,
     *,
     quantize_dense: str | None = None,
+    revision: str | None = None,
+    subfolder: str = "",
+    token: str | bool | None = None,
+    cache_dir: str | os.PathLike[str] | None = None,
+    local_files_only: bool = False,
+    attn_implementation: str | Mapping[str, str] | None = None,
+    device_map: _Device | Mapping[str, _Device] | None = None,
 ) -> PreTrainedModel:
     """A transformers model, from a hub name or a folder, whose experts run on moe-core.
 
     Quantized experts stay packed, and on a CPU so do other linear layers. `quantize` converts
     unquantized experts to "int8", "int4", "fp8", "mxfp4" or "nvfp4". On a CPU, `quantize_dense`
     does so for the other linear layers, but always with int8 for the output head and
-    for queries, keys and values.
+    for queries, keys and values. The arguments after it are `from_pretrained`'s.
     """
     model_config = check_model_config(model_config)
     if quantize is not None:
         model_config = _with_quantization(model_config, quantize)
-    device = torch.get_default_device() if device is None else torch.device(device)
+    device = _one_device(device, device_map)
     dense_format = None if quantize_dense is None else _format("quantize_dense", quantize_dense)
     kernels = dense_kernels() if device.type == "cpu" else None
     if dense_format and not kernels:
@@ -53,16 +63,51 @@ def load_model(
     _, activations = (model_config.quant_config or QuantConfig()).formats()
     pack = None if kernels is None else partial(kernels.pack, activation_format=activations)
     with Ranks(model_config.mapping, device).all_or_none("reading the checkpoint"):
-        model, layers = _load_without_experts(name, dtype, pack)
-        description = next(iter(layers.values())).description
+        files = ModelFiles(
+            name,
+            revision=revision,
+            subfolder=subfolder,
+            token=token,
+            cache_dir=cache_dir,
+            local_files_only=local_files_only,
+        )
+        source = StoredArchitecture(files)
+        dtype = source.default_dtype() if dtype in (None, "auto") else checked_dtype(dtype)
+        pending = [(site, source.experts(site, dtype)) for site in source.sites]
+        model = _load_without_experts(source, dtype, pack, attn_implementation)
         if dense_format and kernels:
-            blocks = blocks_at(model, layers)
-            quantize_linears(model, description, blocks, dense_format, activations, kernels)
-    for path, layer in progress([*layers.items()]):
-        install(model, path, layer, device, model_config)
+            formats = formats_of_linears(model, source.sites, dense_format)
+            quantize_linears(model, formats, activations, kernels)
+    for site, experts in progress(pending):
+        install(model, site, experts, device, model_config)
     model.to(device)
-    use_cpu_kernel(model, description, blocks_at(model, layers))
+    use_cpu_kernel(model, source.sites)
     return model
+
+
+def _one_device(
+    device: torch.device | str | None, device_map: _Device | Mapping[str, _Device] | None
+) -> torch.device:
+    if device_map is None:
+        return torch.get_default_device() if device is None else torch.device(device)
+    if isinstance(device_map, Mapping):
+        places = [*device_map.values()]
+    elif device_map in _BALANCED_MAPS:
+        places = [*range(torch.cuda.device_count())] or ["cpu"]
+    else:
+        places = [device_map]
+    named = {"disk" if p == "disk" else f"cuda:{p}" if type(p) is int else str(p) for p in places}
+    if len(named) != 1 or named & {"disk", "meta"}:
+        raise ValueError(
+            f"device_map={device_map!r} would spread or offload the model, and packed experts stay "
+            "on one device. Give one, as device=; to fit, add quantize=, or share the experts "
+            "between ranks with torchrun and ModelConfig(mapping=...). To offload, use "
+            'from_pretrained(..., experts_implementation="moe_core")'
+        )
+    chosen = torch.device(named.pop())
+    if device is not None and torch.device(device) != chosen:
+        raise ValueError(f"device={device!r} and device_map={device_map!r} differ: give only one")
+    return chosen
 
 
 def _format(argument: str, name: str) -> WeightFormat:
@@ -81,93 +126,57 @@ def _with_quantization(model_config: ModelConfig, quantize: str) -> ModelConfig:
 
 
 def _load_without_experts(
-    name: ModelName, dtype: torch.dtype | None, pack: Pack | None
-) -> tuple[PreTrainedModel, dict[str, StoredLayer]]:
-    """The model, and the path of each experts module with what is to go there."""
-    files = ModelFiles(name)
-    checkpoint = Checkpoint.open(files)
-    description = checkpoint.description
-    if adapter := files.find("adapter_config.json"):
-        raise ValueError(f"{adapter}: load_model would drop this adapter, so merge it first")
-    dtype = checked_dtype(dtype or checkpoint.default_dtype(description.layer_indices[0]))
-    layers = {i: StoredLayer(checkpoint, i, dtype) for i in description.layer_indices}
-    expert_keys = {key for i in layers for key in checkpoint.expert_keys(i).values()}
-
-    model_class, config = _architecture(files)
-    with torch.device("meta"):
-        skeleton = model_class(config)
-    paths = find_experts(skeleton, description)
-    state = read_dense_weights(checkpoint, expert_keys, dtype, pack)
+    source: StoredArchitecture, dtype: torch.dtype, pack: Pack | None, attention: Any
+) -> PreTrainedModel:
+    routing = _routing_tensors(source)
+    state = read_dense_weights(source, dtype, pack, routing)
+    # transformers casts the routers to the model's dtype. They get the stored precision back.
+    exact = source.names.in_memory(state, routing)
     # One number stands in for each tensor of experts, so that transformers never allocates them.
-    for path in paths.values():
-        for key, parameter in skeleton.get_submodule(path).named_parameters(prefix=path):
+    for site in source.sites:
+        experts = source.skeleton.get_submodule(site.path)
+        for key, parameter in experts.named_parameters(site.path, recurse=False):
             state[key] = torch.zeros((), dtype=dtype, device="cpu").expand(parameter.shape)
-    blocks = [path.removesuffix("experts") for path in paths.values() if description.family.block]
-    model = _from_state(model_class, config, state, dtype, files, blocks)
-    for layer_idx, path in paths.items():
-        _restore_router(model.get_submodule(path.removesuffix(".experts")), layers[layer_idx])
-    return model, {paths[layer_idx]: layer for layer_idx, layer in layers.items()}
+    model = _from_state(source, state, dtype, attention)
+    loaded = dict((*model.named_parameters(), *model.named_buffers()))
+    for name, values in exact.items():
+        loaded[name].data = values.to(torch.float32, copy=True)
+    return model
 
 
-def _architecture(files: ModelFiles) -> tuple[Any, PreTrainedConfig]:
-    """Always a class of transformers itself: code that comes with a checkpoint is never run."""
-    settings = read_settings(files.config_path)
-    model_type = settings.text("model_type", "")
-    model_type = "deepseek_v3" if model_type == "kimi_k2" else model_type
-    if model_type not in transformers.CONFIG_MAPPING:
-        raise settings.error(f"transformers has no model of model_type {model_type!r}")
-    config_class = transformers.CONFIG_MAPPING[model_type]
-    try:
-        values = _for_transformers({**settings.values, "model_type": model_type})
-        config = config_class.from_dict(values)
-    except Exception as error:  # its validators raise a type of their own
-        raise settings.error(f"transformers refuses it: {error}") from error
-    for name in settings.items("architectures", str, ()):
-        named: Any = getattr(transformers, name, None)
-        is_model = isinstance(named, type) and issubclass(named, PreTrainedModel)
-        if is_model and named.config_class is config_class:
-            return named, config
-    for mapping in (
-        transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
-        transformers.MODEL_FOR_CAUSAL_LM_MAPPING,
-    ):
-        if config_class in mapping:
-            return mapping[config_class], config
-    raise settings.error(f"transformers has no language model for {model_type!r}")
-
-
-def _for_transformers(value: Any) -> Any:
-    """Drops the keys that transformers must not act on, and decodes its JSON form of infinity."""
-    if isinstance(value, list):
-        return [_for_transformers(item) for item in value]
-    if not isinstance(value, dict):
-        return value
-    if value.keys() == {"__float__"}:
-        return float(value["__float__"])
-    ours = ("quantization_config", "auto_map")
-    return {key: _for_transformers(item) for key, item in value.items() if key not in ours}
+def _routing_tensors(source: StoredArchitecture) -> set[str]:
+    """The names of those that are kept in fp32."""
+    names = set()
+    for site in source.sites:
+        if site.description is None:
+            continue
+        block: nn.Module = source.skeleton.get_submodule(site.block_path)
+        router = {id(tensor) for tensor in router_of(block, site.description).parameters()}
+        for members in (block.named_parameters, block.named_buffers):
+            for name, tensor in members(site.block_path):
+                if id(tensor) in router or name.endswith("e_score_correction_bias"):
+                    names.add(name)
+    return names
 
 
 def _from_state(
-    model_class: Any,
-    config: PreTrainedConfig,
-    state: dict[str, Tensor],
-    dtype: torch.dtype,
-    files: ModelFiles,
-    blocks: Sequence[str],
+    source: StoredArchitecture, state: dict[str, Tensor], dtype: torch.dtype, attention: Any
 ) -> PreTrainedModel:
     model: PreTrainedModel
-    path = files.find("generation_config.json")
-    generation = GenerationConfig.from_dict(dict(read_settings(path).values)) if path else None
-    model, report = model_class.from_pretrained(
+    files, config = source.files, source.config
+    generation = source.skeleton.generation_config if source.skeleton.can_generate() else None
+    if generation is not None and (path := files.find("generation_config.json")):
+        generation = type(generation).from_dict(dict(read_settings(path).values))
+    model, report = source.model_class.from_pretrained(
         None,
         config=config,
         state_dict=state,
         dtype=dtype,
-        generation_config=generation or GenerationConfig.from_model_config(config),
+        generation_config=generation,
         use_kernels=False,
         ignore_mismatched_sizes=True,  # to be reported below, by name
         output_loading_info=True,
+        **({} if attention is None else {"attn_implementation": attention}),
     )
     for key, found, expected in sorted(report["mismatched_keys"]):
         raise ValueError(
@@ -176,26 +185,14 @@ def _from_state(
         )
     if missing := sorted(report["missing_keys"]):
         raise ValueError(f"{files.folder}: missing {', '.join(missing[:5])}")
+    # Gemma 4's block is its whole decoder layer.
+    blocks = [f"{s.block_path}." for s in source.sites if not s.block_path[-1:].isdigit()]
     for key in sorted(report["unexpected_keys"]):
         # GPTQ writers store a bias of zeros for a module that has none.
         is_harmless = key.endswith(".bias") and key in state and not state[key].any()
         if not is_harmless and ("expert" in key or key.startswith(tuple(blocks))):
-            raise ValueError(f"{files.folder}: nothing has a use for {key}")
+            raise ValueError(f"{files.folder}: {key} is unexpected: the config has no use for it")
     model.name_or_path = model.config.name_or_path = files.name
     # transformers keeps only the key renamings that it used, so saving would mix two namings.
     model._weight_conversions = None
     return cast(PreTrainedModel, model)
-
-
-def _restore_router(block: nn.Module, layer: StoredLayer) -> None:
-    """transformers has cast the router to the model's dtype. Restore the stored precision."""
-    weight, logit_bias = layer.router()
-    for name, parameter in router_of(block, layer.description).named_parameters():
-        if name.endswith("weight") and parameter.shape == weight.shape:
-            parameter.data = weight.clone()
-        elif name == "bias" and logit_bias is not None:
-            parameter.data = logit_bias.clone()
-    bias = dict(layer.routing_method.named_buffers()).get("e_score_correction_bias")
-    for name, tensor in (*block.named_parameters(), *block.named_buffers()):
-        if bias is not None and name.endswith("e_score_correction_bias"):
-            tensor.data = bias.to("cpu", copy=True).reshape(tensor.shape)

@@ -1,17 +1,21 @@
 """The modules that take the place of transformers' experts."""
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
-from moe_contracts import UnquantizedFormat
+from moe_contracts import MoEProblem, UnquantizedFormat
 from moe_core.dialects.encoding import PLAIN
 from moe_core.dialects.experts import FusedLayout, StoredExperts
 from moe_core.dialects.stored import in_memory
 from moe_core.layer import ConfigurableMoE
 from moe_core.tensors import without_autocast
+
+from .plugin import run_with_norm, uses_interface
+from .routers import is_idle_hook
 
 _IS_PACKED = (
     "has been packed by moe_core, so no LoRA adapter can target it, and nothing can shard, offload "
@@ -26,14 +30,20 @@ class _PackedParameterError(AttributeError, ValueError):
 class PackedExperts(nn.Module):
     """Called as transformers' experts are, and saved under their names where that is exact."""
 
-    def __init__(
-        self, layer: ConfigurableMoE, parameter_names: Iterable[str], layout: FusedLayout
-    ) -> None:
+    def __init__(self, layer: ConfigurableMoE, original: nn.Module, layout: FusedLayout) -> None:
         super().__init__()
         self.layer = layer
         self.layout = layout
+        self._norm = None
+        if uses_interface(original) and original.has_post_expert_norm:
+            # The original's method will run on this module, so it gets what that may read.
+            self._norm = cast(Any, type(original))._apply_post_expert_norm
+            self._modules.update(original._modules)
+            self._buffers.update(original._buffers)
+            settings = vars(original).items()
+            vars(self).update({k: v for k, v in settings if not k.startswith(("_", "has_"))})
         # PEFT silently skips a missing target. These placeholders make it raise, in __getattr__.
-        for name in parameter_names:
+        for name, _ in original.named_parameters(recurse=False):
             marker = torch.empty(0, dtype=layer.dtype, device=layer.device)
             self._parameters[name] = nn.Parameter(marker, requires_grad=False)
 
@@ -46,7 +56,17 @@ class PackedExperts(nn.Module):
         for name, marker in self._parameters.items():
             if marker is None or marker.numel():  # as functional_call leaves it
                 raise RuntimeError(f"{name} {_IS_PACKED}")
-        return self.layer.forward_routed(hidden_states, top_k_index, top_k_weights)
+        routed = hidden_states, top_k_index, top_k_weights
+        if self._norm is None:
+            return self.layer.forward_routed(*routed)
+        return run_with_norm(self.layer.forward_routed, partial(self._norm, self), *routed)
+
+    @property
+    def num_parameters(self) -> int:
+        """Of the module that this one replaced."""
+        problem = self.layer.problem
+        sizes = problem.projections(problem.intermediate_size).values()
+        return problem.num_experts * sum(n * (k + problem.bias) for n, k in sizes)
 
     @property
     def is_intact(self) -> bool:
@@ -67,10 +87,21 @@ class PackedExperts(nn.Module):
         self, *, destination: Any = None, prefix: str = "", keep_vars: bool = False
     ) -> Any:
         destination = {} if destination is None else destination
-        if self.why_not_savable:
-            return self.layer.state_dict(destination=destination, prefix=f"{prefix}layer.")
-        with without_autocast(self.layer.device):
-            destination.update({prefix + name: t for name, t in self._original_tensors().items()})
+        for name, child in self.named_children():
+            if child is not self.layer or self.why_not_savable:
+                own = f"{prefix}{name}."
+                child.state_dict(destination=destination, prefix=own, keep_vars=keep_vars)
+        if not self.why_not_savable:
+            state = self.layer.state_dict()
+
+            def read(expert: int) -> dict[str, Tensor]:
+                return {key: state[f"{expert}.{key}"] for key in keys}
+
+            problem = self.layer.problem
+            keys = problem.canonical_specs(problem.intermediate_size)
+            with without_autocast(self.layer.device):
+                fused = fused_tensors(problem, self.layout, read)
+            destination.update({prefix + name: tensor for name, tensor in fused.items()})
         return destination
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
@@ -91,22 +122,22 @@ class PackedExperts(nn.Module):
             state.update({f"{expert}.{key}": tensor for key, tensor in tensors.items()})
         state_dict.update({f"{prefix}layer.{key}": tensor for key, tensor in state.items()})
 
-    def _original_tensors(self) -> dict[str, Tensor]:
-        problem, state = self.layer.problem, self.layer.state_dict()
-        is_gated, tensors = problem.activation.is_gated, {}
-        first = ("gate_up_proj", ("w1", "w3")) if is_gated else ("up_proj", ("w1",))
-        for name, projections in (first, ("down_proj", ("w2",))):
-            for suffix in ("weight", "bias") if problem.bias else ("weight",):
-                parts = [
-                    torch.stack([state[f"{e}.{p}.{suffix}"] for e in range(problem.num_experts)])
-                    for p in projections
-                ]
-                joined = torch.stack(parts, dim=2 if self.layout.interleaved else 1).flatten(1, 2)
-                if suffix == "bias":
-                    tensors[f"{name}_bias"] = joined
-                else:
-                    tensors[name] = joined.mT.contiguous() if self.layout.transposed else joined
-        return tensors
+
+def fused_tensors(
+    problem: MoEProblem, layout: FusedLayout, read: Callable[[int], Mapping[str, Tensor]]
+) -> dict[str, Tensor]:
+    """transformers' own parameters, from each unquantized expert's canonical tensors."""
+    experts, tensors = [read(expert) for expert in range(problem.num_experts)], {}
+    first = ("gate_up_proj", ("w1", "w3")) if problem.activation.is_gated else ("up_proj", ("w1",))
+    for name, projections in (first, ("down_proj", ("w2",))):
+        for suffix in ("weight", "bias") if problem.bias else ("weight",):
+            parts = [torch.stack([one[f"{p}.{suffix}"] for one in experts]) for p in projections]
+            joined = torch.stack(parts, dim=2 if layout.interleaved else 1).flatten(1, 2)
+            if suffix == "bias":
+                tensors[f"{name}_bias"] = joined
+            else:
+                tensors[name] = joined.mT.contiguous() if layout.transposed else joined
+    return tensors
 
 
 class InputWeightedBlock(nn.Module):
@@ -120,5 +151,18 @@ class InputWeightedBlock(nn.Module):
 
     def forward(self, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
         tokens = hidden_states.reshape(-1, hidden_states.shape[-1])
-        _, logits = self.router(tokens)
-        return self.experts.layer(tokens, logits) + self.shared_expert(tokens), logits
+        router: Any = self.router
+        scores, logits = router(tokens)
+        top_k = router.top_k
+        if len(tokens) and _may_choose_more(router):
+            top_k = max(top_k, int(scores.count_nonzero(dim=1).max()))
+        ids = scores.abs().topk(top_k, dim=1).indices
+        weights = scores.gather(1, ids)
+        routed = self.experts(tokens, ids.masked_fill(weights == 0, -1), weights)
+        return routed + self.shared_expert(tokens), logits
+
+
+def _may_choose_more(router: nn.Module) -> bool:
+    """Counting the chosen experts waits for the device, so it is done only under a user's edit."""
+    hooks = router._forward_hooks.values()
+    return "forward" in router.__dict__ or not all(is_idle_hook(hook) for hook in hooks)

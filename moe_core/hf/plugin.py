@@ -3,6 +3,8 @@
 Nothing is cached. An optimizer, `load_state_dict` or PEFT may change the tensors between calls.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,6 +19,9 @@ from moe_core.layer import BorrowedConfig, run_borrowed
 
 from .gates import activation_of, refusal
 
+# (tokens, ids, weights) -> the weighted sum of each token's experts
+Run = Callable[[Tensor, Tensor, Tensor], Tensor]
+
 NAME = "moe_core"
 _CONFIG, _DEFAULT_CONFIG = "moe_core_config", BorrowedConfig()
 
@@ -26,10 +31,14 @@ def register() -> None:
     FP8ExpertsInterface.register(NAME, _refuse_fp8)
 
 
+def uses_interface(module: nn.Module) -> bool:
+    """transformers gives these flags to every module that calls its experts interface."""
+    return {"has_gate", "is_transposed"} <= vars(module).keys()
+
+
 def enable(model: PreTrainedModel, model_config: ModelConfig) -> None:
     config = BorrowedConfig.of(model_config)
-    # transformers gives these flags to every module that calls its experts interface.
-    modules = [m for m in model.modules() if {"has_gate", "is_transposed"} <= vars(m).keys()]
+    modules = [*filter(uses_interface, model.modules())]
     if not modules:
         raise ValueError(
             f"{type(model).__name__} is packed already, or never calls the experts interface"
@@ -46,17 +55,22 @@ def experts_forward(
     ids, config = top_k_index, experts.__dict__.get(_CONFIG, _DEFAULT_CONFIG)
     if experts._is_expert_parallel:
         ids = torch.where(ids == experts.num_experts, -1, ids)  # a route to another rank
+    run = partial(run_borrowed, weights, activation=activation, config=config)
     if not experts.has_post_expert_norm:
-        return run_borrowed(weights, hidden_states, ids, top_k_weights, activation, config)
+        return run(hidden_states, ids, top_k_weights)
+    return run_with_norm(run, experts._apply_post_expert_norm, hidden_states, ids, top_k_weights)
 
-    # The norm comes before the weighted sum, so each route is computed as a token of its own.
+
+def run_with_norm(
+    run: Run, norm: Callable[[Tensor, Tensor], Tensor], x: Tensor, ids: Tensor, weights: Tensor
+) -> Tensor:
+    """The norm comes before the weighted sum, so each route is computed as a token of its own."""
     routes = ids.reshape(-1, 1)
-    tokens = hidden_states.repeat_interleave(ids.shape[1], dim=0)
-    ones = torch.ones_like(routes, dtype=torch.float32)
-    rows = run_borrowed(weights, tokens, routes, ones, activation, config)
-    rows = experts._apply_post_expert_norm(rows, routes[:, 0].clamp(min=0))
-    rows = torch.where(routes >= 0, rows.float() * top_k_weights.reshape(-1, 1), 0)
-    return rows.view(*ids.shape, rows.shape[1]).sum(dim=1).to(hidden_states.dtype)
+    tokens = x.repeat_interleave(ids.shape[1], dim=0)
+    rows = run(tokens, routes, torch.ones_like(routes, dtype=torch.float32))
+    rows = norm(rows, routes[:, 0].clamp(min=0))
+    rows = torch.where(routes >= 0, rows.float() * weights.reshape(-1, 1), 0)
+    return rows.view(*ids.shape, rows.shape[1]).sum(dim=1).to(x.dtype)
 
 
 def borrowed_weights(experts: Any) -> MoEBorrowedWeights:

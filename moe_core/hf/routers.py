@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers.utils import output_capturing
 
 from moe_core.checkpoint.description import ModelDescription
 from moe_core.tensors import autocast_type, without_autocast
@@ -34,4 +35,7 @@ def _route_without_autocast(router: nn.Module, args: Any, kwargs: Any, output: A
         return router.forward(*args, **kwargs)
 
 
-ROUTER_HOOKS = (_upcast_tokens, _route_without_autocast)
+def is_idle_hook(hook: Any) -> bool:
+    """Whether it leaves a router's choice alone: it is ours, or transformers' recorder."""
+    is_recorder = getattr(hook, "__module__", "") == output_capturing.__name__
+    return is_recorder or hook is _upcast_tokens or hook is _route_without_autocast

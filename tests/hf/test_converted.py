@@ -110,9 +110,7 @@ def test_quantizing_on_loading(name, format_name, error, tmp_path):
     assert error / 10 < (y - expected).norm() / expected.norm() < error
 
     model.load_state_dict(model.state_dict())
-    with pytest.raises(ValueError, match=f"packed as {format_name}"):
-        model.save_pretrained(tmp_path / "again")
-    assert not (tmp_path / "again").exists()
+    assert torch.equal(tiny.block_output(model, 1, x), y)
 
 
 @pytest.mark.parametrize("targets", EXPERT_ADAPTERS)

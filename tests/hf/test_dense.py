@@ -37,7 +37,8 @@ def packed_modules(model):
 
 
 def stock_twin(model, folder):
-    model.save_pretrained(folder)
+    """transformers' own model, with the values that the packed weights stand for."""
+    type(model).save_pretrained(model, folder)
     return transformers.AutoModelForCausalLM.from_pretrained(folder)
 
 

@@ -16,7 +16,6 @@ from transformers.models.mixtral.modeling_mixtral import MixtralExperts
 from moe_contracts import MoEInputRequirement, MoEStaticCapability
 from moe_core import Mapping, ModelConfig, MoEResolutionError, QuantConfig
 from moe_core.hf import convert
-from moe_core.hf.gates import _OWN_GATES
 from moe_core.resolution.discovery import reference_unit
 from tests.checkpoint import tiny
 from tests.support.layers import unit_class
@@ -76,7 +75,7 @@ def class_named(name):
     return getattr(importlib.import_module(module), name)
 
 
-@pytest.mark.parametrize("name", sorted({*CLASSES, *_OWN_GATES}))
+@pytest.mark.parametrize("name", CLASSES)
 def test_every_flag_and_gate_is_honoured(name):
     experts = build(class_named(name))
     torch.testing.assert_close(run(experts, "moe_core"), run(experts, "eager"))

@@ -4,7 +4,7 @@ Each function returns None for tensors that the extension cannot read, and torch
 """
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -135,6 +135,16 @@ def pack(
         {suffix: tensors[suffix].to(spec.dtype) for suffix, spec in needed.items()}
     )
     return PanelMatrix(weight_format, packer, stored)
+
+
+def format_of(matrix: PackedMatrix) -> WeightFormat:
+    return cast(PanelMatrix, matrix)._format
+
+
+def unpack(matrix: PackedMatrix) -> dict[str, Tensor]:
+    """The canonical tensors that `pack` was given."""
+    own = cast(PanelMatrix, matrix)
+    return own._packer.unpack(own._stored)
 
 
 class PanelMatrix(PackedMatrix):
