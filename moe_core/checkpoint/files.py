@@ -132,8 +132,16 @@ class ModelFiles:
         return {}
 
     def has_tokenizer(self) -> bool:
+        """Offline, whether one is cached."""
         names = ("tokenizer_config.json", "tokenizer.json")
-        return any((self.folder / name).is_file() for name in names) or any(map(self.find, names))
+        if any((self.folder / name).is_file() for name in names):
+            return True
+        try:
+            return any(map(self.fetch, names))
+        except NotFetchedError as error:
+            if error.is_offline:
+                return False
+            raise
 
     def paths(self) -> list[Path]:
         """The model's own files on disk. Others in its folder, such as results, are left out."""

@@ -6,9 +6,10 @@ _NAMES = (
     # AutoFP8's single scale, then llm-compressor's and ModelOpt's for each of Q, K and V.
     r"(q|k|v|kv|prob)_(scale|zero_point|global_scale)",
     # ModelOpt's affine cache. Under another module these names are real biases, as in BEiT.
-    r"k_proj\.k_bias|v_proj\.v_bias",
+    r"\w+_proj\w*\.(k|v)_bias",
     # Quark, and llm-compressor before it named them k_scale and v_scale.
     r"(q|k|v|qkv)_proj\.output_(scale|zero_point)|prob_output_(scale|zero_point)",
+    r"(k|v)_cache\.scale",
     # The state of ModelOpt's own quantizers, where an export left it.
     r"(q|k|v|p)_bmm_quantizer\._(amax|bias_value)",
 )

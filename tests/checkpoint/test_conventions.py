@@ -235,6 +235,7 @@ def test_the_architecture_wins_over_a_borrowed_model_type(tmp_path):
 def test_scales_of_the_cache_are_told_from_weights():
     cache = "kv_scale k_scale attn.v_scale k_proj.k_scale v_proj.v_bias k_zero_point q_scale "
     cache += "k_proj.output_scale prob_output_scale v_bmm_quantizer._amax k_proj.k_zero_point"
+    cache += " k_cache.scale"
     others = "k_proj.weight_scale k_proj.input_scale k_proj.bias v_bias o_proj.output_scale "
     others += "qk_scale k_proj.weight_zero_point"
     assert all(is_cache_scale(f"model.layers.0.self_attn.{name}") for name in cache.split())

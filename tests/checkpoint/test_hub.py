@@ -148,6 +148,7 @@ def test_a_model_that_was_described_online_is_described_offline(hub):
     problem = describe_model(NAME).problem()
     go_offline()
     assert describe_model(NAME).problem() == problem
+    assert not ModelFiles(NAME).has_tokenizer()
     with pytest.raises(OSError, match=r"generation_config\.json.*could not be fetched"):
         ModelFiles(NAME).find("generation_config.json")
 
