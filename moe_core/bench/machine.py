@@ -28,10 +28,21 @@ def free_memory(device: torch.device) -> int:
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
     available = int(psutil.virtual_memory().available)
-    container = Path("/sys/fs/cgroup/memory.max")
-    if container.exists() and (most := container.read_text().strip()).isdigit():
-        return min(available, int(most) - _kernel_figure("/proc/self/status", "RssAnon"))
+    if most := _container_limit():
+        return min(available, most - _kernel_figure("/proc/self/status", "RssAnon"))
     return available
+
+
+def total_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return int(torch.cuda.get_device_properties(device).total_memory)
+    total = int(psutil.virtual_memory().total)
+    return min(total, _container_limit() or total)
+
+
+def _container_limit() -> int | None:
+    path = Path("/sys/fs/cgroup/memory.max")
+    return int(most) if path.exists() and (most := path.read_text().strip()).isdigit() else None
 
 
 def flush_bytes(device: torch.device) -> int:

@@ -10,14 +10,13 @@ import torch
 
 from moe_contracts import ActivationFormat, MoEProblem, UnquantizedFormat, WeightFormat
 
-from ..checkpoint.description import describe_files
 from ..checkpoint.files import ModelFiles
-from ..checkpoint.stored_layer import Checkpoint, StoredLayer
 from ..config import QuantConfig
 from ..config.limits import MAX_EXPERTS, MAX_WIDTH, check_size
 from ..config.quant import QUANTIZE_FORMATS
 from ..config.schema import errors_about
 from ..routing import BaseMoeRoutingMethod, DeepSeekV3MoeRoutingMethod, RenormalizeMoeRoutingMethod
+from .description import describe_layers
 from .peers.base import GPT_OSS_ACTIVATION
 from .routing import MethodOfLayer
 from .weights import CheckpointWeights, DummyWeights, ExpertWeights, Tensors
@@ -64,6 +63,7 @@ def open_model(
     device: torch.device,
     *,
     dummy: bool,
+    revision: str | None = None,
 ) -> BenchModel:
     layers = tuple(layers or ())
     if not os.path.exists(name) and (problem := named_shape(name, dtype)):
@@ -74,9 +74,9 @@ def open_model(
             layers=layers or _LAYERS_OF_A_SHAPE,
         )
 
-    files = ModelFiles(name)
-    description = describe_files(files)
-    chosen = layers or description.layer_indices
+    files = ModelFiles(name, revision=revision)
+    description = describe_layers(files)
+    chosen = layers or description.indices
     problem = description.problem(chosen[0], dtype)
     alike = tuple(i for i in chosen if description.problem(i, dtype) == problem)
     if layers and alike != layers:
@@ -87,17 +87,16 @@ def open_model(
     if dummy or os.path.isfile(name):
         return model(weights=DummyWeights(problem, device))
 
+    stored = functools.cache(lambda layer: description.experts(layer, dtype))
     try:
-        checkpoint = Checkpoint.open(files)
+        as_stored = stored(alike[0]).problem
     except FileNotFoundError as error:
         raise FileNotFoundError(f"{error}. --load-format DUMMY needs no weights") from None
-    stored = functools.cache(lambda layer: StoredLayer(checkpoint, layer, dtype))
-    as_stored = stored(alike[0]).problem
 
     def read(layer: int, expert: int) -> Tensors:
         if stored(layer).problem != as_stored:
             raise ValueError(f"layers {alike[0]} and {layer} are stored in different formats")
-        return stored(layer).experts.read(expert)
+        return stored(layer).read(expert)
 
     return model(weights=CheckpointWeights(as_stored, read))
 

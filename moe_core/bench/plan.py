@@ -71,7 +71,14 @@ class Plan:
         self.mapping = _mapping(settings, self.ranks)
         _check_options(settings, self.mapping, self.device)
         dtype, dummy = getattr(torch, settings.dtype), settings.load_format == "DUMMY"
-        model = open_model(settings.model, settings.layer_indices, dtype, self.device, dummy=dummy)
+        model = open_model(
+            settings.model,
+            settings.layer_indices,
+            dtype,
+            self.device,
+            dummy=dummy,
+            revision=settings.revision,
+        )
         for path in output_files(settings):
             check_output(path, *(model.files.paths() if model.files else ()))
         if (settings.text_file or settings.record_file) and not model.has_real_weights:

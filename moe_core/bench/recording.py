@@ -7,9 +7,9 @@ from pathlib import Path
 import torch
 from huggingface_hub import cached_assets_path
 
-from ..checkpoint.description import describe_files
 from ..checkpoint.files import ModelFiles
 from ..config.files import read_text
+from .description import describe_layers
 from .machine import free_memory
 from .trace import RoutingTrace, record_routing
 from .weights import expert_bytes
@@ -42,7 +42,7 @@ def record(files: ModelFiles, text: str, device: torch.device) -> RoutingTrace:
     from ..hf.generation import load_tokenizer
 
     token_ids = load_tokenizer(files)(text, return_tensors="pt").input_ids.to(device)
-    loaded = load_model(files.name, device=device)
+    loaded = load_model(files.name, device=device, **files.hub_options)
     with torch.inference_mode(), record_routing(loaded) as trace:
         for window in token_ids.split(_WINDOW, dim=1)[:_MOST_WINDOWS]:
             loaded.base_model(window, use_cache=False)
@@ -54,8 +54,8 @@ def obstacle(files: ModelFiles, device: torch.device) -> str | None:
     """Why the whole model cannot be run here, if it cannot."""
     if find_spec("transformers") is None:
         return 'running the model needs transformers (pip install "moe-core[hf]")'
-    description = describe_files(files)
-    problems = map(description.problem, description.layer_indices)
+    description = describe_layers(files)
+    problems = (description.problem(index, None) for index in description.indices)
     size = sum(problem.num_experts * expert_bytes(problem) for problem in problems)
     if 1.5 * size > free_memory(device):
         return f"the whole model, with {size / 1e9:.0f} GB of experts, does not fit in memory"

@@ -56,6 +56,7 @@ _ERNIE_VL = replace(
     adapt_config=ernie_vl.text_settings,
     adapt_name=ernie_vl.text_name,
     adapt_tensor=ernie_vl.text_tensor,
+    left_out="the experts for image tokens",
 )
 _MINIMAX_M3 = replace(
     _MIXTRAL,

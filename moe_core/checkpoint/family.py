@@ -88,6 +88,7 @@ class ExtendedFamily(MoEFamily):
     adapt_name: Callable[[Settings, str], str | None] = lambda config, name: name
     # (a tensor's key in the checkpoint, the tensor) -> the tensor in its usual layout
     adapt_tensor: Callable[[str, StoredTensor], StoredTensor] = lambda key, tensor: tensor
+    left_out: str = ""  # experts that the model has beside those that the family describes
 
 
 def extended(family: MoEFamily) -> ExtendedFamily:

@@ -104,9 +104,7 @@ class RoutedExperts:
         moe.load_experts(lambda expert: self._stored.read(expert, problem.weight_format, quantize))
         return moe
 
-    def _encoding(
-        self, module: str, stored: Mapping[str, StoredTensor], is_stacked: bool
-    ) -> Encoding:
+    def _encoding(self, module: str, stored: Mapping[str, StoredTensor]) -> Encoding:
         scheme = self._model.scheme
         if not scheme.rules:
             return scheme.rule_for_stored((), stored).encoding

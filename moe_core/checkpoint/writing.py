@@ -48,7 +48,7 @@ def write_weights(
     if len(shards) == 1:
         _write_shard(folder / "model.safetensors", groups, wrote)
         return
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
         name = f"model-{number:05d}-of-{len(shards):05d}.safetensors"
         _write_shard(folder / name, shard, wrote)

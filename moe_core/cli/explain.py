@@ -1,15 +1,16 @@
 """`moe-core explain`: which unit a model or a shape gets, and why each other was refused."""
 
 import json
+import math
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import torch
 import typer
 
-from moe_contracts import MoEEnvironment, SimpleActivation, SwigluActivation
-from moe_core.checkpoint.description import describe_model
+from moe_contracts import MoEEnvironment, MoEProblem, SimpleActivation, SwigluActivation
+from moe_core.checkpoint.files import ModelFiles
 from moe_core.config import Mapping
 from moe_core.config.dtypes import checked_dtype
 from moe_core.layer.arguments import check_problem
@@ -17,10 +18,13 @@ from moe_core.resolution import detect_environment
 from moe_core.resolution.plan import LayerSpec, SimulatedConfig, plan
 from moe_core.store.sharding import width_span
 
-from ._launch import DeviceOption, present_device
+from ._launch import DeviceOption, RevisionOption, present_device
 from .bench import MODEL_HELP
 
 app = typer.Typer()
+
+# A100, RTX A6000, L40S, H200, GB200, B300 and RTX PRO 6000.
+_LARGEST_GPU_GIB = {80: 80, 86: 48, 89: 48, 90: 141, 100: 186, 103: 288, 120: 96}
 
 
 @app.command()
@@ -47,26 +51,30 @@ def explain(
     ] = False,
     tuning_file: Annotated[Path | None, typer.Option(help="From `moe-core tune`.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
+    revision: RevisionOption = None,
 ) -> None:
-    """Say which unit a model or a shape gets, and why.
+    """Say which unit a model or a shape gets and why, and the memory on each rank.
 
     Exits with 1 if no unit can run it.
     """
+    from moe_core.bench.description import describe_layers
     from moe_core.bench.model import named_shape, parse_format
 
-    shape = None if Path(model).exists() else named_shape(model, torch.bfloat16)
-    problem = shape or describe_model(model).problem()
+    changes: dict[str, Any] = {"bias": True} if bias else {}
     if activation is not None:
         is_swiglu = activation.lower() == "swiglu"
-        function = SwigluActivation() if is_swiglu else SimpleActivation(activation)
-        problem = replace(problem, activation=function)
-    if bias:
-        problem = replace(problem, bias=True)
+        changes["activation"] = SwigluActivation() if is_swiglu else SimpleActivation(activation)
     if dtype is not None:
-        problem = replace(problem, dtype=checked_dtype(dtype))
+        changes["dtype"] = checked_dtype(dtype)
     if format_name is not None:
-        weights, activations = parse_format(format_name)
-        problem = replace(problem, weight_format=weights, activation_format=activations)
+        changes["weight_format"], changes["activation_format"] = parse_format(format_name)
+    if shape := None if Path(model).exists() else named_shape(model, torch.bfloat16):
+        problems, left_out = [replace(shape, **changes)], ""
+    else:
+        layers = describe_layers(ModelFiles(model, revision=revision))
+        problems = [replace(layers.problem(index, None), **changes) for index in layers.indices]
+        left_out = layers.left_out
+    problem = problems[0]
     check_problem(problem)
     if sm is None:
         target = present_device(device)
@@ -85,6 +93,61 @@ def explain(
     )
     spec = LayerSpec(problem=problem, config=config, span=width_span(problem, moe_tp_size, 0))
     _, report = plan(spec, -(-problem.num_experts // moe_ep_size), target, {})
-    print(json.dumps(report.to_dict(), indent=2) if as_json else report.describe())
+    needed = sum(_bytes_on_a_rank(one, moe_ep_size, moe_tp_size) for one in problems)
+    present = _memory_of(target) if sm is None else _LARGEST_GPU_GIB.get(sm, 0) * 2**30 or None
+    memory = {
+        "layers": len(problems),
+        "expert_bytes_per_rank": needed,
+        "device_bytes": present,
+        "exceeds_device": None if present is None else needed > present,
+    }
+    architecture = f"sm_{environment.sm}" if environment.sm else environment.device_type
+    has_run = report.winner and _has_run(report.winner, architecture)
+    if as_json:
+        print(json.dumps(report.to_dict() | {"memory": memory, "has_run": has_run}, indent=2))
+    else:
+        count = f"{len(problems)} layers" if len(problems) > 1 else "1 layer"
+        lines = [
+            report.describe(),
+            f"memory: {_size(needed)} on each rank for the experts of {count}; "
+            f"{left_out and f'{left_out}, '}other weights and the KV cache come on top",
+        ]
+        if present is not None and needed > present:
+            owner = "this device" if sm is None else f"the largest {architecture} GPU"
+            lines.append(
+                f"that exceeds the {_size(present)} of {owner}: "
+                "raise --moe-ep-size, or choose a smaller --format"
+            )
+        if has_run is False:
+            lines.append(
+                f"{report.winner} has no record of a run on {architecture}: "
+                f"try it with `moe-core check {report.winner}`"
+            )
+        print("\n  ".join(lines))
     if report.winner is None:
         raise typer.Exit(1)
+
+
+def _bytes_on_a_rank(problem: MoEProblem, ep_size: int, tp_size: int) -> int:
+    """Of the rank that has the most, in the canonical layout. A unit's padding may add a little."""
+    specs = problem.canonical_specs(len(width_span(problem, tp_size, 0))).values()
+    each = sum(math.prod(spec.shape) * spec.dtype.itemsize for spec in specs)
+    return -(-problem.num_experts // ep_size) * each
+
+
+def _memory_of(device: torch.device) -> int | None:
+    from moe_core.bench.machine import total_memory
+
+    return total_memory(device) if device.type in ("cpu", "cuda") else None
+
+
+def _size(count: int) -> str:
+    return f"{count / 2**30:,.1f} GiB" if count >= 2**30 else f"{count / 2**20:,.1f} MiB"
+
+
+def _has_run(unit: str, architecture: str) -> bool:
+    """On the real device, and not only interpreted, compiled or against a stand-in."""
+    from moe_core.testing.records import shipped_records
+
+    runs = (r for r in shipped_records() if r.label == "ran" and r.formats)
+    return any((run.unit, run.architecture) == (unit, architecture) for run in runs)

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from ._launch import choose_device, torchrun_ranks
+from ._launch import RevisionOption, choose_device, torchrun_ranks
 from .bench import OPTIONAL_MODEL_HELP, progress
 
 app = typer.Typer()
@@ -39,6 +39,7 @@ def tune(
     ] = False,
     seconds: Annotated[float, typer.Option(min=0, help="Start nothing that ends later.")] = 100,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    revision: RevisionOption = None,
 ) -> None:
     """Time the units that can run a model. ModelConfig(tuning_file=...) follows the result.
 

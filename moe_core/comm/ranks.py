@@ -106,6 +106,8 @@ class Ranks:
         same: dict[str, Any] = {}
         try:
             yield same
+        except MoERankError:  # from a `gather` in the block, so all have heard of it
+            raise
         except Exception as error:
             self.report_failure(action, error)
             raise

@@ -37,8 +37,8 @@ _PACKED_SUFFIXES = ("packed", "scale", "zero_point", "global_scale", "shape", "g
 
 # (an [N, K] matrix, a format, the projection's name) -> its canonical tensors
 Quantize = Callable[[Tensor, WeightFormat, str], dict[str, Tensor]]
-# (a module's name, its tensors by suffix, whether they stack all experts) -> how to read them
-EncodingOf = Callable[[str, Mapping[str, StoredTensor], bool], Encoding]
+# (a module's name, its tensors by suffix) -> how to read them
+EncodingOf = Callable[[str, Mapping[str, StoredTensor]], Encoding]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -175,7 +175,7 @@ class StoredExperts:
         for module, stored in modules.items():
             origin = next(iter(stored.values())).origin
             name, expert_id = self._parse(module, origin)
-            encoding = self._encoding_of(module, stored, expert_id is None)
+            encoding = self._encoding_of(module, stored)
             for expert in range(count) if expert_id is None else (expert_id,):
                 own = stored if expert_id is not None else _select(stored, expert, count)
                 if transposed and "" in own:

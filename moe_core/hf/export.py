@@ -71,7 +71,8 @@ class Export:
         self._experts[group].append(rf"re:{re.escape(owner)}\.\d+\.\w+$")
 
         def encode(expert: int, read: Callable[[int], Tensors]) -> Tensors:
-            canonical, stored = read(expert), {}
+            canonical = read(expert)
+            stored: dict[str, Tensor] = {}
             for name, (n, k) in problem.projections(problem.intermediate_size).items():
                 own = {key[3:]: t for key, t in canonical.items() if key.startswith(f"{name}.")}
                 module = modules[f"{expert}.{name}"]
@@ -81,7 +82,7 @@ class Export:
         # All experts have the same shapes, and making meta tensors for each is slow.
         first = encode(0, lambda _: blanks)
         for expert in range(problem.num_experts):
-            renamed = {}
+            renamed: dict[str, Tensor] = {}
             for name in problem.projections(problem.intermediate_size):
                 old, new = f"{modules[f'0.{name}']}.", f"{modules[f'{expert}.{name}']}."
                 renamed |= {new + k[len(old) :]: t for k, t in first.items() if k.startswith(old)}

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.fx.experimental.symbolic_shapes import guard_scalar
 from torch.utils._python_dispatch import _disable_current_modes
 
 from moe_contracts import (
@@ -54,7 +55,7 @@ def refusal(experts: nn.Module, feature: str) -> NotImplementedError:
 
 def _settings(module: nn.Module) -> tuple[Any, ...]:
     """The numbers that a gate may read. Under a compiler, reading them here guards them."""
-    own = [v for v in module.__dict__.values() if v is None or isinstance(v, int | float)]
+    own = [guard_scalar(v) for v in module.__dict__.values() if isinstance(v, int | float)]
     return (type(module).__name__, *own, *(_settings(child) for child in module.children()))
 
 

@@ -222,7 +222,8 @@ def keep_orientation_on_saving(model: PreTrainedModel) -> None:
         or not vars(one.operations[0])["check_dims"]
     ]
     if len(kept) < len(mapping):
-        model._weight_conversions = [c for c in kept if not isinstance(c, conversions.PrefixChange)]
+        kept = [one for one in kept if not isinstance(one, conversions.PrefixChange)]
+        vars(model)["_weight_conversions"] = kept
 
 
 def _blank(stored: StoredTensor) -> Tensor:

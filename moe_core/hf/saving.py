@@ -50,7 +50,8 @@ def save_pretrained(model: PreTrainedModel, *args: Any, **kwargs: Any) -> None:
     )
     if is_plain or not experts or model._hf_peft_config_loaded:  # then only the adapter is saved
         keep_orientation_on_saving(model)
-        return stock(model, *args, **kwargs)
+        stock(model, *args, **kwargs)
+        return
     call = inspect.signature(stock).bind(model, *args, **kwargs)
     given = {name: value for name, value in call.arguments.items() if name not in _IDLE}
     folder, is_main_process = given.pop("save_directory"), given.pop("is_main_process", True)
@@ -129,7 +130,7 @@ def _add_dense(
     for path, module in model.named_modules(remove_duplicate=False):
         if path not in experts and not f"{path}.".startswith(layers):
             own: dict[str, Tensor] = {}
-            module._save_to_state_dict(own, "", keep_vars=True)  # type: ignore[no-untyped-call]
+            module._save_to_state_dict(own, "", keep_vars=True)
             if is_quantized({name: in_memory(name, tensor) for name, tensor in own.items()}):
                 raise ValueError(
                     f"transformers has quantized {path} in its own way, which cannot be saved "
@@ -201,7 +202,7 @@ def _unquantized(
     blocks: Mapping[Site, ExpertGatherer],
     read: Callable[[ExpertGatherer, int], Tensors],
 ) -> Tensors:
-    state = {}
+    state: dict[str, Tensor] = {}
     for site, gatherer in blocks.items():
         tensors = fused_tensors(gatherer.problem, site.layout, partial(read, gatherer))
         state |= {f"{site.path}.{name}": tensor for name, tensor in tensors.items()}

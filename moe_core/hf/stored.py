@@ -122,11 +122,19 @@ def _aliases(site: Site, on_disk: dict[str, str], module: str) -> Sequence[str]:
     return names + [prefix + tail for prefix in _PREFIXES for tail in tails if is_text]
 
 
+def is_in_transformers(settings: Settings) -> bool:
+    return _model_type(settings) in transformers.CONFIG_MAPPING
+
+
+def _model_type(settings: Settings) -> str:
+    model_type = settings.text("model_type", "")
+    return "deepseek_v3" if model_type == "kimi_k2" else model_type
+
+
 def _architecture(settings: Settings) -> tuple[Any, PreTrainedConfig]:
     """Always a class of transformers itself: code that comes with a checkpoint is never run."""
-    model_type = settings.text("model_type", "")
-    model_type = "deepseek_v3" if model_type == "kimi_k2" else model_type
-    if model_type not in transformers.CONFIG_MAPPING:
+    model_type = _model_type(settings)
+    if not is_in_transformers(settings):
         raise settings.error(f"transformers has no model of model_type {model_type!r}")
     for part in (settings, settings.section("text_config")):
         part.get("num_hidden_layers", Annotated[int, between(1, MAX_LAYERS)], 1)

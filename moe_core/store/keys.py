@@ -100,7 +100,7 @@ def _dialect_reader(problem: MoEProblem, weights: Mapping[str, Tensor]) -> Exper
             stored[name] = tensor
     weight_format, layout = problem.weight_format, FusedLayout(transposed=True)
 
-    def encoding_of(module: str, tensors: Mapping[str, StoredTensor], is_stack: bool) -> Encoding:
+    def encoding_of(module: str, tensors: Mapping[str, StoredTensor]) -> Encoding:
         if weight_format == UnquantizedFormat():
             return PLAIN
         if not isinstance(weight_format, IntFormat):

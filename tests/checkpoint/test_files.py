@@ -197,7 +197,7 @@ def test_a_bad_index_entry_is_named(load, target, message, qwen):
         ({"moe_intermediate_size": 96}, r"safetensors.*experts.*\[160, 96\]"),
         ({"shared_expert_intermediate_size": 8}, r"shared_expert\..*\[.*8.*\]"),
         ({"hidden_act": "mish"}, r"config\.json.*hidden_act 'mish'"),
-        ({"model_type": "novel_moe"}, r"config\.json.*'novel_moe' is no known MoE family"),
+        ({"model_type": "novel_moe"}, r"config\.json.*model_type 'novel_moe'"),
         ({"num_experts": 0}, r"config\.json.*has no experts"),
     ],
 )
@@ -242,7 +242,7 @@ def test_the_zero_biases_that_gptq_writers_add_are_harmless(load, qwen):
 
 def test_experts_beyond_the_last_layer_must_be_those_of_a_draft_head(qwen):
     tiny.edit_config(qwen, num_hidden_layers=1, layer_types=None)
-    with pytest.raises(ValueError, match=r"layers\.1\.mlp\.experts.*no experts in that layer"):
+    with pytest.raises(ValueError, match=r"layers\.1\.mlp\.experts.*config has no use for it"):
         moe_core.hf.load_model(qwen)
     tiny.edit_config(qwen, num_nextn_predict_layers=1)
     assert len(moe_core.hf.load_model(qwen).model.layers) == 1

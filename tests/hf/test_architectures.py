@@ -48,7 +48,11 @@ def with_dequantized_experts(reference, quantized):
         first = experts._parameters.get("gate_up_proj", experts._parameters.get("up_proj"))
         first, down = (t.mT if flags["is_transposed"] else t for t in (first, experts.down_proj))
         halves = first.chunk(2, 1) if flags["is_concatenated"] else (first[:, ::2], first[:, 1::2])
-        views = dict(zip(("w1", "w3"), halves, strict=True)) if "0.w3.weight_codes" in state else {"w1": first}
+        views = (
+            dict(zip(("w1", "w3"), halves, strict=True))
+            if "0.w3.weight_codes" in state
+            else {"w1": first}
+        )
         for name, view in (views | {"w2": down}).items():
             for expert, matrix in enumerate(view):
                 codes, scale = (state[f"{expert}.{name}.weight_{s}"] for s in ("codes", "scale"))

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import pickle
 import subprocess
 import sys
 import weakref
@@ -18,8 +19,10 @@ from moe_core import ConfigurableMoE, Mapping, ModelConfig, QuantConfig
 from moe_core.hf import convert, load_model
 from tests.checkpoint import tiny
 from tests.checkpoint.writers import DIALECTS
+from tests.hf import architectures
 
 CLOSE = {"rtol": 1e-4, "atol": 2e-5}
+CUDA = torch.cuda.is_available()
 EXPERT_ADAPTERS = [
     {"target_modules": ["q_proj"], "target_parameters": ["experts.down_proj"]},
     {"target_modules": ["q_proj", "w1", "w2", "w3"]},
@@ -186,6 +189,97 @@ def test_a_routers_own_forward_stays_in_use():
     router.forward = lambda tokens, forward=router.forward: forward(-tokens)  # as accelerate does
     expected = logits(model)
     torch.testing.assert_close(logits(convert(model)), expected, **CLOSE)
+
+
+@pytest.mark.parametrize("case", ["llama4_text", "mixtral", "gpt_oss", "deepseek_v3"])
+@pytest.mark.parametrize("edit", ["top_k", "hook"])
+def test_the_routers_choice_is_followed(case, edit):
+    def choose_others(router, args, output):
+        if case == "llama4_text":  # three experts, which is more than top_k
+            return output[1].sigmoid() * (torch.arange(8) < 3), output[1]
+        return tuple(t if t.is_floating_point() else (t + 1) % 8 for t in output)
+
+    models, unedited = (tiny.build(case), convert(tiny.build(case))), logits(tiny.build(case))
+    for model in models:
+        router = next(m for name, m in model.named_modules() if name.endswith((".gate", ".router")))
+        if edit == "hook":
+            router.register_forward_hook(choose_others)
+        else:
+            router.top_k = 1
+    assert not torch.allclose(logits(models[0]), unedited, atol=1e-3)
+    torch.testing.assert_close(logits(models[1]), logits(models[0]), **CLOSE)
+
+
+def test_llama4s_block_compiles_whole():
+    block, x = (
+        convert(tiny.build("llama4_text")).model.layers[1].feed_forward,
+        tiny.tokens(1, 5, 32),
+    )
+    compiled = torch.compile(block, fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(compiled(x), block(x))
+
+
+def test_a_model_is_freed_without_the_garbage_collector_and_its_copies_count_their_own():
+    model = convert(tiny.build("mixtral"))
+    count, twins = model.num_parameters(), [copy.deepcopy(model), pickle.loads(pickle.dumps(model))]
+    gc.collect()
+    gc.disable()
+    try:
+        unit = weakref.ref(model.model.layers[0].mlp.experts.layer.backend)
+        del model
+        assert unit() is None
+    finally:
+        gc.enable()
+    for twin in twins:
+        twin.lm_head = None
+        assert twin.num_parameters() == count - 32 * tiny.VOCABULARY
+        assert twin.num_parameters(only_trainable=True) == 0
+
+
+def test_from_pretraineds_arguments(tmp_path):
+    reference = tiny.build("mixtral").half()
+    reference.save_pretrained(tmp_path / "inner")
+    for device_map in ("cpu", "auto", {"": "cpu"}, torch.device("cpu"))[: 1 if CUDA else None]:
+        model = load_model(
+            tmp_path, "auto", subfolder="inner", attn_implementation="eager", device_map=device_map
+        )
+        assert (model.dtype, model.config._attn_implementation) == (torch.float16, "eager")
+    assert torch.equal(model.lm_head.weight, reference.lm_head.weight)
+    assert load_model(tmp_path / "inner").config._attn_implementation == "sdpa"
+    for device_map in ({"model": "cpu", "lm_head": "disk"}, {"model": 0, "lm_head": 1}, "disk"):
+        with pytest.raises(ValueError, match=r"spread or offload.*device=.*torchrun"):
+            load_model(tmp_path / "inner", device_map=device_map)
+    with pytest.raises(ValueError, match="give only one"):
+        load_model(tmp_path / "inner", device="cpu", device_map=0)
+
+
+def test_a_revision_is_found_in_a_cache_of_ones_own(tmp_path):
+    repository, models = tmp_path / "models--owner--model", {}
+    (repository / "refs").mkdir(parents=True)
+    for branch, commit in (("main", "a" * 40), ("older", "b" * 40)):
+        models[branch] = tiny.build("mixtral", num_experts_per_tok=len(branch) - 2)
+        models[branch].save_pretrained(repository / "snapshots" / commit)
+        (repository / "refs" / branch).write_text(commit)
+    for revision, reference in ((None, models["main"]), ("older", models["older"])):
+        options = {"revision": revision, "cache_dir": tmp_path, "local_files_only": True}
+        model = load_model("owner/model", token=False, **options)
+        torch.testing.assert_close(logits(model), logits(reference), **CLOSE)
+
+
+def test_a_draft_layer_that_the_config_switches_off_is_passed_over(tmp_path):
+    tiny.build("glm4_moe", num_hidden_layers=3).save_pretrained(tmp_path)
+    tiny.edit_config(tmp_path, num_hidden_layers=2, num_nextn_predict_layers=0, num_mtp_layers=None)
+    with pytest.raises(ValueError, match=r"layers\.2\.mlp\.experts.* is unexpected"):
+        load_model(tmp_path)
+    tiny.edit_tensors(tmp_path, lambda t: t.update({"model.layers.2.enorm.weight": torch.ones(32)}))
+    stock = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    torch.testing.assert_close(logits(load_model(tmp_path)), logits(stock), **CLOSE)
+
+
+def test_a_layer_without_a_family_does_not_guess_the_routing():
+    layer = convert(architectures.build("zaya")).model.layers[0].mlp.experts.layer
+    with pytest.raises(RuntimeError, match="own router chooses these experts"):
+        layer(tiny.tokens(3, 64), tiny.tokens(3, 4))
 
 
 def test_one_graph_serves_every_block():

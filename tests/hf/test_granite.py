@@ -4,6 +4,7 @@ import copy
 import json
 import subprocess
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -70,6 +71,15 @@ print(peak() - imports)
 """
     size = ModelFiles(GRANITE).find("model.safetensors").stat().st_size
     assert 0.9 * size < int(subprocess.check_output([sys.executable, "-c", code])) <= 1.25 * size
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_quantizing_it_holds_little_memory_and_reopens_with_the_same_logits():
+    script = Path(__file__).parents[2] / "scripts" / "measure_saving.py"
+    options = ["--formats", "int4", "--rounds", "1"]
+    row = json.loads(subprocess.check_output([sys.executable, script, *options]))
+    assert row["same_logits"]
+    assert row["quantize_peak_mib"] < 500
 
 
 def test_two_ranks_give_the_fp32_tokens_and_hold_half_of_the_experts_each(reference):

@@ -13,9 +13,15 @@ from transformers.activations import ACT2FN
 from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS
 from transformers.models.mixtral.modeling_mixtral import MixtralExperts
 
-from moe_contracts import MoEInputRequirement, MoEStaticCapability
+from moe_contracts import (
+    MoEInputRequirement,
+    MoEStaticCapability,
+    SwigluActivation,
+    SwigluBiasActivation,
+)
 from moe_core import Mapping, ModelConfig, MoEResolutionError, QuantConfig
 from moe_core.hf import convert
+from moe_core.hf.gates import activation_of
 from moe_core.resolution.discovery import reference_unit
 from tests.checkpoint import tiny
 from tests.support.layers import unit_class
@@ -126,6 +132,41 @@ def test_what_it_cannot_compute_is_refused_by_name():
             run(experts, "moe_core")
     with pytest.raises(NotImplementedError, match=r"FP8.*load_model"):
         ALL_FP8_EXPERTS_FUNCTIONS["moe_core"](fp8, *routing())
+
+
+def test_a_gate_is_known_by_what_it_computes_and_not_by_its_name(monkeypatch):
+    class Novel(MixtralExperts):
+        def _apply_gate(self, gate_up):
+            gate, up = gate_up.chunk(2, dim=-1)
+            gate = gate.clamp(max=0.6)
+            return gate * torch.sigmoid(1.702 * gate) * (up.clamp(-0.6, 0.6) + 0.5)
+
+    assert activation_of(build(Novel)) == SwigluBiasActivation(1.702, 0.5, 0.6)
+    function = build(MixtralExperts)
+    del function.act_fn
+    function.act_fn = nn.functional.silu  # as LFM2 has it
+    torch.testing.assert_close(run(function, "moe_core"), run(function, "eager"))
+
+    experts = build(class_named("DeepseekV4Experts"))
+    assert activation_of(experts) == SwigluActivation(0.8)
+    experts.limit = 0.3
+    torch.testing.assert_close(run(experts, "moe_core"), run(experts, "eager"))
+    original = type(experts)._apply_gate
+    for changed in (lambda e, x: original(e, x) * 1.001, lambda e, x: original(e, x.clamp(-50))):
+        monkeypatch.setattr(type(experts), "_apply_gate", changed)
+        experts.limit = 100.0
+        with pytest.raises(NotImplementedError, match="what its _apply_gate"):
+            run(experts, "moe_core")
+
+
+def test_compiled_layers_keep_their_own_limits():
+    torch._dynamo.reset()
+    for limit in (0.8, 0.2, 0.5):
+        experts = build(class_named("DeepseekV4Experts"))
+        experts.limit = limit
+        expected, experts.config._experts_implementation = run(experts, "eager"), "moe_core"
+        compiled = torch.compile(experts, fullgraph=True, backend="aot_eager")
+        torch.testing.assert_close(compiled(*routing()), expected)
 
 
 def test_from_pretrained_takes_the_name_and_generates_the_same_tokens(tmp_path):
