@@ -1,4 +1,4 @@
-"""`save_pretrained` and `moe-core quantize`, read back by us, transformers and compressed-tensors."""
+"""Saved and quantized checkpoints, read back by us, transformers and compressed-tensors."""
 
 import json
 import shutil
