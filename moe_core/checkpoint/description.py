@@ -24,7 +24,8 @@ from .families import UnknownFamilyError, get_family
 from .family import LayerInfo, MoEFamily, TensorReader, extended
 from .files import ModelFiles, ModelName, NotFetchedError, read_settings
 
-_PREFIXES = ("model.", "model.language_model.", "language_model.model.", "backbone.")
+# A quantization config may name a text layer as any release of transformers has.
+TEXT_PREFIXES = ("model.", "model.language_model.", "language_model.model.", "backbone.")
 # Models that were released under the model_type of another, by their architecture.
 _TRUE_MODEL_TYPES = {"MiniMaxM2ForCausalLM": "minimax_m2"}
 _QUANTIZED_KEY = re.compile(r"weight_scale|weight_packed|qweight|proj_scale")
@@ -121,7 +122,7 @@ class ModelDescription:
         paths = [block + name for block in blocks for name in names]
         if "moe" in self.family.beside_block and module.startswith("experts."):
             paths += (f"moe.{name}" for name in (in_memory, in_memory.rpartition(".")[2]))
-        return [f"{prefix}layers.{layer_idx}.{path}" for prefix in _PREFIXES for path in paths]
+        return [f"{prefix}layers.{layer_idx}.{path}" for prefix in TEXT_PREFIXES for path in paths]
 
     def _size(self, keys: tuple[str, ...], layer_idx: int, limit: int) -> int:
         config = self.config

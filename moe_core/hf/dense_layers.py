@@ -40,8 +40,10 @@ def use_cpu_kernel(model: PreTrainedModel, sites: Collection[Site]) -> None:
         use_kernel_for_rotary(model)
         yield_to_other_programs(model)
         for site in sites:
-            if site.description is not None:
-                use_one_call(model.get_submodule(site.block_path), site.description.family)
+            description = site.description
+            # A trial on ordinary numbers would miss a limit that only the shared expert has.
+            if description and len(set(description.activations(site.layer_idx))) == 1:
+                use_one_call(model.get_submodule(site.block_path), description.family)
 
 
 def formats_of_linears(

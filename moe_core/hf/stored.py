@@ -11,7 +11,12 @@ import transformers
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from moe_contracts import MoEProblem
-from moe_core.checkpoint.description import ModelDescription, read_config, read_quantization
+from moe_core.checkpoint.description import (
+    TEXT_PREFIXES,
+    ModelDescription,
+    read_config,
+    read_quantization,
+)
 from moe_core.checkpoint.families import UnknownFamilyError
 from moe_core.checkpoint.files import CheckpointTensors, ModelFiles
 from moe_core.checkpoint.routed_experts import RoutedExperts, StoredModel
@@ -24,9 +29,6 @@ from moe_core.dialects.settings import Settings
 
 from .names import CheckpointNames, FoundExperts
 from .sites import Site, find_sites
-
-# A quantization config may name a text layer as any release of transformers has.
-_PREFIXES = ("model.", "model.language_model.", "language_model.model.", "backbone.")
 
 
 class StoredArchitecture:
@@ -119,7 +121,7 @@ def _aliases(site: Site, on_disk: dict[str, str], module: str) -> Sequence[str]:
     names += [on_disk[module]] if module in on_disk else []
     tails = {name[name.index("layers.") :] for name in names if "layers." in name}
     is_text = LAYER_KEY.fullmatch(site.path) is not None
-    return names + [prefix + tail for prefix in _PREFIXES for tail in tails if is_text]
+    return names + [prefix + tail for prefix in TEXT_PREFIXES for tail in tails if is_text]
 
 
 def is_in_transformers(settings: Settings) -> bool:

@@ -43,6 +43,16 @@ def pipeline_calls(monkeypatch):
     return calls
 
 
+def test_a_limit_of_the_shared_expert_alone_is_kept():
+    text = tiny.BLOCK_CASES["step3p7"]["text_config"]
+    limits = {"swiglu_limits": [0, 0, 0], "swiglu_limits_shared": [0, 20, 20]}
+    reference = tiny.build("step3p7", text_config=text | limits)
+    expected = tiny.block_output(reference, 1, 30 * X)
+    with torch.no_grad():
+        found = tiny.block_output(convert(reference), 1, 30 * X)
+    assert (found - expected).norm() < 1e-5 * expected.norm()
+
+
 @pytest.mark.parametrize("case", tiny.CASES)
 def test_which_families_take_one_call(case, pipeline_calls, tmp_path):
     reference, ids = tiny.build(case), tiny.token_ids(3)
