@@ -19,6 +19,7 @@ OTHERS = {
     "_modules",
     "_parameters",
     "_get_quant_method",
+    "_save_to_state_dict",
     "_fields",
     "_timeout",
 }
