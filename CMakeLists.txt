@@ -16,3 +16,12 @@ if(APPLE)
   target_link_options(_kernels PRIVATE "LINKER:-undefined,dynamic_lookup")
 endif()
 install(TARGETS _kernels LIBRARY DESTINATION moe_backends/cpu)
+
+# The shared-memory strategy needs Linux's futexes and files without names.
+if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  set(comm moe_core/comm/csrc)
+  nanobind_add_module(_channel NOMINSIZE ${comm}/module.cpp ${comm}/channel.cpp ${comm}/rows.cpp)
+  # Sums then have the same bits as torch's.
+  target_compile_options(_channel PRIVATE -ffp-contract=off)
+  install(TARGETS _channel LIBRARY DESTINATION moe_core/comm)
+endif()

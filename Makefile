@@ -11,7 +11,7 @@ export PATH := $(BIN):$(PATH)
 PYTEST := "$(PYTHON)" -m pytest -q
 # For tests of small tensors: spinning OpenMP threads would fight the other processes for cores.
 ONE_THREAD := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive
-NATIVE_SOURCES := CMakeLists.txt $(wildcard backends/moe_backends/cpu/csrc/*)
+NATIVE_SOURCES := CMakeLists.txt $(wildcard backends/moe_backends/cpu/csrc/* moe_core/comm/csrc/*)
 
 .PHONY: install demo lint test test-slow test-granite test-kernels test-providers test-sanitizers \
 	test-stand-in test-cpu-paths test-peers test-package evidence support clean

@@ -9,7 +9,7 @@ from moe_contracts import (
 )
 
 from .checkpoint import load_moe_block
-from .comm.ranks import MoERankError
+from .comm.errors import MoERankError
 from .config import Mapping, ModelConfig, QuantConfig
 from .factory import create_moe
 from .layer import ConfigurableMoE

@@ -1,15 +1,28 @@
 import pytest
+import torch.distributed as dist
 
 from moe_contracts.unit import UNIT_REGISTRY
+from moe_core.comm.buffers import buffers_of
 from moe_core.resolution import all_units
 from moe_core.testing.ranks import RankPool
+
+
+def afresh(fn, *args):
+    """Without an earlier test's shared memory, through which all messages would go."""
+    buffers_of(dist.group.WORLD).clear()
+    return fn(*args)
+
+
+class SharedPool(RankPool):
+    def run(self, fn, *args, **options):
+        return super().run(afresh, fn, *args, **options)
 
 
 @pytest.fixture(scope="session")
 def ranks():
     """`ranks(n).run(fn, *args)`: pools of gloo processes that all tests share."""
     pools = {}
-    yield lambda size: pools.setdefault(size, RankPool(size))
+    yield lambda size: pools.setdefault(size, SharedPool(size))
     for pool in pools.values():
         pool.close()
 

@@ -175,7 +175,7 @@ class Plan:
             try:
                 report = recipe.create(local, group.layers[0]).resolution
             except MoEResolutionError as error:
-                refusals = error.report.rejected if error.report else ()
+                refusals = error.report.rejected if error.report and not error.report.winner else ()
                 self.skipped[name] = "; ".join(each.describe() for each in refusals) or str(error)
                 continue
             if (key := (report.winner, report.activation_format, recipe.eplb)) in found:

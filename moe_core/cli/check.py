@@ -1,4 +1,4 @@
-"""`moe-core check`: hold execution units to their contract."""
+"""`moe-core check`: hold execution units and strategies to their contracts."""
 
 import faulthandler
 import functools
@@ -23,7 +23,7 @@ _FAILED, _NOTHING_RAN = 1, 3
 def check(
     units: Annotated[
         list[str] | None,
-        typer.Argument(help="Class names, families or module:Class. All units if left out."),
+        typer.Argument(help="Units, families, strategies or module:Class. All units if left out."),
     ] = None,
     device: Annotated[str, typer.Option(help="Where to run, such as cuda.")] = "cpu",
     ranks: Annotated[int, typer.Option(help="Also check every layout on this many ranks.")] = 1,
@@ -50,7 +50,7 @@ def check(
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print every result as JSON.")] = False,
 ) -> None:
-    """Check units against a float64 oracle and the layer's rules.
+    """Check units, or communication strategies, against an oracle and the layer's rules.
 
     Exits with 1 if a case failed, and with 3 if a unit that was named could not run here.
     """
@@ -60,13 +60,15 @@ def check(
         )
     from rich.console import Console
 
+    from moe_core.comm import Communication
     from moe_core.resolution import all_units
-    from moe_core.testing import check_unit
+    from moe_core.testing import check_strategy, check_unit
     from moe_core.testing.hashing import source_hashes
     from moe_core.testing.ranks import RankPool
     from moe_core.testing.records import Record
     from moe_core.testing.report import verdict
     from moe_core.testing.runner import units_named
+    from moe_core.testing.strategies import strategy_named
 
     from ._launch import present_device
 
@@ -75,7 +77,13 @@ def check(
     if any(":" in name for name in units or ()):
         # First, as `python -m` has it: an installed copy would hide the one that is being edited.
         sys.path.insert(0, str(Path.cwd()))
-    named = [units_named(name) for name in units] if units else [all_units()]
+    named: list[tuple[type, ...]] = [
+        (strategy,) if (strategy := strategy_named(name)) else units_named(name)
+        for name in units or ()
+    ] or [all_units()]
+    has_strategy = any(issubclass(group[0], Communication) for group in named)
+    if has_strategy and (formats or dtypes or size or fuzz or device != "cpu"):
+        raise ValueError("a strategy takes no --format, --dtype, --size, --fuzz or --device")
     # Before any run, so that an edit made meanwhile leaves the record stale.
     hashes = {unit: source_hashes(unit) for group in named for unit in group if record}
 
@@ -83,19 +91,31 @@ def check(
     with RankPool(ranks) as pool:
         for unit in dict.fromkeys(unit for group in named for unit in group):
             with Console(stderr=True).status(unit.__name__) as status:
-                report = reports[unit] = check_unit(
-                    unit,
-                    device=present_device(device),
-                    checks=checks or (),
-                    formats=formats or (),
-                    dtypes=dtypes or (),
-                    size=size,
-                    ranks=pool,
-                    case=case,
-                    fuzz_seconds=fuzz,
-                    seed=seed,
-                    on_result=functools.partial(_show_progress, status, unit.__name__),
-                )
+                progress = functools.partial(_show_progress, status, unit.__name__)
+                if issubclass(unit, Communication):
+                    report = check_strategy(
+                        unit,
+                        ranks=2 if ranks == 1 else pool,
+                        checks=checks or (),
+                        case=case,
+                        seed=seed,
+                        on_result=progress,
+                    )
+                else:
+                    report = check_unit(
+                        unit,
+                        device=present_device(device),
+                        checks=checks or (),
+                        formats=formats or (),
+                        dtypes=dtypes or (),
+                        size=size,
+                        ranks=pool,
+                        case=case,
+                        fuzz_seconds=fuzz,
+                        seed=seed,
+                        on_result=progress,
+                    )
+            reports[unit] = report
             if not as_json:
                 ran = report.failures or not report.not_run
                 typer.echo(report.describe() if ran else verdict(report))

@@ -3,10 +3,8 @@
 import contextlib
 import json
 import secrets
-import signal
-import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -17,16 +15,14 @@ from torch.distributed import ProcessGroup
 from moe_contracts import TensorSpec
 from moe_core.config import Mapping
 
-# Every message starts as a frame of one size: gloo aborts the process if the ranks' sizes differ.
-_FRAME_BYTES = 2048
-_LENGTH_BYTES = 8
+from .errors import MoERankError
+from .interrupts import HeldInterrupt
+from .messages import all_gather_bytes, has_cpu_backend, timeout_of
+
+Transport = Callable[[bytes], list[bytes]]  # as `Communication.all_gather_bytes`
 _stage_groups: weakref.WeakKeyDictionary[ProcessGroup, dict[tuple[int, ...], ProcessGroup]] = (
     weakref.WeakKeyDictionary()
 )
-
-
-class MoERankError(ValueError, RuntimeError):
-    """The ranks disagree, or another rank has failed."""
 
 
 class Ranks:
@@ -52,7 +48,11 @@ class Ranks:
             self._gpu = device
 
     def gather(
-        self, action: str, value: Any = None, same: dict[str, Any] | None = None
+        self,
+        action: str,
+        value: Any = None,
+        same: dict[str, Any] | None = None,
+        via: Transport | None = None,
     ) -> list[Any]:
         """Each rank's `value`, in JSON's types.
 
@@ -61,7 +61,9 @@ class Ranks:
         if self.size == 1:
             return [value]
         same = self._owner | (same or {})
-        messages = self._exchange({"action": action, "value": value, "same": same})
+        messages = self._exchange({"action": action, "value": value, "same": same}, via)
+        if isinstance(messages, bytes):  # the usual case, where there is nothing to compare
+            return [json.loads(messages)["value"]] * self.size
         for rank, message in enumerate(messages):
             if "error" in message:
                 raise MoERankError(f"rank {rank} failed at {message['action']}: {message['error']}")
@@ -82,7 +84,7 @@ class Ranks:
             return blank
         if tensor is not None and sender == 0:
             return tensor.cpu()
-        device = torch.device("cpu") if _has_cpu_backend(self.group) else self._gpu
+        device = torch.device("cpu") if has_cpu_backend(self.group) else self._gpu
         data = torch.empty(blank.nbytes, dtype=torch.uint8, device=device)
         values = data.view(spec.dtype).view(spec.shape)
         if tensor is not None and self.index == sender:
@@ -92,10 +94,10 @@ class Ranks:
         dist.recv(data, group=self.group, group_src=sender)
         return values.cpu()
 
-    def report_failure(self, action: str, error: Exception) -> None:
+    def report_failure(self, action: str, error: Exception, via: Transport | None = None) -> None:
         """Have the other ranks raise in their next `gather`."""
         if self.size > 1:
-            self._exchange({"action": action, "error": f"{type(error).__name__}: {error}"})
+            self._exchange({"action": action, "error": f"{type(error).__name__}: {error}"}, via)
 
     @contextlib.contextmanager
     def all_or_none(self, action: str) -> Iterator[dict[str, Any]]:
@@ -113,40 +115,17 @@ class Ranks:
             raise
         self.gather(action, same=same)
 
-    @contextlib.contextmanager
-    def uninterrupted(self) -> Iterator[None]:
+    def uninterrupted(self) -> contextlib.AbstractContextManager[object]:
         """Holds back one Ctrl-C until the block ends, so that no rank leaves it half-way."""
-        handler, heard = signal.getsignal(signal.SIGINT), []
-        is_main_thread = threading.current_thread() is threading.main_thread()
-        if self.size == 1 or not is_main_thread or not callable(handler):
-            yield
-            return
-        signal.signal(signal.SIGINT, lambda *_: heard.append(signal.signal(signal.SIGINT, handler)))
-        try:
-            yield
-        finally:
-            signal.signal(signal.SIGINT, handler)
-            if heard:
-                handler(signal.SIGINT, None)
+        return contextlib.nullcontext() if self.size == 1 else HeldInterrupt()
 
-    def _exchange(self, message: dict[str, Any]) -> list[dict[str, Any]]:
+    def _exchange(self, message: dict[str, Any], via: Transport | None) -> list[Any] | bytes:
+        """Each rank's message, or its text if they are all the same."""
         text = json.dumps(message).encode()
-        framed = len(text).to_bytes(_LENGTH_BYTES) + text
-        frames = self._all_gather(framed, _FRAME_BYTES)
-        longest = _LENGTH_BYTES + max(int.from_bytes(frame[:_LENGTH_BYTES]) for frame in frames)
-        if longest > _FRAME_BYTES:
-            frames = self._all_gather(framed, longest)
-        return [json.loads(frame[_LENGTH_BYTES:]) for frame in frames]
-
-    def _all_gather(self, data: bytes, length: int) -> list[bytes]:
-        # As an all-to-all, which takes one hop where gloo's all-gather goes round a ring.
-        sent = torch.frombuffer(
-            bytearray(data[:length].ljust(length) * self.size), dtype=torch.uint8
-        )
-        sent = sent.to("cpu" if _has_cpu_backend(self.group) else self._gpu)
-        received = torch.empty_like(sent)
-        dist.all_to_all_single(received, sent, group=self.group)
-        return [row.tobytes() for row in received.cpu().numpy().reshape(self.size, length)]
+        texts = via(text) if via else all_gather_bytes(self.group, text, self._gpu)
+        if texts.count(text) == len(texts):
+            return text
+        return [json.loads(text) if text else {"action": "exchanging rows"} for text in texts]
 
 
 def _differences(by_rank: list[dict[str, Any]]) -> Iterator[str]:
@@ -156,10 +135,6 @@ def _differences(by_rank: list[dict[str, Any]]) -> Iterator[str]:
                 values = f"rank 0 has {first!s:.300}, rank {rank} has {other!s:.300}"
                 yield f"They differ in {key}: {values}."
                 break
-
-
-def _has_cpu_backend(group: ProcessGroup | None) -> bool:
-    return "cpu:" in dist.get_backend_config(group)
 
 
 def _stage_group(mapping: Mapping) -> ProcessGroup:
@@ -181,9 +156,10 @@ def _stage_group(mapping: Mapping) -> ProcessGroup:
     members = tuple(dist.get_process_group_ranks(parent)[first : first + mapping.tp_size])
     groups = _stage_groups.setdefault(parent, {})
     if members not in groups:
-        device = torch.device("cpu" if _has_cpu_backend(parent) else "cuda")
-        timeout = parent._get_backend(device).options._timeout
         groups[members] = dist.new_group(
-            list(members), timeout, dist.get_backend(parent), use_local_synchronization=True
+            list(members),
+            timeout_of(parent),
+            dist.get_backend(parent),
+            use_local_synchronization=True,
         )
     return groups[members]

@@ -10,7 +10,9 @@ from typing import Any, NoReturn, TypeVar, TypeVarTuple
 import torch
 from torch import Tensor
 
-from .ranks import MoERankError, Ranks
+from .base import Communication
+from .errors import MoERankError
+from .ranks import Ranks
 
 _Arguments = TypeVarTuple("_Arguments")
 _Result = TypeVar("_Result")
@@ -22,8 +24,8 @@ _SAMPLED_TOKENS, _SAMPLED_VALUES = 5, 8
 class CallSync:
     """For one call. If not `is_active` it sends nothing, and trusts the counts that it is given."""
 
-    def __init__(self, ranks: Ranks, use_dp: bool, is_active: bool) -> None:
-        self._ranks, self._use_dp, self._is_active = ranks, use_dp, is_active
+    def __init__(self, ranks: Ranks, comm: Communication, use_dp: bool, is_active: bool) -> None:
+        self._ranks, self._comm, self._use_dp, self._is_active = ranks, comm, use_dp, is_active
         self._header: tuple[dict[str, Any], dict[str, Any]] | None = None  # until it is sent
         self._in_collective = self._some_rank_has_hooks = False
 
@@ -49,6 +51,15 @@ class CallSync:
     ) -> _Result:
         """`start(*arguments)`, once it is certain that every rank will do the same."""
         self.check()
+        return self._start(start, *arguments)
+
+    def exchange(self, start: Callable[[*_Arguments], _Result], *arguments: *_Arguments) -> _Result:
+        """As `collective`, for a method of the strategy."""
+        if self._header is not None or not self._comm._hears_errors:
+            self.check()
+        return self._start(start, *arguments)
+
+    def _start(self, start: Callable[[*_Arguments], _Result], *arguments: *_Arguments) -> _Result:
         self._in_collective = True
         result = start(*arguments)
         self._in_collective = False
@@ -62,7 +73,7 @@ class CallSync:
         """Raise, and have the other ranks raise too if they can still be told."""
         if not self._is_active or self._in_collective:
             raise error
-        self._ranks.report_failure(_ACTION, error)
+        self._ranks.report_failure(_ACTION, error, self._comm.all_gather_bytes)
         raise MoERankError(
             f"rank {self._ranks.index} failed at {_ACTION}: {type(error).__name__}: {error}"
         ) from error
@@ -73,7 +84,8 @@ class CallSync:
             return None
         (own, same), self._header = self._header or ({}, {}), None
         self._in_collective = True  # whatever is raised here is raised on every rank
-        headers, all_rows = self._ranks.gather(_ACTION, own, same), None
+        headers = self._ranks.gather(_ACTION, own, same, self._comm.all_gather_bytes)
+        all_rows = None
         if own:
             all_rows = [header["rows"] for header in headers]
             self._some_rank_has_hooks = any(header["hooks"] for header in headers)

@@ -11,6 +11,8 @@ from moe_core.row_ops import TORCH_ROW_OPS, RowOps, as_bytes
 
 from .base import CommunicationSetup, TokenBatch, Transfer
 
+_FIELDS = [field.name for field in fields(TokenBatch)]
+
 
 @dataclass(frozen=True, kw_only=True)
 class LayerCommunicationSetup(CommunicationSetup):
@@ -25,11 +27,11 @@ def row_ops_of(setup: CommunicationSetup) -> RowOps:
 
 def encode_batch(setup: CommunicationSetup, batch: TokenBatch, num_rows: int) -> Tensor:
     """The batch's rows are repeated until there are `num_rows`."""
-    return row_ops_of(setup).pack([*_parts(batch).values()], num_rows)
+    return row_ops_of(setup).pack([*parts_of(batch).values()], num_rows)
 
 
 def decode_batch(setup: CommunicationSetup, wire: Tensor, like: TokenBatch) -> TokenBatch:
-    parts = _parts(like)
+    parts = parts_of(like)
     arrived = row_ops_of(setup).unpack(wire, [*parts.values()])
     return replace(like, **dict(zip(parts, arrived, strict=True)))
 
@@ -61,8 +63,7 @@ def return_rows(
     """Send partial sums home. `sum_ranks` gets the rows from every rank, in rank order."""
     ops, rows, parts = row_ops_of(setup), rows.contiguous(), None
     if setup.low_precision_combine:
-        scale = (rows.abs().amax(dim=1, keepdim=True).float() / FP8_MAX).clamp(min=1e-30)
-        parts = [round_to_fp8(rows / scale), scale]
+        parts = fp8_parts(rows)
         rows = ops.pack(parts, len(rows))
     transfer = exchange(setup, rows, send_counts, receive_counts)
 
@@ -75,6 +76,11 @@ def return_rows(
     return Transfer(wait=wait, bytes_sent=transfer.bytes_sent)
 
 
-def _parts(batch: TokenBatch) -> dict[str, Tensor]:
-    found = {field.name: getattr(batch, field.name) for field in fields(batch)}
-    return {name: t.contiguous() for name, t in found.items() if t is not None}
+def fp8_parts(rows: Tensor) -> list[Tensor]:
+    """The codes, and an fp32 scale for each row."""
+    scale = (rows.abs().amax(dim=1, keepdim=True).float() / FP8_MAX).clamp(min=1e-30)
+    return [round_to_fp8(rows / scale), scale]
+
+
+def parts_of(batch: TokenBatch) -> dict[str, Tensor]:
+    return {name: t.contiguous() for name in _FIELDS if (t := getattr(batch, name)) is not None}

@@ -13,7 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from moe_core.comm.ranks import MoERankError, Ranks
+from moe_core.comm.errors import MoERankError
+from moe_core.comm.ranks import Ranks
 from moe_core.config.balancer import checked_assignment
 from moe_core.config.limits import check_size
 from moe_core.layer import ConfigurableMoE, store_of

@@ -7,11 +7,14 @@ import torch
 
 from moe_contracts import MoEEplbBinding, MoEImplBase, MoESchedulerKind, MoEUnitSetup
 from moe_contracts.unit import build_unit
+from moe_core.comm import Communication, CommunicationSetup
+from moe_core.comm.probe import note_probed, probe_strategy, was_probed
 from moe_core.comm.ranks import Ranks
 from moe_core.comm.wire import LayerCommunicationSetup
 from moe_core.resolution import MoEResolutionReport
-from moe_core.resolution.plan import LayerSpec, plan
+from moe_core.resolution.plan import LayerSpec, plan, plan_strategy
 from moe_core.resolution.resolve import Unit, winner_of
+from moe_core.resolution.strategy import Strategy
 from moe_core.runtime.pipeline import Pipeline
 from moe_core.store.slots import SlotTable
 from moe_core.tensors import as_current, without_autocast
@@ -51,20 +54,52 @@ def build(
         failed_probes[unit_class] = fault
     if report.selected_by == "degraded" or failed_probes:
         _log.warning("layer %d: %s", spec.layer_idx, report.describe())
-    with ranks.all_or_none("building the strategy"):
-        with as_current(device), without_autocast(device):
+    with as_current(device), without_autocast(device):
+        with ranks.all_or_none("choosing the steps round the unit"):
             ops = choose_row_ops(unit_class, setup, should_probe)
-        comm = strategy(
-            LayerCommunicationSetup(
-                problem=spec.problem,
-                deployment=setup.deployment,
-                mapping=spec.config.mapping,
-                group=ranks.group,
-                low_precision_combine=spec.config.use_low_precision_moe_combine,
-                row_ops=ops,
-            )
+        comm_setup = LayerCommunicationSetup(
+            problem=spec.problem,
+            deployment=setup.deployment,
+            mapping=spec.config.mapping,
+            group=ranks.group,
+            low_precision_combine=spec.config.use_low_precision_moe_combine,
+            device=device,
+            row_ops=ops,
         )
+        comm, report = _build_strategy(spec, report, comm_setup, ranks)
     return Pipeline(unit_class, setup, slots, comm, ranks, ops, spec.reduce_results), report, unit
+
+
+def _build_strategy(
+    spec: LayerSpec, report: MoEResolutionReport, setup: CommunicationSetup, ranks: Ranks
+) -> tuple[Communication, MoEResolutionReport]:
+    """The first that every rank can build, and whose provider passes the probe."""
+    failed: dict[Strategy, str] = {}
+
+    def first_fault(action: str, fault: str | None) -> str | None:
+        return next(filter(None, ranks.gather(action, fault)), None)
+
+    while True:
+        with ranks.all_or_none("choosing a strategy") as same:
+            strategy, report = plan_strategy(spec, report, failed)
+            same["strategy"] = strategy.name
+        fault = None
+        try:
+            comm = strategy(setup)
+            vars(comm).setdefault("setup", setup)  # its __init__ need not have called ours
+        except Exception as error:
+            fault = f"building it raised {type(error).__name__}: {error}"
+        fault = first_fault("building the strategy", fault)
+        # On the CPU, the conformance kit has run the real thing.
+        needs_probe = strategy.providers and setup.deployment.env.device_type == PROBED_DEVICE_TYPE
+        if not fault and needs_probe and spec.config.probe_backends and not was_probed(comm):
+            with ranks.all_or_none("probing the strategy"):
+                fault = probe_strategy(comm)
+            if not (fault := first_fault("probing the strategy", fault)):
+                note_probed(comm)
+        if not fault:
+            return comm, report
+        failed[strategy] = fault
 
 
 def _unit_setup(

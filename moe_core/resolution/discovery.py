@@ -1,4 +1,4 @@
-"""Finding units. This is the only module of `moe_core` that imports `moe_backends`."""
+"""Finding units and strategies. Only this module of `moe_core` imports `moe_backends`."""
 
 import functools
 import importlib
@@ -7,37 +7,58 @@ import sys
 from collections.abc import Callable
 from importlib.metadata import entry_points
 from types import ModuleType
+from typing import Any
 
 import torch
 
 import moe_backends
 from moe_contracts import MoEImplBase
+from moe_contracts.registry import Registry
 from moe_contracts.unit import UNIT_REGISTRY
+from moe_core.comm.base import STRATEGY_REGISTRY, Communication, LocalCommunication
 from moe_core.dense_kernels import DenseKernels
 from moe_core.row_ops import RowOps
 
 ENTRY_POINT_GROUP = "moe_core.backends"
+STRATEGY_ENTRY_POINT_GROUP = "moe_core.strategies"
 
 
 @functools.cache
 def broken_plugins() -> dict[str, str]:
     """Import our units and the installed ones, once. Returns the error of each that failed."""
     ours = [f"moe_backends.{found.name}" for found in pkgutil.iter_modules(moe_backends.__path__)]
-    loaders: list[tuple[str, Callable[[], object]]]
     loaders = [(name, functools.partial(importlib.import_module, name)) for name in ours]
-    loaders += [(point.name, point.load) for point in entry_points(group=ENTRY_POINT_GROUP)]
+    return _load(UNIT_REGISTRY, ENTRY_POINT_GROUP, *loaders)
+
+
+@functools.cache
+def broken_strategies() -> dict[str, str]:
+    """As `broken_plugins`, for the installed strategies."""
+    return _load(STRATEGY_REGISTRY, STRATEGY_ENTRY_POINT_GROUP)
+
+
+def _load(
+    registry: Registry[Any], group: str, *loaders: tuple[str, Callable[[], object]]
+) -> dict[str, str]:
     errors = {}
-    for name, load in loaders:
-        before = UNIT_REGISTRY.ranked(include_abstract=True)
+    for name, load in (*loaders, *((p.name, p.load) for p in entry_points(group=group))):
+        before = registry.ranked(include_abstract=True)
         try:
             load()
         except (Exception, SystemExit) as error:
             errors[name] = f"importing it raised {type(error).__name__}: {error}"
-            # A module that failed half-way may have defined a unit, but not all that it calls.
-            for unit in UNIT_REGISTRY.ranked(include_abstract=True):
-                if unit not in before and unit.__module__ not in sys.modules:
-                    UNIT_REGISTRY.remove(unit)
+            # A module that failed half-way may have defined a class, but not all that it calls.
+            for defined in registry.ranked(include_abstract=True):
+                if defined not in before and defined.__module__ not in sys.modules:
+                    registry.remove(defined)
     return errors
+
+
+def all_strategies(*, include_abstract: bool = False) -> tuple[type[Communication], ...]:
+    """Every strategy that can be named, AUTO's favourite first."""
+    broken_strategies()
+    ranked = STRATEGY_REGISTRY.ranked(include_abstract=include_abstract)
+    return tuple(strategy for strategy in ranked if strategy is not LocalCommunication)
 
 
 def all_units(*, include_abstract: bool = False) -> tuple[type[MoEImplBase], ...]:

@@ -1,7 +1,7 @@
-"""Whether one unit can run one problem: first by its capabilities, then by `can_implement`."""
+"""Whether a unit or a strategy can run a problem: by its declarations, then by `can_implement`."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from packaging.specifiers import SpecifierSet
 
@@ -15,15 +15,23 @@ from moe_contracts import (
     MoERejectReason,
     MoESchedulerKind,
 )
+from moe_core.comm import Communication
 
+_Candidate = type[MoEImplBase] | type[Communication]
 _Refusals = Iterator[tuple[MoERejectReason, str]]
 
 
 def judge(
     unit: type[MoEImplBase], problem: MoEProblem, deployment: MoEDeployment
 ) -> MoEEligibility:
+    return _judge(unit, _undeclared(unit, problem, deployment), problem, deployment)
+
+
+def _judge(
+    unit: _Candidate, undeclared: _Refusals, problem: MoEProblem, deployment: MoEDeployment
+) -> MoEEligibility:
     try:
-        for refusal in _undeclared(unit, problem, deployment):
+        for refusal in undeclared:
             return MoEEligibility.refuse(*refusal)
         verdict = unit.can_implement(problem, deployment)
         if not isinstance(verdict, MoEEligibility):
@@ -33,13 +41,27 @@ def judge(
         # Last, so that nobody is told to install something that would not help.
         if verdict and (missing := missing_provider(unit, deployment.env)):
             return MoEEligibility.refuse(MoERejectReason.DEP_MISSING, missing)
-    except Exception as error:  # one faulty unit must not keep the others from being chosen
+    except Exception as error:  # a faulty one must not keep the others from being chosen
         detail = f"asking it raised {type(error).__name__}: {error}"
         return MoEEligibility.refuse(MoERejectReason.PLUGIN_BROKEN, detail)
     return verdict
 
 
-def missing_provider(unit: type[MoEImplBase], env: MoEEnvironment) -> str | None:
+def judge_strategy(
+    strategy: type[Communication],
+    problem: MoEProblem,
+    deployment: MoEDeployment,
+    low_precision: bool,
+) -> MoEEligibility:
+    def undeclared() -> _Refusals:
+        yield from _other_device(strategy.device_types, deployment.env)
+        if low_precision and not strategy.supports_low_precision_combine:
+            yield MoERejectReason.OPTION_UNSUPPORTED, "it has no use_low_precision_moe_combine"
+
+    return _judge(strategy, undeclared(), problem, deployment)
+
+
+def missing_provider(unit: _Candidate, env: MoEEnvironment) -> str | None:
     """What has to be installed before `unit` can run, as a sentence."""
     if env.providers is None:
         return None
@@ -55,6 +77,12 @@ def missing_provider(unit: type[MoEImplBase], env: MoEEnvironment) -> str | None
     return None
 
 
+def _other_device(device_types: Collection[str] | None, env: MoEEnvironment) -> _Refusals:
+    if device_types is not None and env.device_type not in device_types:
+        detail = f"it runs on {', '.join(sorted(device_types))}, not {env.device_type}"
+        yield MoERejectReason.DEVICE_UNSUPPORTED, detail
+
+
 def _undeclared(
     unit: type[MoEImplBase], problem: MoEProblem, deployment: MoEDeployment
 ) -> _Refusals:
@@ -63,12 +91,8 @@ def _undeclared(
     A new field of either record needs a refusal here: tests/kit/test_declarations.py enforces it.
     """
     can, why = unit.capabilities, MoERejectReason
-    device, activation = deployment.env.device_type, problem.activation
-    if can.device_types is not None and device not in can.device_types:
-        yield (
-            why.DEVICE_UNSUPPORTED,
-            f"it runs on {', '.join(sorted(can.device_types))}, not {device}",
-        )
+    activation = problem.activation
+    yield from _other_device(can.device_types, deployment.env)
     if can.dtypes is not None and problem.dtype not in can.dtypes:
         yield why.DTYPE_UNSUPPORTED, f"it does not compute in {problem.dtype}"
     unknown = problem.weight_format.features - set(can.weight_formats)

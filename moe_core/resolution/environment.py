@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib.util
+import itertools
 import os
 from importlib import metadata
 
@@ -10,7 +11,7 @@ import torch
 
 from moe_contracts import MoEEnvironment, MoEProvider
 
-from .discovery import all_units
+from .discovery import all_strategies, all_units
 
 
 def detect_environment(device: torch.device | str = "cpu") -> MoEEnvironment:
@@ -20,7 +21,8 @@ def detect_environment(device: torch.device | str = "cpu") -> MoEEnvironment:
         major, minor = torch.cuda.get_device_capability(device)
         sm = 10 * major + minor
     versions: dict[str, str | None] = {}
-    for provider in (provider for unit in all_units() for provider in unit.providers):
+    declared = [unit.providers for unit in all_units()] + [s.providers for s in all_strategies()]
+    for provider in itertools.chain(*declared):
         # A unit that does not care for a module's version must not hide it from one that does.
         versions[provider.module] = versions.get(provider.module) or _installed_version(provider)
     return MoEEnvironment(

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 import torch
 
 from moe_contracts import MoEDeployment, MoEEnvironment, MoEProblem, MoESchedulerKind
-from moe_core.comm import Communication
 from moe_core.comm.base import LocalCommunication
 from moe_core.config import ModelConfig
 from moe_core.config.hardware import describe_hardware
@@ -14,9 +13,9 @@ from moe_core.config.tuning import TuningFile
 
 from .discovery import all_units, reference_unit
 from .environment import detect_environment
-from .report import CommunicationReport, MoEResolutionReport
+from .report import CommunicationReport, MoEResolutionError, MoEResolutionReport
 from .resolve import AUTO, Unit, find_units, resolve, winner_of
-from .strategy import choose_strategy
+from .strategy import Strategy, choose_strategy, find_strategy
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,19 +45,36 @@ class LayerSpec:
 
 def plan(
     spec: LayerSpec, num_local_slots: int, device: torch.device, failed_probes: Mapping[Unit, str]
-) -> tuple[type[Communication], MoEResolutionReport]:
+) -> tuple[Strategy, MoEResolutionReport]:
     """The report may have no winner."""
     report = _choose_unit(spec, _deployment(spec, num_local_slots, device), device, failed_probes)
-    strategy, choice = choose_strategy(
-        report.problem,
-        report.deployment,
-        spec.communication_method,
-        spec.config.use_low_precision_moe_combine,
-    )
+    return plan_strategy(spec, report, {})
+
+
+def plan_strategy(
+    spec: LayerSpec, report: MoEResolutionReport, failed: Mapping[Strategy, str]
+) -> tuple[Strategy, MoEResolutionReport]:
+    """The strategy for the report's unit, and the report with that choice."""
+    strategy: Strategy | None = LocalCommunication
+    if spec.communication_method is not None:
+        find_strategy(spec.communication_method)  # a wrong name is an error wherever it is given
     if report.unit_class and report.unit_class.scheduler_kind is MoESchedulerKind.FUSED_COMM:
-        strategy = LocalCommunication
         choice = CommunicationReport(strategy="FUSED", detail="the unit does its own exchange")
-    return strategy, replace(report, communication=choice)
+    elif report.deployment.env.device_type == "meta":
+        choice = CommunicationReport(strategy="LOCAL", detail="on the meta device")
+    else:
+        strategy, choice = choose_strategy(
+            report.problem,
+            report.deployment,
+            spec.communication_method,
+            low_precision=spec.config.use_low_precision_moe_combine,
+            reduce_results=spec.reduce_results,
+            failed=failed,
+        )
+    report = replace(report, communication=choice)
+    if strategy is None:
+        raise MoEResolutionError(choice.detail, report)
+    return strategy, report
 
 
 def _deployment(spec: LayerSpec, num_local_slots: int, device: torch.device) -> MoEDeployment:

@@ -1,28 +1,43 @@
 """Choosing a strategy. Pure, like the choice of a unit."""
 
-from moe_contracts import MoEDeployment, MoEEligibility, MoEProblem, MoERejectReason
-from moe_core.comm.base import STRATEGY_REGISTRY, Communication, LocalCommunication
+import inspect
+from collections.abc import Mapping
 
+from moe_contracts import MoEDeployment, MoEEligibility, MoEProblem, MoERejectReason
+from moe_core.comm.base import Communication, LocalCommunication
+
+from .discovery import all_strategies, broken_strategies
+from .eligibility import judge_strategy
 from .report import CommunicationReport, MoERejection, MoEResolutionError
+
+Strategy = type[Communication]
 
 
 def choose_strategy(
-    problem: MoEProblem, deployment: MoEDeployment, requested: str | None, low_precision: bool
-) -> tuple[type[Communication], CommunicationReport]:
-    candidates = _candidates(requested)
+    problem: MoEProblem,
+    deployment: MoEDeployment,
+    requested: str | None,
+    *,
+    low_precision: bool,
+    reduce_results: bool,
+    failed: Mapping[Strategy, str],
+) -> tuple[Strategy | None, CommunicationReport]:
+    """`failed` has those that could not be built on these ranks, and why."""
+    rejected = _plugin_rejections() if requested is None else []
+    if requested is None:
+        candidates = [s for s in all_strategies() if s.auto_priority is not None]
+    else:
+        candidates = [find_strategy(requested)]
     if deployment.ep_size * deployment.tp_size == 1:
         return LocalCommunication, CommunicationReport(strategy="LOCAL", detail="one rank")
-    if not deployment.use_dp and not deployment.external_comm_required:
-        detail = "every rank has every token"
-        return LocalCommunication, CommunicationReport(strategy="LOCAL", detail=detail)
+    needs_exchange = deployment.use_dp or deployment.external_comm_required
+    if not needs_exchange:
+        candidates = [s for s in candidates if reduce_results and s.supports_shared_tokens]
 
-    rejected: list[MoERejection] = []
     for strategy in candidates:
-        verdict = strategy.can_implement(problem, deployment)
-        if verdict and low_precision and not strategy.supports_low_precision_combine:
-            verdict = MoEEligibility.refuse(
-                MoERejectReason.OPTION_UNSUPPORTED, "it has no use_low_precision_moe_combine"
-            )
+        verdict = judge_strategy(strategy, problem, deployment, low_precision)
+        if verdict and strategy in failed:
+            verdict = MoEEligibility.refuse(MoERejectReason.PROBE_FAILED, failed[strategy])
         elif verdict and verdict.by_name_only and requested is None:
             verdict = MoEEligibility.refuse(
                 MoERejectReason.BY_NAME_ONLY, verdict.detail or "it runs this only if named"
@@ -37,18 +52,34 @@ def choose_strategy(
         rejected.append(
             MoERejection(name=strategy.name, reason=verdict.reason, detail=verdict.detail)
         )
-    raise MoEResolutionError("; ".join(rejection.describe() for rejection in rejected))
+    if needs_exchange:
+        detail = "; ".join(rejection.describe() for rejection in rejected)
+        return None, CommunicationReport(strategy="none", detail=detail, rejected=tuple(rejected))
+    return LocalCommunication, CommunicationReport(
+        strategy="LOCAL", detail="every rank has every token", rejected=tuple(rejected)
+    )
 
 
-def _candidates(requested: str | None) -> list[type[Communication]]:
-    strategies = [s for s in STRATEGY_REGISTRY.ranked() if s is not LocalCommunication]
-    if requested is None:
-        return [s for s in strategies if s.auto_priority is not None]
-    named = [s for s in strategies if s.name == requested.strip().upper()]
-    if not named:
-        known = ", ".join(sorted({s.name for s in strategies}))
-        raise MoEResolutionError(f"unknown communication_method {requested!r}; known: {known}")
-    if len(named) > 1:
-        paths = " and ".join(f"{s.__module__}.{s.__qualname__}" for s in named)
+def find_strategy(name: str) -> Strategy:
+    named = [s for s in all_strategies(include_abstract=True) if s.name == name.strip().upper()]
+    complete = [s for s in named if not inspect.isabstract(s)]
+    if len(complete) > 1:
+        paths = " and ".join(f"{s.__module__}.{s.__qualname__}" for s in complete)
         raise MoEResolutionError(f"different strategies have the name {named[0].name}: {paths}")
-    return named
+    if complete:
+        return complete[0]
+    if named:
+        missing = ", ".join(sorted(named[0].__abstractmethods__))
+        raise MoEResolutionError(f"{named[0].name} does not define its abstract methods: {missing}")
+    known = ", ".join(sorted({s.name for s in all_strategies()}))
+    raise MoEResolutionError(
+        f"unknown communication_method {name!r}; known: {known}"
+        + "".join(f"\n  {rejection.describe()}" for rejection in _plugin_rejections())
+    )
+
+
+def _plugin_rejections() -> list[MoERejection]:
+    return [
+        MoERejection(name=name, reason=MoERejectReason.PLUGIN_BROKEN, detail=error)
+        for name, error in broken_strategies().items()
+    ]

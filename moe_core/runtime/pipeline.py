@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from dataclasses import fields
 
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
 from moe_contracts import MoEImplBase, MoERunContext, MoESchedulerKind, MoEUnitSetup
 from moe_core.comm import Communication, TokenBatch, Transfer
 from moe_core.comm.base import LocalCommunication
+from moe_core.comm.interrupts import HeldInterrupt
 from moe_core.comm.ranks import Ranks
 from moe_core.comm.sync import CallSync
 from moe_core.config.dtypes import FLOAT_DTYPES
@@ -50,7 +50,10 @@ class Pipeline:
         problem, deployment, can = setup.problem, setup.deployment, unit_class.capabilities
         self.unit_class, self.setup, self.comm, self.ranks = unit_class, setup, comm, ranks
         self.is_fused = unit_class.scheduler_kind is MoESchedulerKind.FUSED_COMM
-        self._sends_rows = not isinstance(comm, LocalCommunication)
+        only_sums = comm.supports_shared_tokens and not deployment.use_dp
+        only_sums = only_sums and not comm.setup.low_precision_combine
+        self._sends_rows = not (only_sums or isinstance(comm, LocalCommunication))
+        self._row_carrier = comm if self._sends_rows else LocalCommunication(comm.setup)
         self._senders = ranks.size if self._sends_rows or self.is_fused else 1
         self.reduces = reduce_results and ranks.size > 1 and not deployment.use_dp
         self._communicates, self._use_dp = self._senders > 1 or self.reduces, deployment.use_dp
@@ -62,8 +65,9 @@ class Pipeline:
         may_raise = self._on_host and ranks.size == 1
         self._row_ops, self._id_rules = ops, (setup.device, problem.num_experts, may_raise, ops)
         self._gpu_index = setup.device.index if setup.device.type == "cuda" else None
+        self._refuses_capture = self._gpu_index is not None and not comm.supports_capture
         self.autocast_type = autocast_type(setup.device)
-        self._no_sync = CallSync(ranks, deployment.use_dp, is_active=False)
+        self._no_sync = CallSync(ranks, comm, deployment.use_dp, is_active=False)
         # Whether a batch that fits one chunk needs nothing between its routing and the unit.
         self.is_local = ranks.size == 1 and not problem.apply_router_weight_on_input
         self._fast_rows = deployment.max_num_tokens if self.is_local else 0
@@ -82,12 +86,14 @@ class Pipeline:
         if self._gpu_index is not None and self._gpu_index != torch.cuda.current_device():
             with as_current(self.setup.device):
                 return self.run(store, batch, method)
+        if self._refuses_capture and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError(f"a CUDA graph cannot capture the strategy {self.comm.name}")
         # On a GPU a message would make the host wait, so counts that are known are trusted.
         is_unknown = self._use_dp and not batch.padded and batch.counts is None
         if not (self._communicates and (self._on_host or is_unknown)):
             return self._run(store, self._no_sync, batch, method)
-        sync = CallSync(self.ranks, self._use_dp, is_active=True)
-        with self.ranks.uninterrupted():
+        sync = CallSync(self.ranks, self.comm, self._use_dp, is_active=True)
+        with HeldInterrupt(ends_waits=True):
             try:
                 result = self._run(store, sync, batch, method)
                 sync.check()
@@ -212,46 +218,51 @@ class Pipeline:
             return batch.x.new_empty(batch.x.shape, dtype=batch.output_dtype)
         problem = self.setup.problem
         groups = top_k.count_groups(batch, problem)
+        size = max(self.setup.deployment.max_num_tokens // (self._senders * groups), 1)
+        count = -(-max(batch.counts) // size)
 
         def run(chunks: Iterator[Batch]) -> Iterator[Tensor]:
             split = (top_k.split_groups(chunk, groups, problem, self._least_k) for chunk in chunks)
-            for rows in self._exchange(store, sync, split):
+            for rows in self._exchange(store, sync, split, count):
                 yield top_k.merge_groups(rows, groups, batch)
 
-        size = self.setup.deployment.max_num_tokens // (self._senders * groups)
-        return in_chunks(batch, max(size, 1), run)
+        return in_chunks(batch, size, run)
 
-    def _exchange(self, store: Store, sync: CallSync, chunks: Iterator[Batch]) -> Iterator[Tensor]:
-        """dispatch > compute > combine. One chunk travels while another is computed."""
-        start = sync.collective if self._sends_rows else operator.call
+    def _exchange(
+        self, store: Store, sync: CallSync, chunks: Iterator[Batch], count: int
+    ) -> Iterator[Tensor]:
+        """dispatch > compute > combine. If it may, one chunk travels while another is computed."""
+        comm = self._row_carrier
+        start = sync.exchange if self._sends_rows else operator.call
 
-        def dispatch(chunk: Batch) -> tuple[Batch, Transfer[TokenBatch]]:
-            x, x_sf = store.quantize(chunk.x)
+        def dispatch() -> tuple[Batch, Transfer[TokenBatch]]:
+            x, x_sf = store.quantize((chunk := next(chunks)).x)
             chunk = chunk.but(x=x, x_sf=x_sf)
             sent = TokenBatch(**{name: getattr(chunk, name) for name in _SENT})
-            return chunk, start(self.comm.dispatch, sent, chunk.counts, bool(chunk.padded))
+            return chunk, start(comm.dispatch, sent, chunk.counts, bool(chunk.padded))
 
         def receive(combining: Transfer[Tensor]) -> Tensor:
             rows = combining.wait()
             chunk.run_phase_hooks("combine", combining.bytes_sent)
             return rows
 
-        dispatches, combining = map(dispatch, chunks), None
-        following: tuple[Batch, Transfer[TokenBatch]] | None = next(dispatches)
-        while following is not None:
-            chunk, dispatched = following
-            arrived, following = dispatched.wait(), next(dispatches, None)
+        following = combining = None
+        for left in reversed(range(count)):
+            chunk, dispatched = following or dispatch()
+            arrived = dispatched.wait()
+            following = dispatch() if left and comm.supports_overlap else None
             chunk.run_phase_hooks("dispatch", dispatched.bytes_sent)
             here = chunk.but(**{name: getattr(arrived, name) for name in _SENT})
             rows = self._compute(store, sync, here)
             chunk.run_phase_hooks("compute")
             if combining is not None:
                 yield receive(combining)
-            combining = start(self.comm.combine, dispatched, rows, chunk.output_dtype)
+            combining = start(comm.combine, dispatched, rows, chunk.output_dtype)
+            if not (left or self.reduces):
+                sync.after_last_collective()
             if following is None:
-                if not self.reduces:
-                    sync.after_last_collective()
                 yield receive(combining)
+                combining = None
 
     def _compute(self, store: Store, sync: CallSync, batch: Batch) -> Tensor:
         setup, size = self.setup, self.setup.deployment.max_num_tokens
@@ -278,7 +289,7 @@ class Pipeline:
 
     def _all_reduce(self, sync: CallSync, y: Tensor, batch: Batch) -> Tensor:
         if self.reduces and len(y):
-            sync.collective(dist.all_reduce, y, dist.ReduceOp.SUM, self.ranks.group)
+            sync.exchange(self.comm.all_reduce, y)
             sync.after_last_collective()
             size = self.ranks.size
             batch.run_phase_hooks("combine", 2 * y.nbytes * (size - 1) // size)

@@ -2,5 +2,6 @@
 
 from .report import CaseResult, UnitReport
 from .runner import check_unit
+from .strategies import check_strategy
 
-__all__ = ["CaseResult", "UnitReport", "check_unit"]
+__all__ = ["CaseResult", "UnitReport", "check_strategy", "check_unit"]

@@ -7,7 +7,7 @@ from dataclasses import fields
 from typing import Any
 
 from moe_contracts import MoESchedulerKind
-from moe_core.comm.base import STRATEGY_REGISTRY, LocalCommunication
+from moe_core.resolution.discovery import all_strategies
 
 from .case import Case
 from .catalog import ACTIVATIONS, DTYPES, FORMATS, ID_PATTERNS, ROUTINGS
@@ -59,7 +59,9 @@ def draw_case(subject: Subject, rng: random.Random) -> Case:
 
 
 def strategy_names() -> list[str]:
-    return [s.name for s in STRATEGY_REGISTRY.ranked() if s is not LocalCommunication]
+    """Only our own, since a unit is not to blame for a plug-in."""
+    ours = (s for s in all_strategies() if s.__module__.startswith("moe_core."))
+    return [s.name for s in ours if "cpu" in (s.device_types or {"cpu"})]
 
 
 def draw_together(subject: Subject, rng: random.Random) -> Case:

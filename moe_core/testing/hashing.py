@@ -10,21 +10,20 @@ from collections.abc import Iterator
 from importlib.util import resolve_name
 from pathlib import Path
 
-from moe_contracts import MoEImplBase
-
 _SUFFIXES = {".py", ".c", ".cc", ".cpp", ".h", ".hpp", ".cu", ".cuh", ".txt"}  # CMakeLists.txt
 
 
-def source_hashes(unit: type[MoEImplBase]) -> dict[str, str]:
+def source_hashes(unit: type) -> dict[str, str]:
     folder = Path(__file__).parent
     kit = {file.relative_to(folder).as_posix(): file for file in folder.rglob("*.py")}
     return {"unit": _digest(unit_files(unit)), "kit": _digest(kit)}
 
 
-def unit_files(unit: type[MoEImplBase]) -> dict[str, Path]:
+def unit_files(unit: type) -> dict[str, Path]:
     """The unit's package, its base classes' modules, and what those import, however indirectly.
 
-    Imports are followed within the top-level packages of these classes, except torch.
+    Imports are followed within the top-level packages of these classes, except torch. Of
+    `moe_core`, only the strategies' package counts.
     """
     roots: dict[str, Path] = {}  # where each top-level package is imported from
     pending: list[tuple[Path, Path]] = []
@@ -41,6 +40,8 @@ def unit_files(unit: type[MoEImplBase]) -> dict[str, Path]:
         root, file = pending.pop()
         path = file.relative_to(root)
         if path.as_posix() in found or file.suffix not in _SUFFIXES or not file.is_file():
+            continue
+        if path.parts[0] == "moe_core" and path.parts[1] != "comm":
             continue
         found[path.as_posix()] = file
         if file.suffix == ".py":

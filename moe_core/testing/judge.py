@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 from .case import Case
+from .catalog import ACTIVATION_FORMATS
 from .fuzz import shrink
 from .ranks import RankFailure, RankPool
 from .report import CaseResult, Status
@@ -35,7 +36,7 @@ class Judge:
             check=check.name,
             rule=check.rule,
             case=str(case),
-            format=case.format_label,
+            format=_rows_of(case) if self.subject.strategy else case.format_label,
             status=status,
             detail=detail,
             replay=self._replay(check, case) if status == "failed" else "",
@@ -67,15 +68,21 @@ class Judge:
         return case, details[case]
 
     def _replay(self, check: Check, case: Case) -> str:
-        unit, device = self.subject.unit, self.subject.device
-        is_ours = unit.__module__.startswith("moe_backends.")
+        unit, device = self.subject.tested, self.subject.device
+        is_ours = unit.__module__.startswith(("moe_backends.", "moe_core."))
         name = unit.__name__ if is_ours else f"{unit.__module__}:{unit.__qualname__}"
         if self.has_double:  # the command line cannot install a test double
-            return f"check_unit({name!r}, checks=[{check.name!r}], case='{case}', environment=...)"
+            call = "check_strategy" if self.subject.strategy else "check_unit"
+            return f"{call}({name!r}, checks=[{check.name!r}], case='{case}', environment=...)"
         words = ["moe-core", "check", name, "--check", check.name, "--case", str(case)]
         words += ["--device", str(device)] if device.type != "cpu" else []
         prefix = "TRITON_INTERPRET=1 " if self.subject.environment.triton_interpreter else ""
         return prefix + shlex.join(words)
+
+
+def _rows_of(case: Case) -> str:
+    """The format of the rows that a strategy carries."""
+    return case.variant if case.variant in ACTIVATION_FORMATS else case.dtype
 
 
 def _kind(detail: str) -> str:

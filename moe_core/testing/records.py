@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections import Counter
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,13 +11,18 @@ import torch
 
 from moe_contracts import MoEEnvironment, MoEImplBase
 from moe_core.config.files import FilePath, read_record, write_whole
+from moe_core.resolution.strategy import Strategy
 
+from .checks import CHECKS
 from .hashing import source_hashes
 from .report import LABELS, Evidence, Label, UnitReport
-from .runner import planned_cases
+from .runner import Plan, planned_cases
+from .strategies import subject_of
+from .strategies.checks import CHECKS as STRATEGY_CHECKS
 from .subject import Size, Subject
 
 SHIPPED = Path(__file__).parent / "recorded"
+SHIPPED_STRATEGIES = SHIPPED / "strategies"
 
 _FORMAT = "moe-core evidence"
 _VERSION = 1
@@ -30,11 +35,13 @@ class Record(Evidence):
     hashes: dict[str, str] = field(default_factory=dict)  # `source_hashes`, from before the run
 
     @classmethod
-    def of(cls, unit: type[MoEImplBase], report: UnitReport, hashes: dict[str, str]) -> Self:
+    def of(
+        cls, unit: type[MoEImplBase] | Strategy, report: UnitReport, hashes: dict[str, str]
+    ) -> Self:
         """Raises unless the report has every case of the kit, or a failure."""
         settings = {"size": report.size, "ranks": report.ranks, "seed": report.seed}
         subject = subject_for(unit, report.architecture, report.label, **settings)
-        planned = {(check.name, str(case)) for check, case in planned_cases(subject)}
+        planned = {(check.name, str(case)) for check, case in whole_plan(subject)}
         missing = planned - {(result.check, result.case) for result in report.results}
         if missing and not report.failures:
             raise ValueError(f"{len(missing)} of the kit's {len(planned)} cases did not run")
@@ -42,7 +49,7 @@ class Record(Evidence):
         evidence = asdict(report.evidence)
         return cls(**evidence, size=subject.size, declined=dict(declined), hashes=hashes)
 
-    def is_stale(self, unit: type[MoEImplBase]) -> bool:
+    def is_stale(self, unit: type) -> bool:
         return self.hashes != source_hashes(unit)
 
     def save(self, folder: FilePath) -> Path:
@@ -64,14 +71,14 @@ def checksum(content: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:16]
 
 
-def shipped_records() -> list[Record]:
+def shipped_records(folder: Path = SHIPPED) -> list[Record]:
     """The records that come with the package, each unit's strongest first."""
-    records = [Record.load(path) for path in sorted(SHIPPED.glob("*.json"))]
+    records = [Record.load(path) for path in sorted(folder.glob("*.json"))]
     return sorted(records, key=lambda record: (record.unit, LABELS.index(record.label)))
 
 
 def subject_for(
-    unit: type[MoEImplBase], architecture: str, label: Label = "ran", **settings: Any
+    unit: type[MoEImplBase] | Strategy, architecture: str, label: Label = "ran", **settings: Any
 ) -> Subject:
     """The subject of a run that earns this label, for listing its cases on any machine."""
     sm = int(architecture.removeprefix("sm_")) if architecture.startswith("sm_") else None
@@ -79,4 +86,10 @@ def subject_for(
         device_type="cuda" if sm else architecture, sm=sm, triton_interpreter=label == "interpreted"
     )
     device = torch.device(environment.device_type if label == "ran" else "cpu")
-    return Subject(unit=unit, device=device, environment=environment, **settings)
+    if issubclass(unit, MoEImplBase):
+        return Subject(unit=unit, device=device, environment=environment, **settings)
+    return replace(subject_of(unit, environment), **settings)
+
+
+def whole_plan(subject: Subject) -> Plan:
+    return planned_cases(subject, (STRATEGY_CHECKS if subject.strategy else CHECKS).values())

@@ -186,5 +186,5 @@ def _versions(subject: Subject) -> dict[str, str]:
         versions["moe-core"] = metadata.version("moe-core")
     installed = dict(subject.environment.providers or ())
     return versions | {
-        p.module: installed[p.module] for p in subject.unit.providers if p.module in installed
+        p.module: installed[p.module] for p in subject.tested.providers if p.module in installed
     }

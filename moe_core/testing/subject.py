@@ -17,6 +17,7 @@ from moe_contracts import (
     MoEProblem,
     MoERejectReason,
 )
+from moe_core.comm import Communication
 from moe_core.resolution.eligibility import judge
 
 from .case import Case
@@ -38,6 +39,11 @@ class Subject:
     dtypes: Collection[torch.dtype] = ()
     ranks: int = 1
     seed: int = 0
+    strategy: type[Communication] | None = None  # if set, this is under test, and not the unit
+
+    @property
+    def tested(self) -> type[MoEImplBase] | type[Communication]:
+        return self.strategy or self.unit
 
     @property
     def is_small(self) -> bool:

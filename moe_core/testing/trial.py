@@ -194,10 +194,12 @@ def refusals() -> Iterator[None]:
     except MoEResolutionError as error:
         if error.report is None:  # such as a name that two units have
             raise Broken(str(error)) from None
-        rejection = error.report.rejected[0]
+        report, comm = error.report, error.report.communication
+        rejection = (comm if comm and report.winner else report).rejected[0]
         raise declined(rejection.reason, rejection.detail) from None
 
 
 def declined(reason: MoERejectReason | None, detail: str) -> Broken | Refused:
-    """A refusal is no failure, unless `can_implement` raised or gave an invalid answer."""
-    return Broken(detail) if reason is MoERejectReason.PLUGIN_BROKEN else Refused(detail)
+    """A refusal is no failure, unless `can_implement` raised, or accepted what cannot be built."""
+    is_fault = reason in (MoERejectReason.PLUGIN_BROKEN, MoERejectReason.PROBE_FAILED)
+    return Broken(detail) if is_fault else Refused(detail)

@@ -52,7 +52,7 @@ def test_every_rank_reports_the_same_times(ranks, layout):
     assert len(first.rows) == 1
     assert first.rows[0].samples_ms == second.rows[0].samples_ms
     assert first.rows[0].phases["combine"].bytes > 0
-    assert first.conditions["exchange"] in ("LOCAL", "ALLGATHER", "ALLTOALL")
+    assert first.conditions["exchange"] == "SHARED_MEMORY"
 
 
 def test_all_to_all_bytes_are_those_of_the_tokens_that_cross(ranks):

@@ -51,7 +51,7 @@ def test_a_model_and_a_layout(explain, tmp_path):
     )
     assert code == 0
     assert out.startswith("CpuFusedMoE (auto; requested AUTO) for E=4 K=2 H=64 I=32 bfloat16 nvfp4")
-    assert "weight-only" in out and "communication: ALLTOALL" in out
+    assert "weight-only" in out and "communication: SHARED_MEMORY" in out
 
 
 def test_a_named_shape_with_another_activation_and_biases(explain):

@@ -12,11 +12,11 @@ from moe_core import Mapping, QuantConfig, SwigluActivation
 from moe_core.routing import DefaultMoeRoutingMethod, MiniMaxM2MoeRoutingMethod
 from moe_core.testing.ranks import RankFailure, RankPool
 from tests.support.layers import E, H, K, assert_close, build, randn, random_weights, routed_loop
-from tests.support.ranks import mapping, own_tokens
+from tests.support.ranks import STRATEGIES, mapping, own_tokens
 
 BUILT_DIFFERENTLY = {
     "unit: rank 0 has CpuFusedMoE, rank 1 has VanillaMoE": lambda: {"unit": "VANILLA"},
-    "strategy: rank 0 has ALLTOALL": lambda: {"communication_method": "ALLGATHER"},
+    "strategy: rank 0 has SHARED_MEMORY": lambda: {"communication_method": "ALLGATHER"},
     "hidden_size: rank 0 has 24, rank 1 has 8": lambda: {"weights": random_weights(hidden=8)},
     "weight_format": lambda: {"override_quant_config": QuantConfig("FP8")},
     "dtype": lambda: {"dtype": torch.float16},
@@ -28,7 +28,7 @@ BUILT_DIFFERENTLY = {
     "moe_max_num_tokens": lambda: {"config": {"mapping": mapping(), "moe_max_num_tokens": 4}},
     "unknown moe_backend": lambda: {"unit": "MISSING"},
     "MarlinFusedMoE refused": lambda: {"unit": "MARLIN"},
-    "unknown communication_method": lambda: {"communication_method": "DEEPEP"},
+    "unknown communication_method": lambda: {"communication_method": "PIGEON"},
     "pass reduce_results=True": lambda: {"config": {"mapping": mapping(dp=False)}},
     "this process is number 1": lambda: {"config": {"mapping": Mapping(2, 0, tp_size=2)}},
 }
@@ -86,7 +86,7 @@ def call_differently(message, method):
     assert_close(moe(x, logits), routed_loop(random_weights(), x, logits))
 
 
-@pytest.mark.parametrize("method", ["ALLGATHER", "ALLTOALL"])
+@pytest.mark.parametrize("method", STRATEGIES)
 @pytest.mark.parametrize("message", CALLED_DIFFERENTLY)
 def test_all_raise_when_one_calls_differently(ranks, message, method):
     ranks(3).run(call_differently, message, method)
@@ -138,19 +138,22 @@ def test_ranks_at_different_collectives_say_where_each_is(ranks):
     ranks(2).run(load_on_one_rank_only)
 
 
-def outlive_a_peer():
-    moe = build(config={"mapping": mapping()})
+def outlive_a_peer(method):
+    moe = build(config={"mapping": mapping()}, communication_method=method)
     if dist.get_rank() == 0:
         os._exit(0)
     moe(randn(2, H), randn(2, E))
 
 
-def test_a_dead_rank_gives_the_others_an_error():
+@pytest.mark.parametrize(
+    ("method", "error"), [("ALLTOALL", "RuntimeError"), ("SHARED_MEMORY", "rank 0 has exited")]
+)
+def test_a_dead_rank_gives_the_others_an_error(method, error):
     with (
         RankPool(2) as pool,
-        pytest.raises(RankFailure, match=r"(?s)rank 0: the process died.*rank 1.*RuntimeError"),
+        pytest.raises(RankFailure, match=f"(?s)rank 0: the process died.*rank 1.*{error}"),
     ):
-        pool.run(outlive_a_peer)
+        pool.run(outlive_a_peer, method)
 
 
 def stage_timeout():

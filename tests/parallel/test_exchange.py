@@ -25,9 +25,8 @@ from tests.support.layers import (
     routed_loop,
     unit_class,
 )
-from tests.support.ranks import mapping, own_tokens
+from tests.support.ranks import STRATEGIES, mapping, own_tokens
 
-STRATEGIES = ["ALLGATHER", "ALLTOALL"]
 WEIGHTS = random_weights(bias=True)
 
 
@@ -148,15 +147,16 @@ def padded(method, compiled):
 
 
 @pytest.mark.parametrize(
-    ("method", "compiled"), [("ALLGATHER", False), ("ALLTOALL", False), ("ALLTOALL", True)]
+    ("method", "compiled"), [*((method, False) for method in STRATEGIES), (None, True)]
 )
 def test_padding_rows_are_cut_off(ranks, method, compiled):
     ranks(2).run(padded, method, compiled)
 
 
-def traffic(low_precision):
+def traffic(method, low_precision):
     config = {"mapping": mapping(), "use_low_precision_moe_combine": low_precision}
-    moe, sent = build(WEIGHTS, RenormalizeMoeRoutingMethod(4), config=config), {}
+    moe = build(WEIGHTS, RenormalizeMoeRoutingMethod(4), config=config, communication_method=method)
+    sent = {}
     moe.register_phase_hook(sent.__setitem__)
     x, logits = own_tokens([20, 20, 20])
     y = moe(x, logits)
@@ -173,8 +173,9 @@ def traffic(low_precision):
 
 
 @pytest.mark.parametrize("low_precision", [False, True])
-def test_all_to_all_sends_a_token_once_to_each_rank(ranks, low_precision):
-    pairs, returned = map(sum, zip(*ranks(3).run(traffic, low_precision), strict=True))
+@pytest.mark.parametrize("method", ["ALLTOALL", "SHARED_MEMORY"])
+def test_a_token_goes_once_to_each_rank(ranks, method, low_precision):
+    pairs, returned = map(sum, zip(*ranks(3).run(traffic, method, low_precision), strict=True))
     assert returned == pairs * (H + 4 if low_precision else 4 * H)
 
 
@@ -202,7 +203,7 @@ def order_of_events():
     torch.testing.assert_close(
         moe(x, logits).double(), routed_loop(weights, x, logits), rtol=0, atol=1e-3
     )
-    assert build(config={"mapping": mapping()}).comm.name == "ALLTOALL"
+    assert build(config={"mapping": mapping()}).comm.name == "SHARED_MEMORY"
     return events
 
 

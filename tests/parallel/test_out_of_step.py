@@ -67,6 +67,7 @@ def test_ranks_that_mix_up_two_models(ranks, stray):
 LAYOUTS = {
     "ALLTOALL": lambda: (mapping(), "ALLTOALL"),
     "ALLGATHER": lambda: (mapping(), "ALLGATHER"),
+    "SHARED_MEMORY": lambda: (mapping(), "SHARED_MEMORY"),
     "all-reduce": lambda: (mapping(dp=False), None),
     "scatter": lambda: (mapping(dp=False), "ALLTOALL"),
 }
@@ -90,13 +91,14 @@ def fail_on_one_rank(layout, where):
     x, logits = own_tokens([5, 9]) if layout.enable_attention_dp else (randn(9, H), randn(9, E))
     if dist.get_rank() == 1 and where not in ("quantize_input", "run_moe", "wait"):
         moe.register_phase_hook(lambda phase, _: maybe_fail(phase))
-    combine = moe.comm.combine
+    carrier = moe._parts.pipeline._row_carrier
+    combine = carrier.combine
 
     def fragile_combine(*arguments):
         transfer = combine(*arguments)
         return replace(transfer, wait=lambda: [transfer.wait(), maybe_fail("wait")][0])
 
-    moe.comm.combine = fragile_combine
+    carrier.combine = fragile_combine
     for chunk in range(100):  # until it has failed at the last chunk too
         countdown[:] = [False] + [True] * chunk if dist.get_rank() == 1 else []
         try:

@@ -5,6 +5,8 @@ import torch.distributed as dist
 from moe_core import Mapping
 from tests.support.layers import E, H, randn
 
+STRATEGIES = ["ALLGATHER", "ALLTOALL", "SHARED_MEMORY"]
+
 
 def mapping(ep=None, dp=True):
     size = dist.get_world_size()

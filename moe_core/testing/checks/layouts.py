@@ -28,12 +28,12 @@ from .routing import routed_expectation
 _PARTIAL = "partial"
 
 
-def _layouts(ranks: int) -> Iterator[dict[str, Any]]:
+def layouts_of(ranks: int, strategies: list[str]) -> Iterator[dict[str, Any]]:
     for tp in (tp for tp in range(1, ranks + 1) if ranks % tp == 0):
         layout = {"ranks": ranks, "tp": tp}
         yield layout
         yield layout | {"variant": _PARTIAL}
-        for strategy in ("", *strategy_names()):
+        for strategy in ("", *strategies):
             yield layout | {"dp": True, "strategy": strategy}
             yield layout | {"dp": True, "strategy": strategy, "dp_padding": True}
             if strategy:
@@ -47,7 +47,7 @@ def _rank_cases(subject: Subject) -> Iterator[Case]:
     if ranks == 1 or not subject.accepted:
         yield from subject.first  # to be reported as skipped
         return
-    pairs = list(itertools.product(subject.first, _layouts(ranks)))
+    pairs = list(itertools.product(subject.first, layouts_of(ranks, strategy_names())))
     for base in subject.each_kernel if subject.is_small else subject.each_format:
         pairs += [(base, {"ranks": ranks, "dp": True}), (base, {"ranks": ranks, "tp": ranks})]
     # Fewer experts than ranks leaves a rank with none.
@@ -104,7 +104,7 @@ def _rebalancing(layer: ConfigurableMoE, rng: random.Random) -> Iterator[Callabl
         yield move
 
 
-def _whole_layer(trial: Trial) -> None:
+def whole_layer(trial: Trial) -> None:
     case, mapping, rng = trial.case, mapping_for(trial.case), random.Random(str(trial.case))
     ep_size = mapping.moe_ep_size
     slots = ep_size * min(case.experts // ep_size + 1, case.experts)
@@ -157,7 +157,7 @@ def _whole_layer(trial: Trial) -> None:
 def _ranks(trial: Trial) -> None:
     if trial.case.ranks == 1:
         raise Skipped("it needs --ranks 2 or more")
-    on_each_rank(trial, _whole_layer)
+    on_each_rank(trial, whole_layer)
 
 
 def _padded(tensor: Tensor, rows: int) -> Tensor:
@@ -182,6 +182,6 @@ CHECKS = (
         "together",
         "features in any combination give the right answer, or are refused at construction",
         _together_cases,
-        lambda trial: on_each_rank(trial, _whole_layer),
+        lambda trial: on_each_rank(trial, whole_layer),
     ),
 )

@@ -1,0 +1,2 @@
+class MoERankError(ValueError, RuntimeError):
+    """The ranks disagree, or another rank has failed."""
