@@ -54,6 +54,7 @@ test-providers: install
 
 test-sanitizers: install
 	bash tests/cpu/sanitize.sh
+	bash tests/parallel/native/sanitize.sh
 
 test-cpu-paths: install
 	bash tests/cpu/native/run.sh emulate

@@ -24,12 +24,11 @@ def weights_of(layer_idx, seed=0):
     return random_weights(EXPERTS, bias=True, seed=layer_idx + 100 * seed)
 
 
-def model(layers=1, slots=8, updates=0, *, assignments=None, split=False, **layout):
+def model(layers=1, slots=8, updates=0, *, assignments=None, split=False, method=None, **layout):
     balancer = slots and MoeLoadBalancerConfig(slots, assignments, updates, split_tokens=split)
     config = {"mapping": mapping(**layout), "moe_load_balancer": balancer}
-    return torch.nn.ModuleList(
-        build(weights_of(i), config=config, layer_idx=i, reduce_results=True) for i in range(layers)
-    )
+    options = {"config": config, "reduce_results": True, "communication_method": method}
+    return torch.nn.ModuleList(build(weights_of(i), layer_idx=i, **options) for i in range(layers))
 
 
 def routed(experts, tokens=32):
