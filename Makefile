@@ -65,7 +65,7 @@ test-peers: install
 test-package: install
 	bash tests/package/run.sh
 
-# ONLY names groups: cpu, interpreted, compiled, providers.
+# ONLY names groups: cpu, interpreted, compiled, providers, strategies.
 evidence: install
 	$(ONE_THREAD) "$(PYTHON)" -m scripts.renew_evidence $(ONLY)
 

@@ -7,13 +7,15 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from moe_core.testing.records import SHIPPED
+from moe_core.testing.records import SHIPPED, SHIPPED_STRATEGIES
 from scripts.support_page import PAGE, support_page
 from tests.gpu.compile_check import SHARED_KIB
 from tests.kit.ours import CPU_UNITS
 from tests.providers.conformance import RUNS
+from tests.providers.transports import TRANSPORTS
 
 CHECK = ["moe_core", "check", "--record", str(SHIPPED)]
+CHECK_STRATEGY = ["moe_core", "check", "--record", str(SHIPPED_STRATEGIES), "--ranks", "4"]
 COMPILE = ["tests.gpu.compile_check", "--record", "--jobs", "1", "--sm"]
 # The arguments of `python -m` for each record. The longest are first, to keep every core busy.
 GROUPS = {
@@ -21,6 +23,10 @@ GROUPS = {
     "interpreted": {"TritonFusedMoE": [*CHECK, "TritonFusedMoE"]},
     "cpu": {unit: [*CHECK, "--ranks", "2", unit] for unit in CPU_UNITS},
     "providers": {name: ["tests.providers.conformance", name] for name in RUNS},
+    "strategies": {
+        **{name: [*CHECK_STRATEGY, name] for name in ("SHARED_MEMORY", "ALLTOALL", "ALLGATHER")},
+        **{name: ["tests.providers.conformance", name] for name in TRANSPORTS},
+    },
 }
 
 

@@ -8,8 +8,10 @@ from pathlib import Path
 
 from moe_contracts import MoEImplBase
 from moe_core.resolution import all_units
+from moe_core.resolution.discovery import all_strategies
+from moe_core.resolution.strategy import Strategy
 from moe_core.testing.catalog import FORMATS, base_name
-from moe_core.testing.records import Record, shipped_records, subject_for
+from moe_core.testing.records import SHIPPED_STRATEGIES, Record, shipped_records, subject_for
 from moe_core.testing.report import Label
 
 Unit = type[MoEImplBase]
@@ -62,6 +64,17 @@ def render(units: Sequence[Unit], records: Sequence[Record]) -> str:
     )
 
 
+def render_strategies(strategies: Sequence[Strategy], records: Sequence[Record]) -> str:
+    rows = []
+    for strategy in strategies:
+        chosen = "by name" if strategy.auto_priority is None else "by AUTO"
+        declared = [strategy.name, ", ".join(sorted(strategy.device_types or ["any"])), chosen]
+        own = [_record_row(strategy, r)[1:] for r in records if r.unit == strategy.__name__]
+        rows += [[*declared, *known] for known in own or [["", "unchecked", "", ""]]]
+    header = ("Strategy", "Devices", "Chosen", "On", "Evidence", "Passed", "Versions")
+    return "\n".join(["\n## Communication strategies\n", *_table(header, rows)])
+
+
 def _known(unit: Unit, architecture: str, records: Sequence[Record]) -> dict[str, str]:
     """The best that can be said of each format. Any current record beats a stale one."""
     current: dict[str, str] = {}
@@ -77,7 +90,7 @@ def _known(unit: Unit, architecture: str, records: Sequence[Record]) -> dict[str
     return dict.fromkeys(accepted_formats(unit, architecture), "unchecked") | stale | current
 
 
-def _record_row(unit: Unit, record: Record) -> list[str]:
+def _record_row(unit: Unit | Strategy, record: Record) -> list[str]:
     claim = f"stale ({record.claim})" if record.is_stale(unit) else record.claim
     versions = (f"{name} {version}".strip() for name, version in record.versions.items())
     return [record.unit, record.architecture, claim, _extent(record), ", ".join(versions)]
@@ -109,8 +122,14 @@ def our_units() -> list[Unit]:
     return sorted(ours, key=lambda unit: unit.__name__)
 
 
+def our_strategies() -> list[Strategy]:
+    ours = [one for one in all_strategies() if one.__module__.startswith("moe_core.")]
+    return sorted(ours, key=lambda strategy: strategy.name)
+
+
 def support_page() -> str:
-    return render(our_units(), shipped_records()) + "\n"
+    units = render(our_units(), shipped_records())
+    return f"{units}\n{render_strategies(our_strategies(), shipped_records(SHIPPED_STRATEGIES))}\n"
 
 
 if __name__ == "__main__":

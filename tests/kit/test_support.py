@@ -11,8 +11,14 @@ import pytest
 from moe_contracts import MoEImplBase, MoEStaticCapability
 from moe_core.resolution.resolve import find_units
 from moe_core.testing.hashing import source_hashes
-from moe_core.testing.records import SHIPPED, Record, checksum, subject_for
-from moe_core.testing.runner import planned_cases
+from moe_core.testing.records import (
+    SHIPPED,
+    Record,
+    checksum,
+    subject_for,
+    whole_plan,
+)
+from moe_core.testing.strategies import strategy_named
 from scripts.support_page import PAGE, accepted_formats, render, support_page
 from tests.kit.sound import Steps, unlisted
 
@@ -30,7 +36,7 @@ def audit(path):
     assert content.pop("checksum", None) == checksum(content), "it was written or edited by hand"
     record = Record.load(path)
     assert record.formats, "a run that failed was recorded"
-    (unit,) = find_units(record.unit)
+    unit = strategy_named(record.unit) or find_units(record.unit)[0]
     if record.is_stale(unit):
         return
     accepted = accepted_formats(unit, record.architecture, record.label)
@@ -42,12 +48,12 @@ def audit(path):
     subject = subject_for(
         unit, record.architecture, record.label, size=record.size, ranks=record.ranks
     )
-    planned = Counter(check.name for check, _ in planned_cases(subject))
+    planned = Counter(check.name for check, _ in whole_plan(subject))
     missing = planned - Counter(record.passed) - Counter(record.declined)
     assert not missing, "it covers only a part of the kit"
 
 
-@pytest.mark.parametrize("path", sorted(SHIPPED.glob("*.json")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", sorted(SHIPPED.rglob("*.json")), ids=lambda path: path.stem)
 def test_a_shipped_record_is_genuine_and_whole(path):
     audit(path)
 

@@ -1,5 +1,6 @@
 """Run by run.sh against one installation."""
 
+import importlib.util
 import sys
 from pathlib import Path
 
@@ -22,6 +23,12 @@ assert abs(moe(torch.ones(1, 1), torch.ones(1, 1)).item() - 1.4621171) < 1e-6
 assert moe.resolution.winner == expected_unit, moe.resolution.describe()
 assert "plugin_broken" not in moe.resolution.describe()
 
-optional = {"transformers", "triton", "flashinfer", "deep_gemm", "vllm", "tensorrt_llm", "pydantic"}
+has_channel = importlib.util.find_spec("moe_core.comm._channel") is not None
+assert has_channel == (expected_unit == "CpuFusedMoE"), "both are compiled, or neither"
+if has_channel:
+    importlib.import_module("moe_core.comm._channel")
+
+providers = {"flashinfer", "deep_ep", "deep_gemm", "vllm", "tensorrt_llm"}
+optional = providers | {"transformers", "triton", "pydantic"}
 assert not optional & sys.modules.keys(), optional & sys.modules.keys()
 print(f"{Path(moe_core.__file__).parent.parent.name}: {expected_unit} works")

@@ -7,9 +7,11 @@ from moe_contracts import MoEEnvironment
 from moe_core.resolution.resolve import find_units
 from moe_core.testing import check_unit
 from moe_core.testing.hashing import source_hashes
-from moe_core.testing.records import SHIPPED, Record
+from moe_core.testing.records import SHIPPED, SHIPPED_STRATEGIES, Record
+from moe_core.testing.strategies import strategy_named
 from tests.providers.extras import requirement_of
 from tests.providers.kernels import alone_in_a_group, double_for
+from tests.providers.transports import TRANSPORTS, check_with_double
 
 RUNS = {
     "deepgemm-90": ("DeepGemmFusedMoE", 90),
@@ -33,7 +35,7 @@ def run_kit(name, **options):
 
 
 def record_of(report, hashes):
-    (unit,) = find_units(report.unit)
+    unit = strategy_named(report.unit) or find_units(report.unit)[0]
     provider = unit.providers[0]
     record = Record.of(unit, report, hashes)
     # The extra's range, which run.sh installs. A unit may admit more.
@@ -45,10 +47,18 @@ def record_of(report, hashes):
     return record
 
 
-if __name__ == "__main__":
-    for name in sys.argv[1:] or RUNS:
-        hashes = source_hashes(*find_units(RUNS[name][0]))
+def renew(name):
+    if name in TRANSPORTS:
+        hashes, folder = source_hashes(strategy_named(name)), SHIPPED_STRATEGIES
+        report = check_with_double(name, ranks=4)
+    else:
+        hashes, folder = source_hashes(*find_units(RUNS[name][0])), SHIPPED
         report = run_kit(name)
-        if not report.passed:
-            raise SystemExit(report.describe())
-        print("wrote", record_of(report, hashes).save(SHIPPED))
+    if not report.passed:
+        raise SystemExit(report.describe())
+    print("wrote", record_of(report, hashes).save(folder))
+
+
+if __name__ == "__main__":
+    for name in sys.argv[1:] or [*RUNS, *TRANSPORTS]:
+        renew(name)
