@@ -67,7 +67,7 @@ def bench(
     moe_ep_size: str | None = _flag("N", "Default: all of torchrun's ranks."),
     moe_tp_size: str | None = _flag("N", "Ranks that split each expert."),
     enable_attention_dp: bool | None = _flag(None, "Each rank has its own tokens."),
-    communication_method: str | None = _flag("NAME", "ALLGATHER, ALLTOALL."),
+    communication_method: str | None = _flag("NAME", "SHARED_MEMORY, ALLTOALL, or another."),
     use_low_precision_moe_combine: bool | None = _flag(None, "Rows return in FP8."),
     eplb: str | None = _flag("LIST", "Of off (default), count, on."),
     num_slots: str | None = _flag("N", "With EPLB. Default: experts + 1/8."),

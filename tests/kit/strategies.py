@@ -33,7 +33,7 @@ class Broadcast(Communication):
     def gather(self, rows, counts):
         size = rows.shape[1] * rows.itemsize
         own = torch.zeros(max(counts), size, dtype=torch.uint8)
-        own[: len(rows)] = rows.view(torch.uint8)
+        own[: len(rows)] = rows.flatten().view(torch.uint8).view(len(rows), size)
         everyones = [torch.empty_like(own) for _ in counts]
         dist.all_gather(everyones, own, group=self.setup.group)
         return torch.cat([t[:n] for t, n in zip(everyones, counts, strict=True)]).view(rows.dtype)

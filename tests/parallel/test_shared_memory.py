@@ -117,7 +117,7 @@ def wait_in_vain(interrupt):
             check(moe)
     else:
         previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-        expected = pytest.raises(MoERankError, match="rank 1 did not answer .* timeout, 1 s")
+        expected = pytest.raises(MoERankError, match=r"rank 1 did not answer .* timeout, 1 s")
         if interrupt:
             expected = pytest.raises(KeyboardInterrupt)
             threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
@@ -166,7 +166,7 @@ def test_a_batch_may_be_larger_than_the_memory(ranks, dp):
 
 def rebalance_while_running(method):
     size = dist.get_world_size()
-    layers = s.model(layers=2, slots=12, updates=1, method=method)
+    layers = s.model(layers=2, slots=8 if size == 2 else 12, updates=1, method=method)
     seen = set()
     with MoeLoadBalancer(layers) as balancer:
         for step in range(12):

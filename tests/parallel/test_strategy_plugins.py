@@ -14,7 +14,7 @@ from tests.support.ranks import mapping, own_tokens
 PLUGINS = {
     "unfinished": "auto_priority = 99\nimport its_kernels",
     "commaless": "auto_priority = 99; providers = MoEProvider(module='torch', install='')",
-    "dependent": "auto_priority = 99; providers = (MoEProvider(module='absent', install='buy it'),)",
+    "dependent": "auto_priority = 99; providers = (MoEProvider(module='absent', install='buy'),)",
     "gpu": "auto_priority = 99; device_types = {'cuda'}",
     "erring": "auto_priority = 99; can_implement = classmethod(lambda *_: 1 / 0)",
     "lopsided": "auto_priority = 99\n    def __init__(self, setup): 1 / (setup.mapping.rank - 1)",
@@ -62,7 +62,7 @@ def test_a_plugin_runs_by_name_and_leaves_auto_alone(outcomes):
     [
         ("unfinished", "No module named 'its_kernels'"),
         ("commaless", "providers must be a tuple"),
-        ("dependent", "buy it"),
+        ("dependent", "buy"),
         ("gpu", "cuda"),
         ("erring", "ZeroDivisionError"),
         ("lopsided", "building it raised ZeroDivisionError"),
