@@ -27,6 +27,7 @@ install deepgemm-oldest sgl-deep-gemm==0.1.5.post1
 install marlin vllm==0.36.0
 install marlin-oldest vllm==0.35.0
 install flashinfer-oldest flashinfer-python==0.7.6.post1
+install deepep sgl-deep-ep==0.1.2.post1
 install uv uv
 # After the first two lines, these are what importing FlashInfer needs.
 install flashinfer flashinfer-python==0.7.8 \
@@ -39,6 +40,7 @@ export PATH=$root/uv/bin:$PATH UV_CACHE_DIR=$root/uv-cache
 
 check "$root/deepgemm" $tests -k deepgemm
 check "$root/deepgemm-oldest" $tests/test_deepgemm_layouts.py $tests/test_calls.py -k deepgemm
+check "$root/deepep" $tests -k deepep
 check "$root/marlin" $tests -k marlin
 check "$root/marlin-oldest" $tests/test_marlin_layouts.py $tests/test_calls.py -k marlin
 flashinfer=$root/flashinfer:$root/flashinfer/nvidia_cutlass_dsl/dsl_packages
@@ -46,5 +48,5 @@ check "$flashinfer" $tests -k flashinfer --disable-warnings
 check "$root/flashinfer-oldest:$flashinfer" $tests/test_flashinfer_layouts.py $tests/test_calls.py \
     -k flashinfer --disable-warnings
 # PyPI has only a stub of tensorrt-llm.
-check "" $tests -k "not (deepgemm or marlin or flashinfer)"
+check "" $tests -k "not (deepep or deepgemm or marlin or flashinfer)"
 "$PYTHON" -m pytest -q $tests

@@ -22,7 +22,13 @@ def resolved(extras, *options):
 
 @pytest.mark.parametrize(
     ("extra", "distribution"),
-    [("deepgemm", "sgl-deep-gemm"), ("flashinfer", "flashinfer-python"), ("marlin", "vllm")],
+    [
+        ("deepgemm", "sgl-deep-gemm"),
+        ("flashinfer", "flashinfer-python"),
+        ("marlin", "vllm"),
+        ("deepep", "sgl-deep-ep"),
+        ("nvlink", "flashinfer-python"),
+    ],
 )
 def test_an_extra_resolves_alone(extra, distribution):
     versions = resolved([extra], "--no-build")

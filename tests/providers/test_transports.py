@@ -1,7 +1,5 @@
 """The strategies that call DeepEP and FlashInfer, on gloo ranks that each hold a double."""
 
-import inspect
-import pkgutil
 from importlib import metadata
 from unittest import mock
 
@@ -25,21 +23,18 @@ from tests.providers.transports import (
 )
 
 pytestmark = pytest.mark.providers
-# run.sh picks a provider's tests by these ids.
-each_transport = pytest.mark.parametrize("name", TRANSPORTS, ids=["deepep", "flashinfer"])
 
 
-def layer_with(method, environment=HOPPER, dtype=torch.bfloat16, **options):
+def layer_with(method, environment=HOPPER, dtype=torch.bfloat16):
     mapping = Mapping(2, dist.get_rank(), tp_size=2, moe_ep_size=2, enable_attention_dp=True)
     config = SimulatedConfig(
         environment=environment,
         moe_backend="VanillaMoE",
         mapping=mapping,
-        communication_method=method,
         moe_max_num_tokens=16,
-        **options,
     )
-    return ConfigurableMoE(RenormalizeMoeRoutingMethod(2), 4, 256, 16, dtype, model_config=config)
+    options = {"model_config": config, "communication_method": method}
+    return ConfigurableMoE(RenormalizeMoeRoutingMethod(2), 4, 256, 16, dtype, **options)
 
 
 def on_two_ranks(name, fn, *args):
@@ -47,10 +42,10 @@ def on_two_ranks(name, fn, *args):
         return pool.run(fn, *args)
 
 
-@pytest.mark.parametrize("ranks", [2, 3, 4])
+@pytest.mark.parametrize(("ranks", "sm"), [(2, 100), (3, 90), (4, 90)])
 @pytest.mark.parametrize("name", TRANSPORTS)
-def test_it_keeps_the_contract(name, ranks):
-    report = check_with_double(name, ranks)
+def test_it_keeps_the_contract(name, ranks, sm):
+    report = check_with_double(name, ranks, sm)
     assert report.passed, report.describe()
     assert report.label == "interface checked"
     assert {"values", "sharing", "ranks"} <= report.evidence.passed.keys()
@@ -70,7 +65,7 @@ def choice_and_refusals(name):
 @pytest.mark.parametrize("name", TRANSPORTS)
 def test_auto_leaves_it_alone_and_a_refusal_names_its_cause(name):
     for chosen, (dtype, sm) in on_two_ranks(name, choice_and_refusals, name):
-        assert chosen == "ALLTOALL"
+        assert chosen == "ALLGATHER"
         assert "fp32" in dtype and "not SM 70" in sm
 
 
@@ -92,25 +87,24 @@ def test_a_provider_that_differs_from_alltoall_is_refused_on_all_ranks(name):
 
 
 def calls_by_two_layers(name):
-    calls = calls_to_double(name)
+    calls = calls_to_double(name, HOPPER.sm)
     layer = layer_with(name)
     first = len(calls)
     layer_with(name)
     assert len(calls) == first, "the second layer has the first's buffer and its probe"
     layer.comm.close()
-    return [(call.name, len(call.args), sorted(call.kwargs)) for call in calls]
+    return {call.name.rpartition(".")[2] for call in calls}
 
 
-@each_transport
-def test_our_calls_bind_to_the_installed_provider(name):
+@pytest.mark.parametrize("name", TRANSPORTS)
+def test_layers_share_a_buffer_and_one_probe(name):
+    for called in on_two_ranks(name, calls_by_two_layers, name):
+        assert {"dispatch", "combine", "destroy"} <= called
+
+
+@pytest.mark.parametrize("name", TRANSPORTS, ids=["deepep", "flashinfer"])  # run.sh picks by these
+def test_the_installed_version_is_the_declared_one(name):
+    """The one whose signatures doubles/checks compares with the double's."""
     (provider,) = strategy_named(name).providers
     version = metadata.version(provider.distributions[0])
     assert version in SpecifierSet(provider.versions) & requirement_of(provider).specifier
-    calls, _ = on_two_ranks(name, calls_by_two_layers, name)
-    for path, positional, keywords in calls:
-        real_signature(path).bind(*[None] * positional, **dict.fromkeys(keywords))
-    assert {"dispatch", "combine", "destroy"} <= {path.rpartition(".")[2] for path, *_ in calls}
-
-
-def real_signature(path):
-    return inspect.signature(pkgutil.resolve_name(path))

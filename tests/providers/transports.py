@@ -15,26 +15,27 @@ _for_life = contextlib.ExitStack()
 
 
 @functools.cache
-def calls_to_double(strategy):
+def calls_to_double(strategy, sm):
     """It stays installed, since the group keeps its buffers from one task to the next."""
     double = import_module(f"tests.providers.doubles.{TRANSPORTS[strategy]}")
-    return _for_life.enter_context(double.installed(sm=HOPPER.sm))
+    return _for_life.enter_context(double.installed(sm=sm))
 
 
-def _with_double(strategy, fn, *args):
-    calls_to_double(strategy).clear()
+def _with_double(strategy, sm, fn, *args):
+    calls_to_double(strategy, sm).clear()
     return fn(*args)
 
 
 class RanksWithDouble(RankPool):
-    def __init__(self, size, strategy):
+    def __init__(self, size, strategy, sm=HOPPER.sm):
         super().__init__(size)
-        self.strategy = strategy
+        self.double = strategy, sm
 
     def run(self, fn, *args, **options):
-        return super().run(_with_double, self.strategy, fn, *args, **options)
+        return super().run(_with_double, *self.double, fn, *args, **options)
 
 
-def check_with_double(strategy, ranks, **options):
-    with RanksWithDouble(ranks, strategy) as pool:
-        return check_strategy(strategy, ranks=pool, environment=HOPPER, **options)
+def check_with_double(strategy, ranks, sm=HOPPER.sm):
+    with RanksWithDouble(ranks, strategy, sm) as pool:
+        environment = MoEEnvironment(device_type="cuda", sm=sm)
+        return check_strategy(strategy, ranks=pool, environment=environment)

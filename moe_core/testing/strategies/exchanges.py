@@ -3,7 +3,7 @@
 Shapes: T tokens, H hidden size.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import replace
 from typing import Self
 
@@ -110,21 +110,27 @@ class Exchange:
         """Each choice of one of this rank's slots, with all that must come with it."""
         payload = [as_bytes(part).numpy() for part in (batch.x, batch.x_sf) if part is not None]
         ids, weights = batch.slot_ids.tolist(), batch.weights.tolist()
+        sums = defaultdict[tuple[int, int], float](float)  # a token's repeats of a slot may merge
+        for row, k in self._is_here(batch).nonzero().tolist():
+            sums[row, ids[row][k]] += weights[row][k]
         return Counter(
-            (ids[row][k], weights[row][k], *(part[row].tobytes() for part in payload))
-            for row, k in self._is_here(batch).nonzero().tolist()
+            (slot, weight, *(part[row].tobytes() for part in payload))
+            for (row, slot), weight in sums.items()
         )
 
     def _answers(self, batch: TokenBatch, chosen: Tensor) -> Tensor:
         """[T, H], in place of experts: whole numbers so small that any sum of them is exact."""
         data = as_bytes(batch.x)
         marks = data[:, torch.arange(self._case.hidden) % data.shape[1]] % 3
-        return marks * torch.where(chosen, batch.slot_ids % 2 + 1, 0).sum(dim=1, keepdim=True)
+        ids = batch.slot_ids
+        is_repeat = (ids[:, :, None] == ids[:, None, :]).tril(-1).any(dim=2)
+        return marks * torch.where(chosen & ~is_repeat, ids % 2 + 1, 0).sum(dim=1, keepdim=True)
 
 
 def _batch(case: Case) -> TokenBatch:
     made = make_batch(case)
-    batch = TokenBatch(x=made.x, x_sf=None, slot_ids=made.ids, weights=made.weights)
+    weights = (made.weights * 2**16).round() / 2**16  # so that sums of them are exact
+    batch = TokenBatch(x=made.x, x_sf=None, slot_ids=made.ids, weights=weights)
     if case.variant not in QUANTIZED:
         return batch
     x, x_sf = ((made.x[:, ::step].abs() * 9).to(dtype) for dtype, step in QUANTIZED[case.variant])

@@ -21,8 +21,8 @@ from .boundary import (
     require,
     standing_in,
 )
-from .flashinfer_alltoall import gather, poison, return_rows, send_rows
 from .numerics import as_bytes, round_up
+from .rows_between_ranks import gather, poison, return_rows, send_rows
 
 PAGE = 2 << 20
 
