@@ -60,6 +60,7 @@ def check(
         )
     from rich.console import Console
 
+    from moe_contracts import MoEImplBase
     from moe_core.comm import Communication
     from moe_core.resolution import all_units
     from moe_core.testing import check_strategy, check_unit
@@ -77,7 +78,7 @@ def check(
     if any(":" in name for name in units or ()):
         # First, as `python -m` has it: an installed copy would hide the one that is being edited.
         sys.path.insert(0, str(Path.cwd()))
-    named: list[tuple[type, ...]] = [
+    named: list[tuple[type[MoEImplBase] | type[Communication], ...]] = [
         (strategy,) if (strategy := strategy_named(name)) else units_named(name)
         for name in units or ()
     ] or [all_units()]

@@ -134,11 +134,11 @@ def _sum_cases(subject: Subject) -> Iterator[Case]:
 
 def _layer_cases(subject: Subject) -> Iterator[Case]:
     base = _base(subject).but(tokens=11, chunk=0, dp=False)
-    flavours = ({"ids": "holes"}, {"ids": "skewed", "chunk": 2 * base.ranks})
+    flavours = (base.but(ids="holes"), base.but(ids="skewed", chunk=2 * base.ranks))
     for layout in layouts_of(base.ranks, [base.strategy]):
         if layout.get("strategy"):
             for flavour, eplb in itertools.product(flavours, (False, True)):
-                yield base.but(**layout, **flavour, eplb=eplb)
+                yield flavour.but(**layout, eplb=eplb)
     yield base.but(dp=True, dtype="fp16")
     yield base.but(dp=True, experts=base.ranks + 1, routing="sigmoid-biased")
 
