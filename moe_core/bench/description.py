@@ -13,7 +13,7 @@ from ..checkpoint.description import describe_files, read_config
 from ..checkpoint.families import UnknownFamilyError
 from ..checkpoint.files import ModelFiles
 from ..checkpoint.routed_experts import RoutedExperts
-from ..checkpoint.stored_layer import Checkpoint, StoredLayer
+from ..checkpoint.stored_layer import LAYER_KEY, Checkpoint, StoredLayer
 from ..routing import BaseMoeRoutingMethod, RenormalizeMoeRoutingMethod
 
 
@@ -62,8 +62,11 @@ def _by_transformers(files: ModelFiles) -> MoELayers:
             raise source.settings.error(f"layer {index} is no MoE layer; those are {[*sites]}")
         return sites[index]
 
+    # Text never reaches a tower's experts.
+    of_text = tuple(index for index, one in sites.items() if LAYER_KEY.fullmatch(one.path))
     return MoELayers(
-        indices=tuple(sites),
+        indices=of_text or tuple(sites),
+        left_out="the experts outside the decoder" if 0 < len(of_text) < len(sites) else "",
         problem=lambda index, dtype: source.problem(site(index), dtype),
         # The model's own router is not known here, so it is timed as a built-in shape is.
         routing_method=lambda index: RenormalizeMoeRoutingMethod(site(index).problem.top_k),

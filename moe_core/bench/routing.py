@@ -45,6 +45,8 @@ class RoutingSource:
         tokens = sequences * seq_len
         if self.trace is None:
             ids, weights = self._synthetic(layer, token_ranks * tokens, generator)
+        elif layer not in self.trace.layers:
+            raise ValueError(f"no routing was recorded for layer {layer}")
         else:
             ids, weights = self.trace.layers[layer].ids, self.trace.layers[layer].weights
             starts = torch.randperm(len(ids), generator=generator)

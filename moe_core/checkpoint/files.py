@@ -104,12 +104,14 @@ class ModelFiles:
                 return None
             raise
 
-    def names(self) -> list[str]:
-        """The files directly in the model's folder. Offline, those of them that are cached."""
+    def names(self, inner: str = "") -> list[str]:
+        """The files directly in the model's folder, or in an `inner` one. Offline, those cached."""
         if self.is_local or (listed := self._hub_listing()) is None:
-            return sorted(path.name for path in self.folder.iterdir() if path.is_file())
-        folder = PurePosixPath(self.hub_options["subfolder"])
-        return sorted(path.name for path in listed if path.parent == folder)
+            names = [path.name for path in (self.folder / inner).glob("*") if path.is_file()]
+        else:
+            folder = PurePosixPath(self.hub_options["subfolder"], inner)
+            names = [path.name for path in listed if path.parent == folder]
+        return sorted(str(PurePosixPath(inner, name)) for name in names)
 
     def weight_files(self) -> tuple[str, ...]:
         """Where the weights may be, in order of preference: safetensors files or their indexes."""

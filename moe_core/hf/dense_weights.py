@@ -1,5 +1,6 @@
 """Everything in a checkpoint but its routed experts, as transformers expects to find it."""
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
 
@@ -30,7 +31,7 @@ def read_dense_weights(
     The model's tensors that are named in `exact` are neither packed nor rounded to `dtype`.
     """
     modules: dict[str, dict[str, StoredTensor]] = defaultdict(dict)
-    scheme, is_draft = source.scheme, _draft_test(source)
+    scheme, is_draft = source.scheme, draft_test(source)
     for key in source.dense_keys:
         module, _, suffix = key.rpartition(".")
         # The cache is not quantized here, so its scales have no use.
@@ -39,6 +40,7 @@ def read_dense_weights(
             modules[module][suffix] = source.stored.tensors[key]
 
     state = {}
+    kept_in_fp32 = [glob.replace("*", ".*") for glob in source.skeleton._get_dtype_plan(dtype)]
     for module, stored in modules.items():
         if is_quantized(stored):
             target = source.names.target(f"{module}.weight")
@@ -50,8 +52,10 @@ def read_dense_weights(
             if pack and not is_exact:
                 with errors_about(matrix.origin):
                     packed = pack(tensors, (matrix.n, matrix.k), weight_format)
-            weight = packed_weight(packed, dtype) if packed else weight_format.dequantize(tensors)
-            own = {"weight": weight if is_exact else weight.to(dtype)}
+            is_wide = is_exact or any(re.search(p, aliases[-1]) for p in kept_in_fp32)
+            held = torch.float32 if is_wide else dtype
+            weight = packed_weight(packed, held) if packed else weight_format.dequantize(tensors)
+            own = {"weight": weight.to(held)}
             own |= {"bias": tensors["bias"].clone()} if "bias" in tensors else {}
         else:
             own = {suffix: tensor.read().clone() for suffix, tensor in stored.items()}
@@ -59,7 +63,7 @@ def read_dense_weights(
     return state
 
 
-def _draft_test(source: StoredArchitecture) -> Callable[[str], bool]:
+def draft_test(source: StoredArchitecture) -> Callable[[str], bool]:
     """Multi-token prediction has layers of its own, which `generate` does not run."""
     paths = (path for path, _ in source.skeleton.named_modules())
     count = 1 + max((int(m[1]) for m in map(LAYER_KEY.fullmatch, paths) if m), default=-1)

@@ -37,7 +37,7 @@ _known: "weakref.WeakKeyDictionary[nn.Module, tuple[object, _Recipe | None]]" = 
 
 
 def activation_of(experts: Any) -> Activation:
-    """Cheap enough for every call, so that a change to the module is seen."""
+    """Cheap enough for every call, so that a change to the module's own settings is seen."""
     recipe = _recipe_of(experts, _settings(experts))
     if recipe is None:
         act_fn = experts._modules.get("act_fn")
@@ -56,6 +56,7 @@ def refusal(experts: nn.Module, feature: str) -> NotImplementedError:
 def _settings(module: nn.Module) -> tuple[Any, ...]:
     """The numbers that a gate may read. Under a compiler, reading them here guards them."""
     own = [guard_scalar(v) for v in module.__dict__.values() if isinstance(v, int | float)]
+    own += [len(module._forward_hooks), len(module._forward_pre_hooks)]
     return (type(module).__name__, *own, *(_settings(child) for child in module.children()))
 
 
@@ -63,10 +64,15 @@ def _settings(module: nn.Module) -> tuple[Any, ...]:
 def _recipe_of(experts: Any, settings: tuple[Any, ...]) -> _Recipe | None:
     own = vars(experts)
     functions = (own.get("_apply_gate"), own.get("act_fn"), experts._modules.get("act_fn"))
-    key = (settings, type(experts)._apply_gate, *map(id, functions))
+    tensors = (t for t in (*own.values(), *experts._buffers.values()) if isinstance(t, Tensor))
+    edits = ((id(t), t.is_inference() or t._version) for t in tensors)
+    key = (settings, type(experts)._apply_gate, *map(id, functions), *edits)
     if (known := _known.get(experts)) is None or known[0] != key:
         with _disable_current_modes(), torch.no_grad(), torch.autocast("cpu", enabled=False):
-            known = _known[experts] = key, _recognise(experts)
+            try:
+                known = _known[experts] = key, _recognise(experts)
+            except RuntimeError:  # it takes only rows of its own width, so it is none of ours
+                return None
     return known[1]
 
 
@@ -80,19 +86,34 @@ def _recognise(experts: Any) -> _Recipe | None:
     # An activation that learns may be one of ours today, and no longer tomorrow.
     if any(name.startswith("act_fn.") for name, _ in experts.named_parameters()):
         return None
-    sizes = torch.logspace(-2, 5, 29, dtype=torch.float64, device="cpu")
-    values = torch.cat((-sizes, sizes.new_zeros(1), sizes))
-    gate, up = torch.cartesian_prod(values, values).T
+    gate, up = _probes()
     found = compute(gate, up).double()
     for recipe in _gated(compute) if experts.has_gate else _ungated():
         with suppress(ValueError):  # the measured constants make no such activation
-            activation = _BUILDERS[recipe[0]](*recipe[1])
-            expected = activation.apply(gate, up if experts.has_gate else None)
-            # A gate may compute in fp32, and the rounding of its first factor grows with `up`.
-            slack = 1e-5 * expected.abs() + 1e-7 * (1 + up.abs() * experts.has_gate)
-            if found.shape == expected.shape and ((found - expected).abs() <= slack).all():
+            if _gives(_BUILDERS[recipe[0]](*recipe[1]), gate, up, found):
                 return recipe
     return None
+
+
+def check_act_fn(experts: Any, activation: Activation) -> None:
+    """For experts that have no `_apply_gate`, and whose activation the config gave."""
+    gate, up = _probes()
+    if not _gives(activation, gate, up, experts.act_fn(gate.clone()) * up):
+        raise refusal(experts, "an act_fn that differs from the config's")
+
+
+def _probes() -> Tensor:
+    """[2, pairs]: values of the gate and of up."""
+    sizes = torch.logspace(-2, 5, 29, dtype=torch.float64, device="cpu")
+    values = torch.cat((-sizes, sizes.new_zeros(1), sizes))
+    return torch.cartesian_prod(values, values).T
+
+
+def _gives(activation: Activation, gate: Tensor, up: Tensor, found: Tensor) -> bool:
+    expected = activation.apply(gate, up if activation.is_gated else None)
+    # A gate may compute in fp32, and the rounding of its first factor grows with `up`.
+    slack = 1e-5 * expected.abs() + 1e-7 * (1 + up.abs() * activation.is_gated)
+    return found.shape == expected.shape and bool(((found - expected).abs() <= slack).all())
 
 
 def _ungated() -> Iterator[_Recipe]:

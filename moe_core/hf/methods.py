@@ -1,6 +1,5 @@
 """The methods of a transformers model that must know about packed weights."""
 
-import copy
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -15,9 +14,7 @@ def replace_methods(model: PreTrainedModel) -> None:
     """On the instances, so that each keeps its class."""
     for module in model.modules():
         if isinstance(module, PreTrainedModel) and "num_parameters" not in vars(module):
-            twin = copy.copy(module)
-            vars(module)["num_parameters"] = _Method(_num_parameters, module, twin)
-            vars(module)["save_pretrained"] = _Method(save_pretrained, module, twin)
+            vars(module).update({name: _Method(name, module) for name in _FUNCTIONS})
 
 
 def _num_parameters(
@@ -28,20 +25,32 @@ def _num_parameters(
     return count if only_trainable else count + sum(packed)
 
 
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "num_parameters": _num_parameters,
+    "save_pretrained": save_pretrained,
+}
+
+
 class _Method:
     """A bound method would be a reference cycle, and `del model` would no longer free the weights.
 
-    `twin` has the model's modules. It serves when nothing else holds the model, as in
-    `load_model(name).save_pretrained(folder)`.
+    This holds the model's attributes, and leaves them when the model goes. It can then rebuild the
+    model, as `load_model(name).save_pretrained(folder)` needs.
     """
 
-    def __init__(
-        self, function: Callable[..., Any], model: PreTrainedModel, twin: PreTrainedModel
-    ) -> None:
-        self._function, self._model, self._twin = function, weakref.ref(model), twin
+    def __init__(self, name: str, model: PreTrainedModel) -> None:
+        self._name, self._class, self._attributes = name, type(model), (own := vars(model))
+        self._reference = weakref.ref(model, lambda _: own.pop(name, None))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._function(self._model() or self._twin, *args, **kwargs)
+        return _FUNCTIONS[self._name](self._model(), *args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Method, (self._function, self._model() or self._twin, self._twin)
+        return _Method, (self._name, self._model())
+
+    def _model(self) -> PreTrainedModel:
+        if (model := self._reference()) is None:
+            model = object.__new__(self._class)
+            vars(model).update(self._attributes)
+            replace_methods(model)
+        return model

@@ -13,6 +13,7 @@ from transformers.utils.hub import convert_file_size_to_int
 
 from moe_contracts import WeightFormat
 from moe_core.checkpoint.files import ModelFiles
+from moe_core.checkpoint.stored_layer import LAYER_KEY
 from moe_core.checkpoint.writing import replacing_model
 from moe_core.config import QuantConfig
 from moe_core.config.schema import errors_about
@@ -20,6 +21,7 @@ from moe_core.dense.quantizing import quantize
 from moe_core.dialects.stored import StoredTensor
 
 from .dense_layers import formats_of_linears
+from .dense_weights import draft_test
 from .export import Export
 from .names import Target
 from .saving import SHARD_SIZE, write_with_progress
@@ -27,8 +29,10 @@ from .stored import StoredArchitecture
 
 # The tokenizer's and the processor's files, and the licence. Code is never copied.
 _COMPANIONS = re.compile(
-    r"(?!config\.json$|.*\.index\.json$)(.*\.(json|jinja|model|tiktoken|txt)|(LICENSE|NOTICE).*)"
+    r"(?!config\.json$|.*\.(index\.json|py)$)"
+    r"(.*\.(json|jinja|model(\.v\w+)?|tiktoken|txt)|.*(LICEN[CS]E|NOTICE|POLICY).*)"
 )
+_TEMPLATES = "additional_chat_templates"
 
 
 @dataclass(frozen=True)
@@ -42,8 +46,12 @@ class QuantizeReport:
 def quantize_files(
     files: ModelFiles, folder: Path, weight_format: WeightFormat, dense_format: WeightFormat | None
 ) -> QuantizeReport:
-    if (folder / "config.json").exists():
+    if (folder / "config.json").exists() or any(folder.glob("model*.safetensors*")):
         raise FileExistsError(f"{folder} holds a model already: remove it, or name another folder")
+    companions = [*filter(_COMPANIONS.fullmatch, [*files.names(), *files.names(_TEMPLATES)])]
+    for name in companions:
+        if (taken := folder / Path(name).parts[0]).exists():
+            raise FileExistsError(f"{taken} would be replaced: remove it, or name another folder")
     source = StoredArchitecture(files)
     if source.scheme.rules:
         raise ValueError(f"{files.name} is quantized already, and would lose more the second time")
@@ -70,8 +78,9 @@ def quantize_files(
         if source.settings.has("text_config"):
             config["text_config"] = {**config["text_config"], "tie_word_embeddings": False}
     with replacing_model(folder) as staging:
-        for name in filter(_COMPANIONS.fullmatch, files.names()):
+        for name in companions:
             if path := files.find(name):
+                (staging / name).parent.mkdir(exist_ok=True)
                 shutil.copyfile(path, staging / name)
         shard_bytes = convert_file_size_to_int(SHARD_SIZE)
         write_with_progress(staging, export.groups, shard_bytes, "Quantizing")
@@ -84,8 +93,13 @@ def _check_complete(source: StoredArchitecture) -> None:
     """What `load_model` would refuse afterwards is refused before hours of work."""
     skeleton, present = source.skeleton, set()
     shapes = {name: tensor.shape for name, tensor in skeleton.named_parameters()}
+    is_draft = draft_test(source)
     for key in source.dense_keys:
         if (target := source.names.target(key)) is None:
+            if ".experts." in key and LAYER_KEY.fullmatch(key) and not is_draft(key):
+                raise ValueError(
+                    f"{source.files.folder}: {key} is unexpected: the config has no use for it"
+                )
             continue
         stored = source.stored.tensors[key]
         if target.converter is not None:
@@ -118,9 +132,15 @@ def _add_linears(
     keys = {t.name: key for key, t in targets.items() if t and t.converter is None}
     linears = formats_of_linears(source.skeleton, source.sites, weight_format)
     formats = {f"{path}.weight": chosen for path, chosen in linears.items()}
-    ties = source.skeleton.all_tied_weights_keys
-    ties = {copy: first for copy, first in ties.items() if copy not in keys and first in keys}
+    ties = {c: first for c, first in source.skeleton.all_tied_weights_keys.items() if first in keys}
     export.is_untied = bool(ties) and ties.keys() <= formats.keys()
+    # transformers keeps a tie if the files have the same values twice.
+    stored_as = {name: source.stored.tensors[key] for name, key in keys.items()}
+    ties = {
+        copy: first
+        for copy, first in ties.items()
+        if copy not in keys or torch.equal(stored_as[copy].read(), stored_as[first].read())
+    }
     formats |= {ties[copy]: formats[copy] for copy in ties.keys() & formats.keys()}
     replaced = set()
     for name, chosen in formats.items():
@@ -136,7 +156,7 @@ def _add_linears(
                 export.add_tensor(own, blank, partial(_rounded, stored, dtype, chosen))
             else:
                 export.add_linear(module, path, (n, k), chosen, read)
-            replaced.add(own)
+            replaced |= {own, keys.get(name, own)}
     return replaced
 
 

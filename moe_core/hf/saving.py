@@ -91,7 +91,6 @@ def _save(
                 group.read()
             return
         with replacing_model(Path(folder)) as staging:
-            write_with_progress(staging, export.groups, shard_bytes, "Saving")
             config = copy.deepcopy(model.config)
             config.dtype, config.architectures = layer.dtype, [type(model).__name__]
             for part in (config, config.get_text_config()):
@@ -103,6 +102,8 @@ def _save(
             config.save_pretrained(staging)
             if model.can_generate():
                 model.generation_config.save_pretrained(staging)
+            # Last, since transformers may refuse either config.
+            write_with_progress(staging, export.groups, shard_bytes, "Saving")
 
 
 def write_with_progress(

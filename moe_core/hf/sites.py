@@ -21,7 +21,7 @@ from moe_core.dialects.settings import Settings
 from moe_core.routing import BaseMoeRoutingMethod
 from moe_core.routing.external import ExternalRouting
 
-from .gates import activation_of
+from .gates import activation_of, check_act_fn
 from .packed import PackedExperts
 from .plugin import uses_interface
 
@@ -77,6 +77,7 @@ def find_sites(model: PreTrainedModel) -> list[Site]:
         if own is not None and not uses_interface(module):  # such as Llama4's
             problem, layout = own.problem(layer_idx), own.family.fused_layout
             problem = replace(problem, dtype=_dtype(module, model))
+            check_act_fn(module, problem.activation)
         else:
             top_k = own.problem(layer_idx).top_k if own else _top_k(model, path)
             problem = _problem(path, module, top_k, _dtype(module, model))

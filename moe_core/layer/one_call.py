@@ -48,6 +48,9 @@ class _Watch:
         self.tensors = [t for t in owned if t is not None and type(t) in kinds and t.numel()]
         self._dicts = [vars(module) for module in modules]
         self._dicts += [own[name] for own in self._dicts for name in _REGISTRIES if name in own]
+        # compressed-tensors' offloading puts mappings of its own there.
+        self.sees_all = all(isinstance(registry, dict) for registry in self._dicts)
+        self._dicts = [registry for registry in self._dicts if isinstance(registry, dict)]
         self._dicts += [vars(t.source) for t in self.tensors if isinstance(t, PackedWeight)]
         self._members, self._layout = self._list_members(), self._list_layout()
         # So that no other tensor can come to lie at a noted address.
@@ -106,7 +109,7 @@ def run_in_one_call(block: nn.Module, x: Tensor, describe: Describe) -> Tensor |
 
 def _bind(block: nn.Module, describe: Describe) -> _Binding:
     described, watch = describe(block), _Watch(block)
-    if described is None:
+    if described is None or not watch.sees_all:
         return _Binding(watch)
     layer, spec = described
     linears = spec.router, spec.shared_gate, *spec.shared.values()

@@ -159,6 +159,31 @@ def test_a_gate_is_known_by_what_it_computes_and_not_by_its_name(monkeypatch):
             run(experts, "moe_core")
 
 
+def test_a_later_hook_or_edit_that_changes_the_gate_is_seen():
+    class Scaled(MixtralExperts):
+        def _apply_gate(self, gate_up):
+            return super()._apply_gate(gate_up) * self.gain
+
+    for change in (
+        lambda experts: experts.gain.mul_(2),
+        lambda experts: setattr(experts, "gain", torch.ones(7)),
+        lambda experts: experts.act_fn.register_forward_hook(lambda _, x, y: 2 * y),
+    ):
+        experts = build(Scaled)
+        experts.gain = torch.tensor(1.0)
+        assert activation_of(experts) == SwigluActivation()
+        change(experts)
+        with pytest.raises(NotImplementedError, match="what its _apply_gate"):
+            activation_of(experts)
+
+
+def test_llama4_is_refused_with_an_activation_that_its_config_does_not_name():
+    model = tiny.build("llama4_text")
+    model.model.layers[-1].feed_forward.experts.act_fn = nn.GELU()
+    with pytest.raises(NotImplementedError, match="differs from the config's"):
+        convert(model)
+
+
 def test_compiled_layers_keep_their_own_limits():
     torch._dynamo.reset()
     for limit in (0.8, 0.2, 0.5):

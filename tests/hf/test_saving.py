@@ -121,7 +121,8 @@ def test_transformers_reads_it(mixtral, experts, dense, tmp_path):
     assert not any(report.values())
     # It rounds each int4 weight to the scale's fp16, whose step is 1e-3.
     limit = 1e-3 if experts == "int4" else 1e-5
-    assert (logits(stock.float()) - logits(model)).norm() < limit * logits(model).norm()
+    torch.nn.Module.float(stock)  # MXFP4 arrives in bf16
+    assert (logits(stock) - logits(model)).norm() < limit * logits(model).norm()
 
 
 @pytest.mark.parametrize("name", DIALECTS)
@@ -181,6 +182,64 @@ def test_the_command_reports_sizes_copies_the_tokenizer_and_loses_nothing(mixtra
     with pytest.raises(ValueError, match=r"missing model\.norm\.weight"):
         quantize(damaged, "-o", tmp_path / "twice")
     assert not (tmp_path / "twice").exists()
+
+
+def test_the_command_copies_every_part_of_a_tokenizer_and_replaces_no_file(mixtral, tmp_path):
+    source = shutil.copytree(mixtral, tmp_path / "source")
+    names = ["additional_chat_templates/tools.jinja", "tokenizer.model.v3", "MODEL_LICENCE"]
+    (source / "additional_chat_templates").mkdir()
+    for name in names:
+        (source / name).write_text(name)
+    quantize(source, "-o", tmp_path / "out")
+    assert [(tmp_path / "out" / name).read_text() for name in names] == names
+    for name in ("model.safetensors", "tokenizer.json"):
+        (folder := tmp_path / f"has {name}").mkdir()
+        (folder / name).write_text("mine")
+        with pytest.raises(FileExistsError, match="name another folder"):
+            quantize(source, "-o", folder)
+        assert (folder / name).read_text() == "mine"
+
+
+@pytest.mark.parametrize("factor", [1, 2])
+def test_a_tied_head_that_the_files_hold_too(mixtral, factor, tmp_path):
+    def add_head(tensors):
+        tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"] * factor
+
+    tiny.edit_tensors(source := shutil.copytree(mixtral, tmp_path / "source"), add_head)
+    quantize(source, "-o", tmp_path / "out", "--quantize-dense", "int8")
+    assert not json.loads((tmp_path / "out" / "config.json").read_text())["tie_word_embeddings"]
+    expected = logits(load_model(source, quantize="int8", quantize_dense="int8"))
+    assert torch.equal(logits(load_model(tmp_path / "out")), expected)
+
+
+def test_the_command_refuses_more_layers_than_the_config_has(mixtral, tmp_path):
+    config = shutil.copytree(mixtral, tmp_path / "source") / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"num_hidden_layers": 1}))
+    with pytest.raises(ValueError, match=r"layers\.1\..*experts.* is unexpected"):
+        quantize(config.parent, "-o", tmp_path / "out")
+
+
+def test_a_head_that_transformers_keeps_in_fp32_reopens_bit_for_bit(tmp_path):
+    architectures.build("hy_v4").save_pretrained(tmp_path / "source")
+    model = load_model(tmp_path / "source", torch.bfloat16, quantize="int8", quantize_dense="int8")
+    model.save_pretrained(tmp_path / "out")
+    assert torch.equal(*map(architectures.output, (load_model(tmp_path / "out"), model)))
+
+
+def test_a_model_that_nothing_holds_is_saved_as_it_last_was(mixtral, tmp_path):
+    def edited():
+        model = load_model(mixtral, quantize="int8")
+        model.generation_config = transformers.GenerationConfig(eos_token_id=7)
+        return model
+
+    edited().save_pretrained(tmp_path)
+    assert load_model(tmp_path).generation_config.eos_token_id == 7
+
+
+def test_convert_takes_a_saved_model_that_transformers_opened(mixtral, tmp_path):
+    quantize(mixtral, "-o", tmp_path)
+    model = convert(transformers.AutoModelForCausalLM.from_pretrained(tmp_path))
+    torch.testing.assert_close(logits(model), logits(load_model(tmp_path)), atol=1e-4, rtol=1e-4)
 
 
 def test_an_interrupted_run_leaves_no_model_and_keeps_the_earlier_one(
