@@ -71,9 +71,9 @@ def checksum(content: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:16]
 
 
-def shipped_records(folder: Path = SHIPPED) -> list[Record]:
+def shipped_records(folder: Path | None = None) -> list[Record]:
     """The records that come with the package, each unit's strongest first."""
-    records = [Record.load(path) for path in sorted(folder.glob("*.json"))]
+    records = [Record.load(path) for path in sorted((folder or SHIPPED).glob("*.json"))]
     return sorted(records, key=lambda record: (record.unit, LABELS.index(record.label)))
 
 

@@ -29,6 +29,7 @@ PLANTED = {
     "transformers": ("moe_core.checkpoint", "transformers"),
     "triton": ("moe_core.layer", "triton"),
     "flashinfer": ("moe_backends.vanilla", "flashinfer"),
+    "deep_ep": ("moe_core.layer", "deep_ep"),
     "deep_gemm": ("moe_backends.shared", "deep_gemm"),
     "vllm": ("moe_core.hf", "vllm"),
     "tensorrt_llm": ("moe_core.config", "tensorrt_llm"),
