@@ -72,11 +72,11 @@ class MoEImplBase(MoEExecutionContractMixin, MoEWeightOwnerMixin, metaclass=_Bui
         return None
 
     def bind_block(self, block: MoEBlockSpec) -> BlockCall | None:
-        """One call for a whole block, on one rank; None leaves its steps to the wrapper.
+        """One call for a whole block; None leaves its steps to the wrapper.
 
         `call(x, with_ids)` gets contiguous x [..., H] in the layer's dtype, with 1 to
         `max_num_tokens` rows. It returns a new tensor like x, and the chosen ids if asked.
-        Slot e holds expert e.
+        Slot s holds expert `binding.slot_start + s`. Those of other ranks add nothing.
         """
         return None
 

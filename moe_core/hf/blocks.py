@@ -9,7 +9,9 @@ from torch import Tensor, nn
 from transformers.utils import output_capturing
 
 from moe_contracts import MoEBlockSpec, MoELinear
+from moe_contracts.block import BlockCall
 from moe_core.checkpoint.family import MoEFamily
+from moe_core.comm.ranks import Ranks
 from moe_core.layer import ConfigurableMoE
 from moe_core.layer.module import bind_block
 from moe_core.layer.one_call import (
@@ -67,14 +69,19 @@ def use_one_call(block: nn.Module, family: MoEFamily) -> None:
     router = child(family.router)
     if router is None or not family.block or family.router_softcap:
         return
-    if isinstance(block, Mixin) or has_other_forward(block):
+    if not isinstance(experts := children.get("experts"), PackedExperts):
         return
+    ranks = Ranks(experts.layer.model_config.mapping, experts.layer.device)
     shared = child(family.shared_expert), child(family.shared_gate)
     anatomy = _Anatomy(router, *shared, _settings(block))
     training = {module: module.training for module in block.modules()}
     try:
-        described = _describe_as(block.eval(), anatomy)
-        if described is not None and _agrees(block, *described):
+        is_own = not (isinstance(block, Mixin) or has_other_forward(block))
+        described = _describe_as(block.eval(), anatomy) if is_own else None
+        call = described and bind_block(*described)
+        # The trial is a collective.
+        may_try = all(ranks.gather("trying a block in one call", call is not None))
+        if may_try and described and call and _agrees(block, *described, call):
             block._anatomy = anatomy  # type: ignore[assignment]
             mix_into(block, OneCallBlock)
     finally:
@@ -153,11 +160,9 @@ def _settings(block: nn.Module) -> list[tuple[str, dict[str, Any]]]:
 
 
 @torch.no_grad()
-def _agrees(block: nn.Module, layer: ConfigurableMoE, spec: MoEBlockSpec) -> bool:
+def _agrees(block: nn.Module, layer: ConfigurableMoE, spec: MoEBlockSpec, call: BlockCall) -> bool:
     """Whether the block's own steps choose the same experts, and give the same result."""
     rows = min(4, layer.backend.setup.deployment.max_num_tokens)
-    if (call := bind_block(layer, spec)) is None:
-        return False
     generator, routed = torch.Generator().manual_seed(0), []
     x = torch.randn(1, rows, layer.problem.hidden_size, generator=generator, device="cpu")
     x = x.to(layer.dtype)

@@ -404,10 +404,14 @@ def bind_block(layer: ConfigurableMoE, spec: MoEBlockSpec) -> BlockCall | None:
     """The unit's one call for a block round this layer, if the pipeline has nothing to add."""
     (pipeline, store, _, _, marker), guard = layer._parts, layer._guard
     is_watched = layer._routing_hooks or layer._phase_hooks or layer._buffers[_MARKER] is not marker
-    if is_watched or not (pipeline.is_local and store.slots.is_identity):
+    # A rank that takes the usual steps adds a shared expert after the sum, so none may be in it.
+    sums = pipeline.sums_blocks and not spec.shared
+    if is_watched or not ((pipeline.is_local or sums) and store.slots.is_identity):
         return None
     if (call := store.unit.bind_block(spec)) is None:
         return None
+    if sums:
+        return lambda x, _: guard.read(pipeline.sum_blocks, store, call, x)
 
     def run(x: Tensor, with_ids: bool) -> tuple[Tensor, Tensor | None]:
         store.check_ready()

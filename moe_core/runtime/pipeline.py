@@ -1,14 +1,16 @@
 """route > slots > chunks > dispatch > compute > combine."""
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import fields
+from typing import cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from moe_contracts import MoEImplBase, MoERunContext, MoESchedulerKind, MoEUnitSetup
+from moe_contracts.block import BlockCall
 from moe_core.comm import Communication, TokenBatch, Transfer
 from moe_core.comm.base import LocalCommunication
 from moe_core.comm.interrupts import HeldInterrupt
@@ -71,6 +73,9 @@ class Pipeline:
         # Whether a batch that fits one chunk needs nothing between its routing and the unit.
         self.is_local = ranks.size == 1 and not problem.apply_router_weight_on_input
         self._fast_rows = deployment.max_num_tokens if self.is_local else 0
+        # Whether the ranks need only add up what their units give for a whole block.
+        is_plain = problem.dtype != torch.float16 and not problem.apply_router_weight_on_input
+        self.sums_blocks = self.reduces and self._senders == 1 and is_plain
         # Whether a compiler may put any call into a CUDA graph.
         self.capturable = self._senders == 1 and not (can.syncs_host or slots.syncs_host)
         self.differentiable = (
@@ -92,10 +97,26 @@ class Pipeline:
         is_unknown = self._use_dp and not batch.padded and batch.counts is None
         if not (self._communicates and (self._on_host or is_unknown)):
             return self._run(store, self._no_sync, batch, method)
+        return self._in_step(lambda sync: self._run(store, sync, batch, method))
+
+    def sum_blocks(self, store: Store, call: BlockCall, x: Tensor) -> tuple[Tensor, Tensor | None]:
+        """A unit's one call, if `sums_blocks`. Other ranks may be taking the usual steps."""
+
+        def run(sync: CallSync) -> tuple[Tensor, Tensor | None]:
+            store.check_ready()
+            y, ids = call(x, True)
+            batch = Batch(x.view(-1, x.shape[-1]), output_dtype=x.dtype)
+            self._begin(store, sync, batch, cast(Tensor, ids))
+            self._all_reduce(sync, y, batch)
+            return y, ids
+
+        return self._in_step(run)
+
+    def _in_step(self, run: Callable[[CallSync], Result]) -> Result:
         sync = CallSync(self.ranks, self.comm, self._use_dp, is_active=True)
         with HeldInterrupt(ends_waits=True):
             try:
-                result = self._run(store, sync, batch, method)
+                result = run(sync)
                 sync.check()
             except Exception as error:
                 sync.fail(error)
@@ -178,8 +199,7 @@ class Pipeline:
         shape = (*batch.x.shape[:-1], k)
         return y.view(*shape, x.shape[1]), top_k.unapplied_weights(routed, problem).view(shape)
 
-    def _find_slots(self, store: Store, sync: CallSync, batch: Batch, ids: Tensor) -> Batch:
-        """The batch with its slots and every rank's count, and without what only routing needed."""
+    def _begin(self, store: Store, sync: CallSync, batch: Batch, ids: Tensor) -> list[int]:
         same = {
             "the version of its weights and placement": store.version,
             "experts per token": ids.shape[1],
@@ -187,8 +207,12 @@ class Pipeline:
             "output_dtype": None if self._use_dp else str(batch.output_dtype),
         }
         padded, has_hooks = bool(batch.padded), bool(batch.phase_hooks)
-        counts = sync.begin(batch.x, ids, batch.counts, padded, has_hooks, same)
-        if padded and batch.counts is not None:
+        return sync.begin(batch.x, ids, batch.counts, padded, has_hooks, same)
+
+    def _find_slots(self, store: Store, sync: CallSync, batch: Batch, ids: Tensor) -> Batch:
+        """The batch with its slots and every rank's count, and without what only routing needed."""
+        counts = self._begin(store, sync, batch, ids)
+        if batch.padded and batch.counts is not None:
             real = int(batch.counts[self.ranks.index if self._use_dp else 0])
             if real < len(ids):
                 ids = self._row_ops.keep_ids(ids, 0, self.setup.problem.num_experts, real)

@@ -5,6 +5,7 @@ import functools
 import gc
 import operator
 import weakref
+from unittest import mock
 
 import peft
 import pytest
@@ -13,13 +14,14 @@ from torch import nn
 from transformers.models.qwen2_moe import modeling_qwen2_moe
 
 from moe_backends.cpu import CpuFusedMoE
-from moe_core import ModelConfig
+from moe_core import ModelConfig, MoERankError
 from moe_core.checkpoint import load_moe_block
 from moe_core.config import MoeLoadBalancerConfig
 from moe_core.eplb import MoeLoadBalancer
 from moe_core.hf import convert, load_model
 from moe_core.layer.module import store_of
 from tests.checkpoint import tiny
+from tests.support.ranks import mapping
 
 CLOSE = {"rtol": 1e-4, "atol": 2e-5}
 X = tiny.tokens(2, 3, 32)
@@ -67,6 +69,29 @@ def test_which_families_take_one_call(case, pipeline_calls, tmp_path):
         with torch.no_grad():
             torch.testing.assert_close(run(), expected, **CLOSE)
         assert len(pipeline_calls) == (case in by_steps)
+
+
+def outputs_on_a_rank(folder, tp):
+    """In one call; with a hook on rank 1 alone; and with a hook from before the conversion."""
+    config, rank = ModelConfig(mapping=mapping(dp=False, tp=tp)), torch.distributed.get_rank()
+    model, early = load_model(folder, model_config=config), tiny.build("mixtral")
+    with torch.no_grad(), mock.patch.object(CpuFusedMoE, "run_moe", side_effect=AssertionError):
+        outputs = [tiny.block_output(model, 1, X)]
+    for one in (model, early) if rank else ():
+        one.model.layers[1].mlp.gate.register_forward_hook(lambda *_: None)
+    with torch.no_grad():
+        outputs += [tiny.block_output(one, 1, X) for one in (model, convert(early, config))]
+        with pytest.raises(MoERankError, match="different tokens"):
+            tiny.block_output(model, 0, X * (1 - 2 * rank))
+    return outputs
+
+
+@pytest.mark.parametrize("tp", [1, 2])
+def test_ranks_add_up_their_one_calls_and_may_differ_in_taking_them(ranks, tp, tmp_path):
+    (reference := tiny.build("mixtral")).save_pretrained(tmp_path)
+    for outputs in ranks(2).run(outputs_on_a_rank, tmp_path, tp):
+        for output in outputs:
+            torch.testing.assert_close(output, tiny.block_output(reference, 1, X), **CLOSE)
 
 
 def replace_parameter(module):

@@ -138,6 +138,10 @@ class RoutingSteps(Steps):
 
 
 class BlockSteps(RoutingSteps):
+    def slots_of(self, ids):
+        first, end = self.setup.binding.slot_start, self.setup.binding.slot_end
+        return torch.where((first <= ids) & (ids < end), ids - first, -1)
+
     def bind_block(self, block):
         def project(linear, rows):
             return rows @ linear.weight.float().T + (0 if linear.bias is None else linear.bias)
@@ -146,7 +150,8 @@ class BlockSteps(RoutingSteps):
             rows = x.flatten(0, -2).float()
             ids, weights = self.route(block.routing, project(block.router, rows))
             options = {"x_sf": None, "output_dtype": torch.float32}
-            y = self.run_moe(MoERunContext(x=rows, slot_ids=ids, weights=weights, **options))
+            slots = self.slots_of(ids)
+            y = self.run_moe(MoERunContext(x=rows, slot_ids=slots, weights=weights, **options))
             if shared := block.shared:
                 up = project(shared["w3"], rows) if "w3" in shared else None
                 gate = project(block.shared_gate, rows).sigmoid() if block.shared_gate else 1

@@ -94,7 +94,7 @@ class CpuFusedMoE(MoEImplBase):
 
         if type(self) is not CpuFusedMoE:  # the call would go round a subclass's methods
             return None
-        return bind_block(self._experts, self.setup.problem, block)
+        return bind_block(self._experts, self.setup, block)
 
     @classmethod
     def run_borrowed(

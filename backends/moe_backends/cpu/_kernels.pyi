@@ -126,6 +126,7 @@ class Block:
         routing: Routing,
         shared: Experts | None,
         shared_gate: Linear | None,
+        first_expert: int,
         /,
     ) -> None: ...
     def run(self, x: int, y: int, dtype: Scalar, ids: int, rows: int, threads: int, /) -> None: ...

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from moe_contracts import MoEBlockSpec, MoEProblem
+from moe_contracts import MoEBlockSpec, MoEProblem, MoEUnitSetup
 from moe_contracts.block import BlockCall
 
 from . import _kernels
@@ -11,7 +11,8 @@ from .binding import BEST_PATH, FLOATS, PackedExperts, bind_experts, bind_routin
 from .dense import bind_linear, bind_matrix
 
 
-def bind_block(experts: PackedExperts, problem: MoEProblem, spec: MoEBlockSpec) -> BlockCall | None:
+def bind_block(experts: PackedExperts, setup: MoEUnitSetup, spec: MoEBlockSpec) -> BlockCall | None:
+    problem, first = setup.problem, setup.binding.slot_start
     dtype, size, top_k = problem.dtype, problem.hidden_size, spec.routing.top_k
     router = bind_linear(spec.router, dtype)
     routing = bind_routing(spec.routing, problem.num_experts)
@@ -23,7 +24,8 @@ def bind_block(experts: PackedExperts, problem: MoEProblem, spec: MoEBlockSpec) 
         return None
     if spec.shared_gate and spec.shared_gate.weight.shape != (1, size):
         return None
-    native, scalar = _kernels.Block(experts.native, router, routing, shared, gate), FLOATS[dtype]
+    native = _kernels.Block(experts.native, router, routing, shared, gate, first)
+    scalar = FLOATS[dtype]
 
     def call(
         x: Tensor, with_ids: bool, _alive: object = (experts, spec)

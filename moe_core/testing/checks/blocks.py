@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from moe_contracts import MoEBlockSpec, MoEImplBase, MoELinear, UnquantizedFormat
+from moe_contracts.unit import build_unit
+from moe_contracts.weight_owner import load_slots
 
 from ..case import Case
 from ..catalog import ROUTINGS
@@ -18,6 +20,7 @@ from ..routing_oracle import expected_routing
 from ..subject import Subject
 from ..trial import Refused, Trial, check, require, same_bits
 from ..weights import Experts, experts_for
+from .driving import as_second_rank
 
 
 def _cases(subject: Subject) -> Iterator[Case]:
@@ -28,6 +31,7 @@ def _cases(subject: Subject) -> Iterator[Case]:
         for base in (*subject.each_dtype, *subject.each_format):
             sizes = {"experts": 8, "top_k": min(base.top_k, 4), "tokens": next(tokens)}
             yield base.but(routing=next(routings), variant=variant, **sizes)
+    yield subject.first[0].but(variant="ep", experts=4, tokens=7)
 
 
 def _shared_expert(trial: Trial) -> Experts:
@@ -37,8 +41,8 @@ def _shared_expert(trial: Trial) -> Experts:
     return experts_for(own, trial.case.seed + 1, trial.case.magnitude, "plain")
 
 
-def _describe(trial: Trial) -> MoEBlockSpec:
-    case, device = trial.case, trial.device
+def _describe(trial: Trial, case: Case) -> MoEBlockSpec:
+    device = trial.device
     generator = torch.Generator().manual_seed(case.seed)
 
     def linear(outputs: int) -> MoELinear:
@@ -75,10 +79,26 @@ def _with_shared(trial: Trial, spec: MoEBlockSpec, routed: Expectation) -> Expec
     return Expectation(routed.values + shared.values, noise, routed.quantized_noise)
 
 
+def _on_second_rank(trial: Trial) -> None:
+    unit, x, own = build_unit(trial.subject.unit, as_second_rank(trial)), trial.batch.x, trial.case
+    load_slots(unit, trial.experts.read)
+    spec = _describe(trial, own.but(experts=2 * own.experts, variant=""))
+    if (call := unit.bind_block(spec)) is None:
+        raise Refused("it leaves a rank's share of a block to the layer")
+    routing = expected_routing(spec.routing, _project(spec.router, x))
+    slots, rows = (routing.ids - own.experts).clamp(min=-1), routing.decided
+    expected = trial.expect(Batch(x, slots, routing.weights), trial.experts)
+    y, ids = call(x.to(trial.device), True)
+    require(ids is not None and same_bits(ids[rows], routing.ids[rows]), "as rank 1: wrong ids")
+    trial.verify(y[rows], expected[rows], "as rank 1 of 2")
+
+
 @check("block", _cases)
 def _block(trial: Trial) -> None:
     """rules 1, 3 and 7: one call gives the pipeline's answer, from the weights as they are now"""
-    spec, layer, x = _describe(trial), trial.layer, trial.batch.x
+    if trial.case.variant == "ep":
+        return _on_second_rank(trial)
+    spec, layer, x = _describe(trial, trial.case), trial.layer, trial.batch.x
     if (call := layer.backend.bind_block(spec)) is None:
         raise Refused("it leaves this block to the layer")
     experts, given = trial.experts, x.to(trial.device, copy=True)

@@ -208,7 +208,11 @@ def _share_cases(subject: Subject) -> Iterator[Case]:
 @check("share", _share_cases)
 def _share(trial: Trial) -> None:
     """a unit takes its sizes from deployment, which is one rank's share of problem"""
-    # The unit is rank 1 of 2 in a layer twice the size. That takes one process, on any device.
+    _verify_with(trial, as_second_rank(trial))
+
+
+def as_second_rank(trial: Trial) -> MoEUnitSetup:
+    """Rank 1 of 2 in a layer twice the size. That takes one process, on any device."""
     if trial.subject.unit.scheduler_kind is MoESchedulerKind.FUSED_COMM:
         raise Skipped("a unit that does its own exchange needs the other ranks")
     case, setup = trial.case, trial.layer.backend.setup
@@ -227,7 +231,7 @@ def _share(trial: Trial) -> None:
         slot_end=experts,
     )
     setup = replace(setup, problem=problem, deployment=deployment, binding=binding)
-    _verify_with(trial, replace(setup, activation_format=verdict.activation_format))
+    return replace(setup, activation_format=verdict.activation_format)
 
 
 CHECKS = (_contract, _inputs, _borrowed, _share, _tuning)

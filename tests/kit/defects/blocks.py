@@ -25,3 +25,9 @@ class ForgetsTheSharedGate(BlockSteps, MoEImplBase):
 class ForgetsTheRoutersBias(BlockSteps, MoEImplBase):
     def bind_block(self, block):
         return super().bind_block(replace(block, router=MoELinear(block.router.weight)))
+
+
+@caught_by("block", "as rank 1 of 2")
+class ComputesOtherRanksChoices(BlockSteps, MoEImplBase):
+    def slots_of(self, ids):
+        return ids % self.setup.deployment.num_local_slots

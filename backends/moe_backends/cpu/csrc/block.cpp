@@ -32,8 +32,8 @@ void run(const Block& block, const DenseCall& call, std::int32_t* wanted_ids) {
   // A quarter of the usual run, since this memory comes on top of the workspace's.
   const Index step = tokens_per_run(call.rows, 4 * 4 * per_token);
   char* const memory = between_steps.reserve(4 * (step * per_token + kPanel));
-  auto* const own_ids = reinterpret_cast<std::int32_t*>(memory);
-  float* const weights = reinterpret_cast<float*>(own_ids + step * top_k);
+  auto* const ids = reinterpret_cast<std::int32_t*>(memory);
+  float* const weights = reinterpret_cast<float*>(ids + step * top_k);
   float* const logits = weights + step * top_k;
   float* const shared = block.shared ? logits + step * block.routing.experts : nullptr;
 
@@ -42,10 +42,11 @@ void run(const Block& block, const DenseCall& call, std::int32_t* wanted_ids) {
     const Index rows = least(step, call.rows - first);
     const DenseCall to_logits = {x,           call.x_type, reinterpret_cast<char*>(logits),
                                  Scalar::f32, rows,        call.threads};
-    if (shared) run_shared(block, to_logits, own_ids, weights, shared);
-    std::int32_t* ids = wanted_ids ? wanted_ids + first * top_k : own_ids;
+    if (shared) run_shared(block, to_logits, ids, weights, shared);
     run(block.router, to_logits);
     route(block.routing, to_logits.y, Scalar::f32, rows, ids, weights, call.threads);
+    if (wanted_ids) std::copy_n(ids, rows * top_k, wanted_ids + first * top_k);
+    for (Index pair = 0; pair < rows * top_k; ++pair) ids[pair] -= block.first_expert;
     run(block.experts, {x, call.x_type, ids, weights, call.y + first * size * size_of(call.y_type),
                         call.y_type, rows, top_k, call.threads, shared});
   }

@@ -15,6 +15,7 @@ struct Block {
   Routing routing;
   std::optional<Experts> shared;      // of one slot
   std::optional<Linear> shared_gate;  // one output, whose sigmoid weighs the shared expert's
+  Index first_expert;                 // that of slot 0. Other ranks hold those without a slot
 };
 
 // `ids` is [rows, top_k], or null if they are not wanted.

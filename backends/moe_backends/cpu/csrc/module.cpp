@@ -223,8 +223,9 @@ void bind_dense(nb::module_& m) {
 
 void bind_block(nb::module_& m) {
   nb::class_<Block>(m, "Block")
-      .def(nb::init<Experts, Linear, Routing, std::optional<Experts>, std::optional<Linear>>(),
-           nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none())
+      .def(nb::init<Experts, Linear, Routing, std::optional<Experts>, std::optional<Linear>,
+                    Index>(),
+           nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg())
       .def(
           "run",
           [](const Block& self, Address x, Address y, Scalar type, Address ids, Index rows,
