@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Builds llama.cpp's tools for this CPU in a folder, and writes Granite there in its three formats,
-# for scripts/compare_llama_cpp.py. It takes about 15 minutes and 5 GB. Nothing is installed. It
+# Builds llama.cpp's tools for this CPU in a folder, and writes Granite there in several formats,
+# for scripts/compare_llama_cpp.py. It takes about 15 minutes and 8 GB. Nothing is installed. It
 # needs CMake, a C++ compiler, and the development environment's python on PATH.
 set -euo pipefail
 mkdir -p "${1:?name a folder}/source"
@@ -15,12 +15,13 @@ sed -i 's/^    _tile_loadconfig(&tc);/    asm volatile("" : : "r"(\&tc) : "memor
     source/ggml/src/ggml-cpu/amx/mmq.cpp
 cmake -S source -B build -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON -DLLAMA_OPENSSL=OFF \
     -DLLAMA_BUILD_{TESTS,EXAMPLES,SERVER,APP}=OFF
-cmake --build build --parallel "$(nproc)" --target llama-{bench,batched-bench,perplexity,quantize}
+cmake --build build --parallel "$(nproc)" --target llama-{bench,batched-bench,perplexity,quantize,gguf-split}
 
 python -m pip install --quiet --target converter sentencepiece
 granite=$(python -c 'from huggingface_hub import snapshot_download as get
 print(get("ibm-granite/granite-3.1-1b-a400m-instruct", allow_patterns=["*.json", "*.txt", "*.safetensors"]))')
 PYTHONPATH=converter python source/convert_hf_to_gguf.py "$granite" --outtype bf16 \
     --outfile granite-bf16.gguf
-build/bin/llama-quantize granite-bf16.gguf granite-Q8_0.gguf Q8_0
-build/bin/llama-quantize granite-bf16.gguf granite-Q4_K_M.gguf Q4_K_M
+for type in Q8_0 Q4_K_M Q5_K_M Q3_K_M IQ4_XS; do
+    build/bin/llama-quantize granite-bf16.gguf "granite-$type.gguf" "$type"
+done

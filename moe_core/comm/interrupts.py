@@ -1,8 +1,10 @@
 """Holding back Ctrl-C, so that no rank leaves a collective step half-way."""
 
-import signal
 import threading
 from typing import Any
+
+# `signal`'s wrappers raise and catch an error for each handler, at a cost that shows in decoding.
+import _signal as signal  # type: ignore[import-not-found]  # isort: skip
 
 
 class HeldInterrupt:

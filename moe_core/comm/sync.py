@@ -120,8 +120,8 @@ def _check_claims(headers: list[dict[str, Any]], true_counts: list[int]) -> None
 def _sample(x: Tensor, expert_ids: Tensor) -> list[list[float]]:
     """A few values of a few tokens. Those of a token without an expert do not matter."""
     rows = slice(None, None, len(x) // _SAMPLED_TOKENS + 1)
-    has_expert = expert_ids[rows].amax(dim=1, keepdim=True) >= 0
-    return x[rows, :_SAMPLED_VALUES].float().where(has_expert, 0).tolist()
+    pairs = zip(x[rows, :_SAMPLED_VALUES].tolist(), expert_ids[rows].tolist(), strict=True)
+    return [values if max(ids) >= 0 else [0] * len(values) for values, ids in pairs]
 
 
 def _check_same_tokens(samples: list[list[list[float]]]) -> None:

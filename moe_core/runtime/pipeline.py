@@ -312,12 +312,12 @@ class Pipeline:
         return in_chunks(batch, size, lambda chunks: map(run, chunks))
 
     def _all_reduce(self, sync: CallSync, y: Tensor, batch: Batch) -> Tensor:
-        if self.reduces and len(y):
+        if self.reduces and y.numel():
             sync.exchange(self.comm.all_reduce, y)
             sync.after_last_collective()
             size = self.ranks.size
             batch.run_phase_hooks("combine", 2 * y.nbytes * (size - 1) // size)
-        return y.to(batch.output_dtype)
+        return y if y.dtype is batch.output_dtype else y.to(batch.output_dtype)
 
     def _run_unit(self, store: Store, ctx: MoERunContext, rows: int) -> Tensor:
         y, shape = store.run(ctx), (rows, self.setup.problem.hidden_size)

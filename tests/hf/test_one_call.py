@@ -71,9 +71,9 @@ def test_which_families_take_one_call(case, pipeline_calls, tmp_path):
         assert len(pipeline_calls) == (case in by_steps)
 
 
-def outputs_on_a_rank(folder, tp):
+def outputs_on_a_rank(folder, ep):
     """In one call; with a hook on rank 1 alone; and with a hook from before the conversion."""
-    config, rank = ModelConfig(mapping=mapping(dp=False, tp=tp)), torch.distributed.get_rank()
+    config, rank = ModelConfig(mapping=mapping(ep, dp=False)), torch.distributed.get_rank()
     model, early = load_model(folder, model_config=config), tiny.build("mixtral")
     with torch.no_grad(), mock.patch.object(CpuFusedMoE, "run_moe", side_effect=AssertionError):
         outputs = [tiny.block_output(model, 1, X)]
@@ -86,10 +86,10 @@ def outputs_on_a_rank(folder, tp):
     return outputs
 
 
-@pytest.mark.parametrize("tp", [1, 2])
-def test_ranks_add_up_their_one_calls_and_may_differ_in_taking_them(ranks, tp, tmp_path):
+@pytest.mark.parametrize("ep", [1, 2])
+def test_ranks_add_up_their_one_calls_and_may_differ_in_taking_them(ranks, ep, tmp_path):
     (reference := tiny.build("mixtral")).save_pretrained(tmp_path)
-    for outputs in ranks(2).run(outputs_on_a_rank, tmp_path, tp):
+    for outputs in ranks(2).run(outputs_on_a_rank, tmp_path, ep):
         for output in outputs:
             torch.testing.assert_close(output, tiny.block_output(reference, 1, X), **CLOSE)
 
