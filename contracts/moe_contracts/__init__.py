@@ -21,9 +21,11 @@ from .execution import (
     MoEStaticCapability,
 )
 from .formats.base import CanonicalTensor, TensorSpec, UnquantizedFormat, WeightFormat
+from .formats.block_int import BlockIntFormat
 from .formats.fp4 import Mxfp4Format, Nvfp4Format
 from .formats.fp8 import Fp8BlockFormat, Fp8ChannelFormat, Fp8TensorFormat, Mxfp8Format
 from .formats.integer import Int4Format, Int8Format, IntFormat
+from .formats.mixed import MixedFormat
 from .problem import ActivationFormat, MoEDeployment, MoEEnvironment, MoEProblem
 from .quant_method import MoEQuantMethod, PlainQuantMethod, projection_tensors
 from .routing import RoutingSpec
@@ -36,6 +38,7 @@ __all__ = [
     "ActivationConstants",
     "ActivationFormat",
     "ActivationType",
+    "BlockIntFormat",
     "CanonicalTensor",
     "Fp8BlockFormat",
     "Fp8ChannelFormat",
@@ -43,6 +46,7 @@ __all__ = [
     "Int4Format",
     "Int8Format",
     "IntFormat",
+    "MixedFormat",
     "MoEBlockSpec",
     "MoEBorrowedWeights",
     "MoEDeployment",

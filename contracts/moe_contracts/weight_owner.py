@@ -75,7 +75,7 @@ def pack_expert(owner: MoEWeightOwnerMixin, canonical: Mapping[str, Tensor]) -> 
     on_device = {key: t.to(setup.device).contiguous() for key, t in canonical.items()}
     for projection in ("w1", "w3", "w2"):
         if tensors := projection_tensors(on_device, projection):
-            setup.problem.weight_format.check_values(tensors)
+            setup.problem.weight_format.of(projection).check_values(tensors)
     packed = owner.quant_method.pack(on_device)
     _check(packed, owner._stored_specs, f"{type(owner.quant_method).__name__}.pack")
     return packed

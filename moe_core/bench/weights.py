@@ -121,7 +121,7 @@ def _dequantize(problem: MoEProblem, canonical: Tensors) -> Tensors:
     dense = {}
     for name in _shapes(problem):
         tensors = projection_tensors(canonical, name)
-        dense[f"{name}.weight"] = problem.weight_format.dequantize(tensors)
+        dense[f"{name}.weight"] = problem.weight_format.of(name).dequantize(tensors)
         if problem.bias:
             dense[f"{name}.bias"] = tensors["bias"].float()
     return dense

@@ -51,12 +51,12 @@ def check_problem(problem: MoEProblem) -> None:
     check_size("num_experts", problem.num_experts, MAX_EXPERTS)
     check_size("hidden_size", problem.hidden_size, MAX_WIDTH)
     check_size("intermediate_size", problem.intermediate_size, MAX_WIDTH)
-    multiple = problem.weight_format.input_multiple
-    if problem.hidden_size % multiple or problem.intermediate_size % multiple:
-        raise ValueError(
-            f"{problem.weight_format.name} needs sizes that divide by {multiple}, got "
-            f"hidden_size={problem.hidden_size} and intermediate_size={problem.intermediate_size}"
-        )
+    for name, (_, inputs) in problem.projections(problem.intermediate_size).items():
+        if inputs % (own := problem.weight_format.of(name)).input_multiple:
+            raise ValueError(
+                f"{own.name} needs sizes that divide by {own.input_multiple}, got hidden_size="
+                f"{problem.hidden_size} and intermediate_size={problem.intermediate_size}"
+            )
 
 
 def check_layout(mapping: Mapping, group: ProcessGroup | None, reduce_results: bool | None) -> None:

@@ -96,7 +96,9 @@ def _undeclared(
     if can.dtypes is not None and problem.dtype not in can.dtypes:
         yield why.DTYPE_UNSUPPORTED, f"it does not compute in {problem.dtype}"
     unknown = problem.weight_format.features - set(can.weight_formats)
-    if unknown and ANY_WEIGHT_FORMAT not in can.weight_formats:
+    if ANY_WEIGHT_FORMAT in can.weight_formats:
+        unknown &= {"mixed"}  # which has no one `dequantize`
+    if unknown:
         yield why.QUANT_UNSUPPORTED, f"it does not run {', '.join(sorted(unknown))} weights"
     if activation.kind not in can.activations:
         yield why.ACTIVATION_UNSUPPORTED, f"it has no {activation.kind.name} activation"

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moe_contracts import IntFormat, MoEProblem, UnquantizedFormat
+from moe_contracts import BlockIntFormat, IntFormat, MixedFormat, MoEProblem, UnquantizedFormat
 from moe_core.dialects.encoding import PLAIN, Encoding
 from moe_core.dialects.experts import FusedLayout, StoredExperts
 from moe_core.dialects.floats import FloatCodes
@@ -58,6 +58,8 @@ def _expert_reader(problem: MoEProblem, weights: Mapping[str, Tensor]) -> Expert
     known = problem.canonical_specs(problem.intermediate_size)
     is_fused = "gate_up_proj" in weights or "down_proj" in weights
     is_ours = type(problem.weight_format).__module__.startswith("moe_contracts.")
+    # TensorRT-LLM has no keys for these.
+    is_ours = is_ours and not isinstance(problem.weight_format, BlockIntFormat | MixedFormat)
     if is_fused and not is_ours:
         raise ValueError(f"{problem.weight_format.name} has no fused form: give each expert's keys")
     is_quantized = is_ours and problem.weight_format != UnquantizedFormat()

@@ -8,11 +8,13 @@ import torch
 from moe_contracts import (
     Activation,
     ActivationFormat,
+    BlockIntFormat,
     Fp8BlockFormat,
     Fp8ChannelFormat,
     Fp8TensorFormat,
     Int4Format,
     Int8Format,
+    MixedFormat,
     Mxfp4Format,
     Mxfp8Format,
     Nvfp4Format,
@@ -29,6 +31,9 @@ DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32, "fp16": torch.float16}
 ACTIVATION_FORMATS: tuple[ActivationFormat, ...] = get_args(ActivationFormat)
 
 _BF16, _FP16 = torch.bfloat16, torch.float16
+# As in GGUF's Q4_K and Q6_K, but with shorter super-groups, which keep the cases small.
+_LIKE_Q4_K = BlockIntFormat(super_group=64, has_offset=True)
+_LIKE_Q6_K = BlockIntFormat(bits=6, group_size=16, super_group=64)
 # A name is the format's own, then what sets this variant apart.
 FORMATS: dict[str, WeightFormat] = {
     "unquantized": UnquantizedFormat(),
@@ -53,6 +58,18 @@ FORMATS: dict[str, WeightFormat] = {
     "int4-g32-zero-order-prescale": Int4Format(
         group_size=32, has_zero_point=True, has_input_order=True, has_pre_quant_scale=True
     ),
+    "block_int-2-g16-super-offset": BlockIntFormat(
+        bits=2, group_size=16, super_group=64, has_offset=True
+    ),
+    "block_int-3-g16-super": BlockIntFormat(bits=3, group_size=16, super_group=64),
+    "block_int-4-offset": BlockIntFormat(has_offset=True),
+    "block_int-4-super-nonlinear": BlockIntFormat(super_group=64, is_nonlinear=True),
+    "block_int-5": BlockIntFormat(bits=5),
+    "block_int-5-super-offset": BlockIntFormat(bits=5, super_group=64, has_offset=True),
+    "mixed-kinds": MixedFormat(
+        w1=Mxfp4Format(), w3=UnquantizedFormat(), w2=Int8Format(group_size=32, scale_dtype=_FP16)
+    ),
+    "mixed": MixedFormat(w1=_LIKE_Q4_K, w3=_LIKE_Q4_K, w2=_LIKE_Q6_K),
 }
 
 # Gate and up are of order 1 in a case, so each constant here changes the answer.

@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from moe_contracts import Fp8BlockFormat, IntFormat, WeightFormat
+from moe_contracts import BlockIntFormat, Fp8BlockFormat, IntFormat, WeightFormat
 
 Array = NDArray[np.float64]
 
@@ -26,6 +26,7 @@ def _minifloat_table(exponent_bits: int, mantissa_bits: int) -> Array:
 _E2M1 = _minifloat_table(2, 1)
 _E4M3 = _minifloat_table(4, 3)
 _E4M3[[0x7F, 0xFF]] = np.nan
+_NONLINEAR = np.cumsum([-127.0, 23, 21, 18, 16, 14, 13, 12, 11, 12, 12, 13, 15, 16, 20, 24])
 
 
 def to_float64(tensor: Tensor) -> Array:
@@ -70,6 +71,30 @@ def _integers(weight_format: IntFormat, tensors: Mapping[str, Tensor]) -> Array:
     return matrix
 
 
+def _block_integers(weight_format: BlockIntFormat, tensors: Mapping[str, Tensor]) -> Array:
+    def bits_of(suffix: str, count: int) -> NDArray[np.uint8]:
+        """[N, K, count], the lowest first."""
+        bits = np.unpackbits(tensors[suffix].numpy(), axis=1, bitorder="little")
+        return bits.reshape(len(bits), -1, count)
+
+    def of_each(term: str) -> Array:
+        group, coarse = weight_format.group_size, to_float64(tensors[f"weight_{term}"])
+        values = _of_each_weight(coarse, levels, 1, weight_format.super_group or group)
+        fine = tensors.get(f"weight_sub{term}")
+        return values if fine is None else _scaled(values, to_float64(fine), 1, group)
+
+    size, low = weight_format.bits, 4 if weight_format.bits >= 4 else 2
+    planes = [
+        bits_of("weight_codes", low),
+        *([bits_of("weight_high", size - low)] if size > low else []),
+    ]
+    codes = np.concatenate(planes, axis=2) @ 2 ** np.arange(size)
+    levels: Array = codes - (0.0 if weight_format.has_offset else 2.0 ** (size - 1))
+    if weight_format.is_nonlinear:
+        levels = _NONLINEAR[codes]
+    return levels * of_each("scale") + (of_each("offset") if weight_format.has_offset else 0)
+
+
 _DECODERS: dict[str, Callable[[Mapping[str, Tensor]], Array]] = {
     "unquantized": lambda t: to_float64(t["weight"]),
     "fp8_tensor": lambda t: _e4m3(t["weight"]) * to_float64(t["weight_scale"]),
@@ -87,6 +112,8 @@ def decode(weight_format: WeightFormat, tensors: Mapping[str, Tensor]) -> Array:
     """The [N, K] matrix that one projection's CPU tensors stand for."""
     if isinstance(weight_format, IntFormat):
         return _integers(weight_format, tensors)
+    if isinstance(weight_format, BlockIntFormat):
+        return _block_integers(weight_format, tensors)
     if isinstance(weight_format, Fp8BlockFormat):
         scales = to_float64(tensors["weight_scale_inv"])
         return _scaled(_e4m3(tensors["weight"]), scales, *weight_format.block)

@@ -101,7 +101,7 @@ class Expectation:
 class _Projection:
     def __init__(self, problem: MoEProblem, expert: Mapping[str, Tensor], name: str) -> None:
         tensors = {key[3:]: t for key, t in expert.items() if key.startswith(name)}
-        self.matrix = decode(problem.weight_format, tensors)
+        self.matrix = decode(problem.weight_format.of(name), tensors)
         self.squares = self.matrix**2
         self.bias = to_float64(tensors["bias"]) if problem.bias else 0.0
 

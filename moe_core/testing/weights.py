@@ -10,7 +10,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from moe_contracts import IntFormat, MoEProblem, TensorSpec
+from moe_contracts import BlockIntFormat, IntFormat, MoEProblem, TensorSpec
 
 from .oracle import Oracle
 
@@ -51,7 +51,7 @@ class Experts:
                 if self._style == "exact":
                     drawn = draw.exact(name)
                 else:
-                    drawn = draw.projection(expert + index, self._input_bound(name))
+                    drawn = draw.projection(name, expert + index, self._input_bound(name))
                 for suffix, spec in specs.items():
                     self._made[expert][f"{name}.{suffix}"] = drawn[suffix].to(spec.dtype)
         return self._made[expert]
@@ -78,11 +78,13 @@ class _Draw:
         self._problem, self._specs, self._inputs = problem, specs, inputs
         self._generator, self._plain = generator, plain
 
-    def projection(self, turn: int, input_bound: float) -> dict[str, Tensor]:
-        weight_format, size = self._problem.weight_format, self._inputs**-0.5
+    def projection(self, name: str, turn: int, input_bound: float) -> dict[str, Tensor]:
+        weight_format, size = self._problem.weight_format.of(name), self._inputs**-0.5
         turn = 0 if self._plain else turn
         if isinstance(weight_format, IntFormat):
             drawn = self._integers(weight_format, size)
+        elif isinstance(weight_format, BlockIntFormat):
+            drawn = self._block_integers(weight_format, size)
         elif weight_format.name == "unquantized":
             drawn = {"weight": self._normal("weight") * size}
         elif weight_format.name == "mxfp4":
@@ -138,6 +140,20 @@ class _Draw:
             drawn["input_order"] = torch.randperm(self._inputs, generator=self._generator)
         if "pre_quant_scale" in self._specs:
             drawn["pre_quant_scale"] = self._scales("pre_quant_scale", 1.0)
+        return drawn
+
+    def _block_integers(self, weight_format: BlockIntFormat, size: float) -> dict[str, Tensor]:
+        levels = torch.tensor(weight_format.levels, dtype=torch.float32)
+        step = size / float(levels.std())
+        drawn = {
+            s: self._below(256, s) for s in ("weight_codes", "weight_high") if s in self._specs
+        }
+        for term, typical in (("scale", step), ("offset", size)):
+            coarse, fine = f"weight_{term}", f"weight_sub{term}"
+            if fine in self._specs:
+                drawn[fine], typical = self._below(256, fine) - 128, typical / 74
+            if coarse in self._specs:
+                drawn[coarse] = self._scales(coarse, typical) * (1 - 2 * self._below(2, coarse))
         return drawn
 
     def _input_scale(self, bound: float) -> Tensor:

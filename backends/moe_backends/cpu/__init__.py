@@ -20,7 +20,7 @@ from moe_contracts import (
 )
 from moe_contracts.block import BlockCall
 
-from .encoding import FLOAT_CODECS, WEIGHT_FORMATS, choose_encoding
+from .encoding import FLOAT_CODECS, WEIGHT_FORMATS, encodings_of
 from .packing import PanelQuantMethod
 
 __all__ = ["CpuFusedMoE"]
@@ -64,15 +64,16 @@ class CpuFusedMoE(MoEImplBase):
 
     @classmethod
     def can_implement(cls, problem: MoEProblem, deployment: MoEDeployment) -> MoEEligibility:
-        encoding = choose_encoding(problem.weight_format, problem.dtype, problem.activation_format)
-        if encoding.group % encoding.line_inputs:
-            return MoEEligibility.refuse(
-                MoERejectReason.SHAPE_UNALIGNED,
-                f"{problem.weight_format.name} scales must cover a multiple of "
-                f"{encoding.line_inputs} inputs, not {encoding.group}",
-            )
-        if encoding.int8_block:
-            note = f"quantizes activations to int8 in blocks of {encoding.int8_block}"
+        encodings = encodings_of(problem, problem.activation_format)
+        for name, encoding in encodings.items():
+            if encoding.group % encoding.line_inputs:
+                return MoEEligibility.refuse(
+                    MoERejectReason.SHAPE_UNALIGNED,
+                    f"{problem.weight_format.of(name).name} scales must cover a multiple of "
+                    f"{encoding.line_inputs} inputs, not {encoding.group}",
+                )
+        if block := max(encoding.int8_block for encoding in encodings.values()):
+            note = f"quantizes activations to int8 in blocks of {block}"
             return MoEEligibility.accept(note, activation_format="int8")
         return MoEEligibility.accept()
 

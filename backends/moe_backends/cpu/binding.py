@@ -18,7 +18,7 @@ from moe_contracts import (
 
 from . import _kernels
 from ._kernels import ActivationKind, Codec, Matrix, Operand, Scalar, Scoring
-from .encoding import CODE_SUFFIXES, SCALE_SUFFIXES, PanelLayout, choose_encoding, float_encoding
+from .encoding import CODE_SUFFIXES, SCALE_SUFFIXES, PanelLayout, encodings_of, float_encoding
 
 BEST_PATH = _kernels.paths()[-1]
 os.register_at_fork(before=_kernels.end_threads)
@@ -35,14 +35,12 @@ class PackedExperts:
         self, setup: MoEUnitSetup, weights: Mapping[str, Tensor], path: str = BEST_PATH
     ) -> None:
         problem, deployment = setup.problem, setup.deployment
-        encoding = choose_encoding(problem.weight_format, problem.dtype, setup.activation_format)
-        matrices = {
-            name: packed_matrix(projection_tensors(weights, name), n, k, encoding)
-            for name, (n, k) in problem.projections(deployment.local_intermediate_size).items()
-        }
-        self.native = bind_experts(
-            path, encoding, problem.dtype, problem.activation, deployment.num_local_slots, matrices
-        )
+        encodings = encodings_of(problem, setup.activation_format)
+        linears = {}
+        for name, (n, k) in problem.projections(deployment.local_intermediate_size).items():
+            matrix = packed_matrix(projection_tensors(weights, name), n, k, encodings[name])
+            linears[name] = linear_of(path, matrix, encodings[name], problem.dtype)
+        self.native = bind_experts(problem.activation, deployment.num_local_slots, linears)
         self._hidden_size = problem.hidden_size
         self._kept_alive = tuple(weights.values())
         for tensor in weights.values():
@@ -67,7 +65,7 @@ def run_borrowed(
         if weights.w3 is None:
             raise ValueError(f"{problem.activation} needs w3")
         stacks["w3"] = (weights.w3, weights.b3, (slots, width, hidden_size))
-    matrices = {}
+    linears = {}
     for name, (stack, bias, shape) in stacks.items():
         if stack.shape != shape or stack.dtype != dtype or not stack.is_cpu:
             raise ValueError(f"{name} must be {dtype} {list(shape)} on the CPU, got {_show(stack)}")
@@ -75,10 +73,10 @@ def run_borrowed(
             raise ValueError(f"{name} needs a bias {list(shape[:2])} on the CPU, got {_show(bias)}")
         _, n, k = shape
         n_step, k_step = (stride * dtype.itemsize for stride in stack.stride()[1:])
-        matrices[name] = Matrix.borrowed(n, k, encoding.depth(k), _stack(stack), n_step, k_step)
-        set_bias(matrices[name], bias)
-    experts = bind_experts(path, encoding, ctx.x.dtype, problem.activation, slots, matrices)
-    return _run(experts, hidden_size, ctx)
+        matrix = Matrix.borrowed(n, k, encoding.depth(k), _stack(stack), n_step, k_step)
+        set_bias(matrix, bias)
+        linears[name] = linear_of(path, matrix, encoding, ctx.x.dtype)
+    return _run(bind_experts(problem.activation, slots, linears), hidden_size, ctx)
 
 
 def route(spec: RoutingSpec, logits: Tensor) -> tuple[Tensor, Tensor] | None:
@@ -143,19 +141,20 @@ def _run(experts: _kernels.Experts, hidden_size: int, ctx: MoERunContext) -> Ten
     return y
 
 
+def linear_of(
+    path: str, matrix: Matrix, encoding: PanelLayout, input_dtype: torch.dtype
+) -> _kernels.Linear:
+    operand = operand_of(path, encoding, input_dtype)
+    return _kernels.Linear(path, Codec[encoding.codec], operand, matrix)
+
+
 def bind_experts(
-    path: str,
-    encoding: PanelLayout,
-    input_dtype: torch.dtype,
-    activation: Activation,
-    slots: int,
-    matrices: Mapping[str, Matrix],
+    activation: Activation, slots: int, linears: Mapping[str, _kernels.Linear]
 ) -> _kernels.Experts:
     constants = activation.constants
     return _kernels.Experts(
-        path, Codec[encoding.codec], operand_of(path, encoding, input_dtype),
         ActivationKind[activation.kind.value], constants.alpha, constants.beta, constants.limit,
-        slots, matrices["w1"], matrices.get("w3", matrices["w1"]), matrices["w2"],
+        slots, linears["w1"], linears.get("w3", linears["w1"]), linears["w2"],
     )  # fmt: skip
 
 
@@ -163,7 +162,14 @@ def packed_matrix(tensors: Mapping[str, Tensor], n: int, k: int, encoding: Panel
     codes = next(tensors[suffix] for suffix in CODE_SUFFIXES if suffix in tensors)
     matrix = Matrix.packed(n, k, encoding.depth(k), _stack(codes), codes.stride(1) * codes.itemsize)
     set_bias(matrix, tensors.get("bias"))
+    if own := encoding.block_int:
+        subgroups = own.super_group // own.group_size or 1
+        matrix.set_block_int(own.bits, encoding.codec == "int8", own.is_nonlinear, subgroups)
     setters = {
+        "weight_high": matrix.set_high,
+        "weight_offset": matrix.set_offsets,
+        "weight_subscale": matrix.set_subscales,
+        "weight_suboffset": matrix.set_suboffsets,
         "weight_zero": matrix.set_zeros,
         "weight_scale_2": matrix.set_factor,
         "factor": matrix.set_factor,

@@ -7,7 +7,7 @@ from moe_contracts import MoEBlockSpec, MoEProblem, MoEUnitSetup
 from moe_contracts.block import BlockCall
 
 from . import _kernels
-from .binding import BEST_PATH, FLOATS, PackedExperts, bind_experts, bind_routing
+from .binding import BEST_PATH, FLOATS, PackedExperts, bind_experts, bind_routing, linear_of
 from .dense import bind_linear, bind_matrix
 
 
@@ -42,15 +42,13 @@ def bind_block(experts: PackedExperts, setup: MoEUnitSetup, spec: MoEBlockSpec) 
 
 
 def _bind_shared(problem: MoEProblem, spec: MoEBlockSpec) -> _kernels.Experts | None:
-    """As experts of one slot, whose projections have to share a format."""
+    """As experts of one slot."""
     shapes = {name: tuple(linear.weight.shape) for name, linear in spec.shared.items()}
     if "w1" not in shapes or shapes != problem.projections(shapes["w1"][0]):
         return None
     bound = {name: found for name, linear in spec.shared.items() if (found := bind_matrix(linear))}
-    encodings = {encoding for _, encoding in bound.values()}
-    if len(bound) < len(shapes) or len(encodings) > 1:
+    # The kernel cannot reorder the hidden rows.
+    if len(bound) < len(shapes) or any(matrix.transforms_input() for matrix, _ in bound.values()):
         return None
-    matrices = {name: matrix for name, (matrix, _) in bound.items()}
-    if any(matrix.transforms_input() for matrix in matrices.values()):
-        return None  # the kernel cannot reorder the hidden rows
-    return bind_experts(BEST_PATH, encodings.pop(), problem.dtype, problem.activation, 1, matrices)
+    linears = {name: linear_of(BEST_PATH, *found, problem.dtype) for name, found in bound.items()}
+    return bind_experts(problem.activation, 1, linears)

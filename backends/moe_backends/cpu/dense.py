@@ -13,8 +13,8 @@ from moe_contracts import ActivationFormat, IntFormat, MoELinear, WeightFormat
 from moe_contracts.block import PackedMatrix
 
 from . import _kernels
-from ._kernels import Codec, Matrix, Operand
-from .binding import BEST_PATH, FLOATS, operand_of, packed_matrix, set_bias
+from ._kernels import Matrix, Operand
+from .binding import BEST_PATH, FLOATS, linear_of, operand_of, packed_matrix, set_bias
 from .encoding import WEIGHT_FORMATS, PanelLayout, choose_encoding, float_encoding
 from .packing import ProjectionPacker
 
@@ -122,7 +122,7 @@ def pack(
     activation_format: ActivationFormat | None,
 ) -> PackedMatrix | None:
     """From a quantized projection's canonical tensors."""
-    if not weight_format.features <= WEIGHT_FORMATS - {"unquantized"}:
+    if not weight_format.features <= WEIGHT_FORMATS - {"unquantized", "mixed"}:
         return None
     encoding = choose_encoding(weight_format, torch.float32, activation_format)
     if encoding.group % encoding.line_inputs or 0 in shape:
@@ -201,11 +201,8 @@ def bind_matrix(linear: MoELinear) -> tuple[Matrix, PanelLayout] | None:
 
 
 def bind_linear(linear: MoELinear, input_dtype: torch.dtype) -> _kernels.Linear | None:
-    if (bound := bind_matrix(linear)) is None:
-        return None
-    matrix, encoding = bound
-    operand = operand_of(BEST_PATH, encoding, input_dtype)
-    return _kernels.Linear(BEST_PATH, Codec[encoding.codec], operand, matrix)
+    bound = bind_matrix(linear)
+    return None if bound is None else linear_of(BEST_PATH, *bound, input_dtype)
 
 
 def _own_copy(tensor: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from moe_contracts import ActivationFormat, IntFormat, WeightFormat
+from moe_contracts import ActivationFormat, BlockIntFormat, IntFormat, MoEProblem, WeightFormat
 
 PANEL = 16  # outputs
 LINE = 64  # bytes
@@ -22,9 +22,8 @@ _CODECS = {
     "int8": "int8",
     "int4": "int4",
 }
-WEIGHT_FORMATS = frozenset(
-    {"unquantized", *_CODECS, "int_zero_point", "int_input_order", "int_pre_quant_scale"}
-)
+_INT_EXTRAS = ("int_zero_point", "int_input_order", "int_pre_quant_scale")
+WEIGHT_FORMATS = frozenset({"unquantized", *_CODECS, *_INT_EXTRAS, "block_int", "mixed"})
 CODE_SUFFIXES = ("weight", "weight_codes")
 SCALE_SUFFIXES = ("weight_scale", "weight_scale_inv")
 
@@ -35,6 +34,7 @@ class PanelLayout:
     bits: int
     group: int = 0  # inputs that share a scale; 0 for all
     int8_block: int = 0  # inputs that share an int8 scale; 0 if activations are not quantized
+    block_int: BlockIntFormat | None = None
 
     @property
     def line_inputs(self) -> int:
@@ -54,6 +54,8 @@ def choose_encoding(
 ) -> PanelLayout:
     if weight_format.name == "unquantized":
         return float_encoding(dtype)
+    if isinstance(weight_format, BlockIntFormat):
+        return _block_int_encoding(weight_format, activation_format)
     tensors = weight_format.tensors("w1", dtype)
     codec = _CODECS[weight_format.name]
     has_zeros = isinstance(weight_format, IntFormat) and weight_format.has_zero_point
@@ -66,3 +68,27 @@ def choose_encoding(
     if activation_format == "int8" and codec != "e4m3" and (block == 32 or codec == "e2m1"):
         return replace(encoding, int8_block=block)
     return encoding
+
+
+def _block_int_encoding(
+    weight_format: BlockIntFormat, activation_format: ActivationFormat | None
+) -> PanelLayout:
+    """The kernel widens all but plain nibbles to bytes, as it reads them."""
+    group = weight_format.group_size
+    is_int4 = (weight_format.bits, group, weight_format.is_nonlinear) == (4, 32, False)
+    return PanelLayout(
+        codec="int4" if is_int4 else "int8",
+        bits=weight_format.low_bits,
+        group=group,
+        int8_block=group if activation_format == "int8" else 0,
+        block_int=weight_format,
+    )
+
+
+def encodings_of(
+    problem: MoEProblem, activation_format: ActivationFormat | None
+) -> dict[str, PanelLayout]:
+    return {
+        name: choose_encoding(problem.weight_format.of(name), problem.dtype, activation_format)
+        for name in problem.projections(problem.intermediate_size)
+    }

@@ -5,7 +5,7 @@ All SIMD paths share the layout. It holds the canonical bits, only moved and pad
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 
 import torch
 import torch.nn.functional as F
@@ -19,11 +19,18 @@ from moe_contracts import (
     projection_tensors,
 )
 
-from .encoding import BANDS, CODE_SUFFIXES, PANEL, SCALE_SUFFIXES, PanelLayout, choose_encoding
+from .encoding import BANDS, CODE_SUFFIXES, PANEL, SCALE_SUFFIXES, PanelLayout, encodings_of
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 # Checkpoints that store a zero point less one can hold 16. More would overflow the int8 sums.
 _MAX_INT4_ZERO = 16
+_PER_GROUP = (
+    *SCALE_SUFFIXES,
+    "weight_zero",
+    "weight_offset",
+    "weight_subscale",
+    "weight_suboffset",
+)
 
 
 def _padded(matrix: Tensor, columns: int) -> Tensor:
@@ -59,8 +66,21 @@ def _swap_bits(words: Tensor, mask: int, distance: int) -> Tensor:
     return differing.mul_(1 + (1 << distance)).bitwise_xor_(words)
 
 
-# Together these take a word's nibbles from the order 0 1 2 3 4 5 6 7 to 0 4 1 5 2 6 3 7.
-_NIBBLE_SWAPS = ((0x0000FF00, 8), (0x00F000F0, 4))
+@cache
+def _field_swaps(bits: int) -> list[tuple[int, int]]:
+    """The swaps that deal a word's fields out to its four bytes, like cards.
+
+    For nibbles, they take the order 0 1 2 3 4 5 6 7 to 0 4 1 5 2 6 3 7. Each exchanges two binary
+    digits of the bits' positions.
+    """
+    digits, swaps = list(range(bits.bit_length() - 1, 5)), []
+    held, wanted = list(digits), digits[2:] + digits[:2]
+    for place, digit in enumerate(wanted):
+        if (other := held.index(digit)) != place:
+            held[place], held[other] = digit, held[place]
+            low, high = 1 << digits[place], 1 << digits[other]
+            swaps.append((sum(1 << i for i in range(32) if i & low and not i & high), high - low))
+    return swaps
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -105,9 +125,14 @@ class _Codes(_Packer):
         return torch.int16 if self.encoding.codec in ("f16", "e4m3") else torch.int32
 
     @property
+    def swaps(self) -> list[tuple[int, int]]:
+        per_byte = self.tensor.k_block or 1
+        return _field_swaps(8 // per_byte) if per_byte > 1 else []
+
+    @property
     def stored(self) -> TensorSpec:
-        lines = self.encoding.depth(self.k) // self.encoding.line_inputs
         line = PANEL * 4 // self.tensor.dtype.itemsize
+        lines = PANEL * self.encoding.depth(self.k) // (self.tensor.k_block or 1) // line
         return TensorSpec(shape=(self.panels, lines, line), dtype=self.tensor.dtype)
 
     @cached_property
@@ -127,7 +152,7 @@ class _Codes(_Packer):
     def pack(self, canonical: Tensor) -> Tensor:
         columns = self.encoding.depth(self.k) // (self.tensor.k_block or 1)
         lanes = _retyped(_padded(_as_integers(canonical), columns), self.lane)
-        for swap in _NIBBLE_SWAPS if self.encoding.bits == 4 else ():
+        for swap in self.swaps:
             lanes = _swap_bits(lanes, *swap)
         panels = _to_panels(lanes).index_select(0, self._order)
         return panels.flatten().view(canonical.dtype).view(self.stored.shape)
@@ -142,7 +167,7 @@ class _Codes(_Packer):
         return self._from_lanes(panels[self._places[rows // PANEL], :, rows % PANEL])
 
     def _from_lanes(self, lanes: Tensor) -> Tensor:
-        for swap in reversed(_NIBBLE_SWAPS) if self.encoding.bits == 4 else ():
+        for swap in reversed(self.swaps):
             lanes = _swap_bits(lanes, *swap)
         return _retyped(lanes, self.tensor.dtype)[:, : self.canonical.shape[1]].contiguous()
 
@@ -201,9 +226,9 @@ class ProjectionPacker:
         self.can_take_rows = all(tensor.n_block in (None, 1) for tensor in tensors.values())
 
     def _packer(self, suffix: str, tensor: CanonicalTensor) -> _Packer:
-        if suffix in CODE_SUFFIXES:
+        if suffix in (*CODE_SUFFIXES, "weight_high"):
             return _Codes(tensor=tensor, n=self.n, k=self.k, encoding=self.encoding)
-        kind = _PerGroup if suffix in (*SCALE_SUFFIXES, "weight_zero") else _Packer
+        kind = _PerGroup if suffix in _PER_GROUP else _Packer
         return kind(tensor=tensor, n=self.n, k=self.k)
 
     def layout(self) -> dict[str, TensorSpec]:
@@ -237,9 +262,9 @@ class PanelQuantMethod(MoEQuantMethod):
     def __init__(self, setup: MoEUnitSetup) -> None:
         super().__init__(setup)
         problem = setup.problem
-        encoding = choose_encoding(problem.weight_format, problem.dtype, setup.activation_format)
+        encodings = encodings_of(problem, setup.activation_format)
         self._packers = {
-            name: ProjectionPacker(problem.canonical_tensors(name), n, k, encoding)
+            name: ProjectionPacker(problem.canonical_tensors(name), n, k, encodings[name])
             for name, (n, k) in problem.projections(
                 setup.deployment.local_intermediate_size
             ).items()

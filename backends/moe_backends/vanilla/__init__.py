@@ -31,7 +31,7 @@ class VanillaMoE(MoEImplBase):
     family = "VANILLA"
     auto_priority = 0
     capabilities = MoEStaticCapability(
-        weight_formats={ANY_WEIGHT_FORMAT},
+        weight_formats={ANY_WEIGHT_FORMAT, "mixed"},
         activations=set(ActivationType),
         supports_activation_clamp=True,
         supports_bias=True,
@@ -56,7 +56,7 @@ class VanillaMoE(MoEImplBase):
 
         def projection(slot: int, name: str) -> tuple[Tensor, Tensor | None]:
             tensors = {k: t[slot] for k, t in projection_tensors(self.weights, name).items()}
-            return problem.weight_format.dequantize(tensors), tensors.get("bias")
+            return problem.weight_format.of(name).dequantize(tensors), tensors.get("bias")
 
         return _weighted_sum_of_experts(problem, projection, ctx)
 

@@ -64,6 +64,10 @@ class WeightFormat(ABC):
         """What a unit must list in `weight_formats` to be offered this format."""
         return frozenset({self.name})
 
+    def of(self, projection: str) -> "WeightFormat":
+        """The format of "w1", "w3" or "w2". It is this one, unless that is a `MixedFormat`."""
+        return self
+
     @abstractmethod
     def tensors(self, projection: str, dtype: torch.dtype) -> dict[str, CanonicalTensor]:
         """The tensors of "w1", "w3" or "w2" by suffix, in a layer that computes in `dtype`."""

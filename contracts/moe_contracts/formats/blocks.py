@@ -5,13 +5,26 @@ import torch.nn.functional as F
 from torch import Tensor
 
 
+def pack_bits(codes: Tensor, bits: int) -> Tensor:
+    """uint8 [N, K] -> [N, K * bits / 8], with the first element in the lowest bits."""
+    step = 8 // bits
+    packed = codes[..., ::step].clone()
+    for place in range(1, step):
+        packed |= codes[..., place::step] << (place * bits)
+    return packed
+
+
+def unpack_bits(packed: Tensor, bits: int) -> Tensor:
+    fields = [packed >> shift & (2**bits - 1) for shift in range(0, 8, bits)]
+    return torch.stack(fields, dim=-1).flatten(-2)
+
+
 def pack_nibbles(codes: Tensor) -> Tensor:
-    """uint8 [N, K] -> [N, K/2], with the even element in the low nibble."""
-    return codes[..., 0::2] | (codes[..., 1::2] << 4)
+    return pack_bits(codes, 4)
 
 
 def unpack_nibbles(packed: Tensor) -> Tensor:
-    return torch.stack((packed & 15, packed >> 4), dim=-1).flatten(-2)
+    return unpack_bits(packed, 4)
 
 
 def block_max(values: Tensor, n_block: int, k_block: int) -> Tensor:

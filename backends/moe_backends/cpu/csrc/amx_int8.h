@@ -51,12 +51,21 @@ class Int8Amx {
     Stretch stretches[kTaskPanels];
     // Each pair of blocks asks for a share of the next task's weights.
     const int share = ceil_div(2 * kStoredLines * kLine, kTaskPanels * tiles);
-    for (Index first = 0; first < blocks; first += kBlocks) {
-      const int count = least(kBlocks, blocks - first);
+    const int most = m.code_bits ? kBlockIntStretch / kAmxInputs : kBlocks;
+    for (Index first = 0; first < blocks; first += most) {
+      const int count = least(most, blocks - first);
       const Index first_group = first / group, offset = first * kStoredLines * kLine;
       tables.read(product, m.groups(), first_group, (first + count - 1) / group - first_group + 1,
                   gain);
+      if (m.offsets) add_offsets<Vectors::kOperand>(product, first, count, gain, tables.scales);
       for (int p = 0; p < product.panels; ++p) {
+        if (m.is_narrow) {
+          widen_codes(m, product.slot, product.first_panel + p, first * kAmxInputs,
+                      count * kAmxInputs, 0, reinterpret_cast<char*>(stretches[p].codes));
+          for (int b = 0; b < count; ++b)
+            store(stretches[p].scales[b], load<Floats>(&tables.scales[b][p * kPanel]));
+          continue;
+        }
         const char* line = weights + p * stride + offset;
         for (int b = 0, g = 0, used = first % group; b < count; ++b) {
           store(stretches[p].scales[b], load<Floats>(&tables.scales[g][p * kPanel]));

@@ -27,7 +27,7 @@ void run_shared(const Block& block, DenseCall call, std::int32_t* slots, float* 
 
 void run(const Block& block, const DenseCall& call, std::int32_t* wanted_ids) {
   if (call.rows == 0) return;
-  const Index size = block.experts.down.n, top_k = block.routing.top_k;
+  const Index size = block.experts.down.matrix.n, top_k = block.routing.top_k;
   const Index per_token = block.routing.experts + 2 * top_k + (block.shared ? size : 0);
   // A quarter of the usual run, since this memory comes on top of the workspace's.
   const Index step = tokens_per_run(call.rows, 4 * 4 * per_token);

@@ -5,13 +5,6 @@
 
 namespace moe {
 
-struct Linear {
-  const Kernels* kernels;
-  Codec codec;
-  Operand operand;
-  Matrix matrix;
-};
-
 // Contiguous rows in, and contiguous rows out.
 struct DenseCall {
   const char* x;

@@ -47,8 +47,8 @@ void install(Kernels& kernels) {
   kernels.spin[int(Operand::bf16)] = spin<Operand::bf16>;
 #else
   offer<Int8Tile<Codec::int8, 32>, Int8Tile<Codec::int8_zero, 32>, Int8Tile<Codec::int4, 32>,
-        Int8Tile<Codec::int4_zero, 32>, Int8Tile<Codec::e2m1, 32>, Int8Tile<Codec::e2m1, 16>>(
-      kernels);
+        Int8Tile<Codec::int4_zero, 32>, Int8Tile<Codec::e2m1, 32>, Int8Tile<Codec::e2m1, 16>,
+        Int8Tile<Codec::int8, 16>>(kernels);
 
   kernels.spin[int(Operand::int8x32)] = spin<Operand::int8x32>;
 #endif

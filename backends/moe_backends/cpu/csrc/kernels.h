@@ -84,6 +84,13 @@ struct Matrix {
   Scalar scale_type = Scalar::f32;
   Index scale_width = kPanel;  // or 1, if a panel's outputs share their scales
   PerSlot zeros;               // uint8 [panels, groups, 16]
+  // A BlockIntFormat has `code_bits`. If `is_narrow`, its codes are widened to Codec::int8's.
+  int code_bits = 0;
+  bool is_narrow = false, is_nonlinear = false;
+  PerSlot high;                   // the codes' bits above 2 or 4, in lines of their own
+  PerSlot offsets;                // fp16, as `scales`
+  Index subgroups = 1;            // groups for each scale or offset
+  PerSlot subscales, suboffsets;  // int8 [panels, groups, 16]
   PerSlot factor;              // one fp32 for the whole matrix
   PerSlot bias;
   Scalar bias_type = Scalar::f32;
@@ -96,10 +103,11 @@ struct Matrix {
   MOE_INLINE bool transforms_input() const { return input_order || input_scale; }
   MOE_INLINE Index band_panels() const { return borrowed ? 0 : panels() / kTaskPanels; }
   MOE_INLINE bool is_banded(Index panel) const { return panel < kTaskPanels * band_panels(); }
+  MOE_INLINE Index place(Index panel) const {
+    return is_banded(panel) ? panel % kTaskPanels * band_panels() + panel / kTaskPanels : panel;
+  }
   MOE_INLINE std::uintptr_t address(Index slot, Index panel) const {
-    const Index place =
-        is_banded(panel) ? panel % kTaskPanels * band_panels() + panel / kTaskPanels : panel;
-    return reinterpret_cast<std::uintptr_t>(codes[slot]) + place * panel_stride;
+    return reinterpret_cast<std::uintptr_t>(codes[slot]) + place(panel) * panel_stride;
   }
   // Bytes from `panel` to the next one of the same task.
   MOE_INLINE Index stride_after(Index panel) const {
@@ -169,6 +177,14 @@ struct Kernels {
   // Each returns how much it did, in operations or in bytes.
   double (*spin[kOperands])(Index rounds);
   double (*read)(const char* data, Index bytes);
+};
+
+// A matrix, and the kernels that multiply by it.
+struct Linear {
+  const Kernels* kernels;
+  Codec codec;
+  Operand operand;
+  Matrix matrix;
 };
 
 template <class T>

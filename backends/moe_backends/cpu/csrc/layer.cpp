@@ -17,14 +17,20 @@ class Chunk {
  public:
   Chunk(const Experts& experts, const Call& call)
       : e_(experts),
+        gate_(e_.gate.matrix),
+        up_(e_.up.matrix),
+        down_(e_.down.matrix),
         top_k_(call.top_k),
-        first_(*e_.kernels, e_.codec, e_.operand),
-        second_(*e_.kernels, e_.codec, hidden_operand(e_.operand)),
-        inputs_per_row_(e_.gate.transforms_input()) {
-    gate_input_.stride = first_.input_stride(e_.gate);
-    if (inputs_per_row_ && e_.activation.is_gated()) up_input_.stride = first_.input_stride(e_.up);
-    hidden_.stride = second_.input_stride(e_.down);
-    output_.stride = row_stride(e_.down.panels() * kLine);
+        first_(*e_.gate.kernels, e_.gate.codec, e_.gate.operand),
+        for_up_(*e_.up.kernels, e_.up.codec, e_.up.operand),
+        second_(*e_.down.kernels, e_.down.codec, hidden_operand(e_.down.operand)),
+        inputs_per_row_(gate_.transforms_input() || up_.transforms_input() ||
+                        first_.operand != for_up_.operand || gate_.depth != up_.depth ||
+                        first_.uses_amx != for_up_.uses_amx) {
+    gate_input_.stride = first_.input_stride(gate_);
+    if (inputs_per_row_ && e_.activation.is_gated()) up_input_.stride = for_up_.input_stride(up_);
+    hidden_.stride = second_.input_stride(down_);
+    output_.stride = row_stride(down_.panels() * kLine);
     if (first_.uses_amx && !inputs_per_row_)
       gathered_.stride = least(kAmxTaskRows, call.tokens * top_k_) * gate_input_.stride;
   }
@@ -46,8 +52,8 @@ class Chunk {
   void run(const Call& call, Workspace& w) const {
     w.pairs.sort(call.ids, call.tokens, top_k_, e_.slots, first_.task_rows());
     const int grain = ceil_div(inputs_per_block(second_.operand), kPanel);
-    w.first_product.divide(w.pairs.blocks, e_.gate.panels(), call.threads, grain);
-    w.second_product.divide(w.pairs.blocks, e_.down.panels(), call.threads);
+    w.first_product.divide(w.pairs.blocks, gate_.panels(), call.threads, grain);
+    w.second_product.divide(w.pairs.blocks, down_.panels(), call.threads);
     const Index list_size = top_k_ + 1 + kPanel;  // keeps the threads' lists on separate lines
     w.summed_rows.resize(call.threads * list_size),
         w.summed_weights.resize(call.threads * list_size);
@@ -79,10 +85,10 @@ class Chunk {
     for (Index i = worker.first(count); i < worker.last(count); ++i) {
       const Index token = inputs_per_row_ ? pairs.token_of_row[i] : i;
       const Index slot = inputs_per_row_ ? pairs.slot_of_row[i] : 0;
-      const char* x = call.x + token * e_.gate.k * size_of(call.x_type);
-      first_.prepare({&e_.gate, slot, 0, e_.gate.depth, x, call.x_type, gate_input_[i]});
+      const char* x = call.x + token * gate_.k * size_of(call.x_type);
+      first_.prepare({&gate_, slot, 0, gate_.depth, x, call.x_type, gate_input_[i]});
       if (up_input_.stride)
-        first_.prepare({&e_.up, slot, 0, e_.up.depth, x, call.x_type, up_input_[i]});
+        for_up_.prepare({&up_, slot, 0, up_.depth, x, call.x_type, up_input_[i]});
     }
   }
 
@@ -103,18 +109,18 @@ class Chunk {
     const RowBlock& block = pairs.blocks[task.block];
     const bool is_gated = e_.activation.is_gated();
     alignas(kLine) float gate[kAmxTaskRows * kTaskColumns], up[kAmxTaskRows * kTaskColumns];
-    const auto project = [&](const Matrix& m, const char* const* rows, float* out,
-                             std::uintptr_t next) {
-      first_.multiply({&m, block.slot, task.first_panel, task.panels, rows, block.rows, out,
-                       kTaskColumns, next});
+    const auto project = [&](const Arithmetic& with, const Matrix& m, const char* const* rows,
+                             float* out, std::uintptr_t next) {
+      with.multiply({&m, block.slot, task.first_panel, task.panels, rows, block.rows, out,
+                     kTaskColumns, next});
     };
-    const std::uintptr_t next = following(e_.gate, pairs.blocks, task);
-    project(e_.gate, inputs.gate, gate,
-            is_gated ? e_.up.address(block.slot, task.first_panel) : next);
-    if (is_gated) project(e_.up, inputs.up, up, next);
+    const std::uintptr_t next = following(gate_, pairs.blocks, task);
+    project(first_, gate_, inputs.gate, gate,
+            is_gated ? up_.address(block.slot, task.first_panel) : next);
+    if (is_gated) project(for_up_, up_, inputs.up, up, next);
     const Index first = task.first_panel * kPanel, columns = task.panels * kPanel;
-    e_.kernels->activate(e_.activation, gate, is_gated ? up : gate, block.rows, columns);
-    second_.prepare({&e_.down, block.slot, first, first + columns, reinterpret_cast<char*>(gate),
+    e_.gate.kernels->activate(e_.activation, gate, is_gated ? up : gate, block.rows, columns);
+    second_.prepare({&down_, block.slot, first, first + columns, reinterpret_cast<char*>(gate),
                      Scalar::f32, hidden_[block.first], block.rows, 4 * kTaskColumns,
                      hidden_.stride});
   }
@@ -123,15 +129,15 @@ class Chunk {
     const RowBlock& block = pairs.blocks[task.block];
     const char* rows[kAmxTaskRows];
     for (int i = 0; i < block.rows; ++i) rows[i] = hidden_[block.first + i];
-    second_.multiply({&e_.down, block.slot, task.first_panel, task.panels, rows, block.rows,
+    second_.multiply({&down_, block.slot, task.first_panel, task.panels, rows, block.rows,
                       output_.floats(block.first) + task.first_panel * kPanel, output_.stride / 4,
-                      following(e_.down, pairs.blocks, task)});
+                      following(down_, pairs.blocks, task)});
   }
 
   // In the order of a token's choices, so that it does not matter which slot holds which expert.
   void sum(const Call& call, const SortedPairs& pairs, Worker worker, const float** rows,
            float* weights) const {
-    const Index size = e_.down.n, panels = e_.down.panels();
+    const Index size = down_.n, panels = down_.panels();
     const Index last = worker.last(call.tokens * panels);
     for (Index at = worker.first(call.tokens * panels), stop; at < last; at = stop) {
       const Index token = at / panels, column = at % panels * kPanel;
@@ -143,16 +149,18 @@ class Chunk {
         weights[count++] = call.weights[pair];
       }
       if (call.addend) rows[count] = call.addend + token * size + column, weights[count++] = 1;
-      e_.kernels->weighted_sum(rows, weights, count, least((stop - at) * kPanel, size - column),
+      e_.gate.kernels->weighted_sum(rows, weights, count, least((stop - at) * kPanel, size - column),
                                call.y_type,
                                call.y + (token * size + column) * size_of(call.y_type));
     }
   }
 
   const Experts& e_;
+  const Matrix &gate_, &up_, &down_;
   const Index top_k_;
-  const Arithmetic first_, second_;  // of gate and up, and of down
-  // Whether each expert reorders or scales the input, so that a token's pairs cannot share it.
+  const Arithmetic first_, for_up_, second_;  // of gate, of up and of down
+  // Whether a token's products cannot share one input: an expert reorders or scales it, or gate and
+  // up take it in different forms.
   const bool inputs_per_row_;
   // A stride of 0 marks a stage that this layer does not need.
   Rows gate_input_, up_input_, hidden_, output_;
@@ -171,10 +179,10 @@ void run(const Experts& experts, const Call& call) {
   for (Index first = 0; first < call.tokens; first += step) {
     Call part = call;
     part.tokens = least(step, call.tokens - first);
-    part.x += first * experts.gate.k * size_of(call.x_type);
-    part.y += first * experts.down.n * size_of(call.y_type);
+    part.x += first * experts.gate.matrix.k * size_of(call.x_type);
+    part.y += first * experts.down.matrix.n * size_of(call.y_type);
     part.ids += first * call.top_k, part.weights += first * call.top_k;
-    if (call.addend) part.addend += first * experts.down.n;
+    if (call.addend) part.addend += first * experts.down.matrix.n;
     chunk.run(part, w);
   }
 }

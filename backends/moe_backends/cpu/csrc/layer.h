@@ -6,12 +6,9 @@
 namespace moe {
 
 struct Experts {
-  const Kernels* kernels;
-  Codec codec;
-  Operand operand;
   Activation activation;
   Index slots;
-  Matrix gate, up, down;  // `up` is unused if the activation has no gate
+  Linear gate, up, down;  // `up` is unused if the activation has no gate
 };
 
 // Everything is contiguous.

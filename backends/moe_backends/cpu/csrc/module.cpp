@@ -122,6 +122,15 @@ void bind_matrix(nb::module_& m) {
            })
       .def("transforms_input", [](const Matrix& self) { return self.transforms_input(); })
       .def("set_zeros", [](Matrix& self, Stack s) { self.zeros = per_slot(s); })
+      .def("set_block_int",
+           [](Matrix& self, int bits, bool is_narrow, bool is_nonlinear, Index subgroups) {
+             self.code_bits = bits, self.is_narrow = is_narrow, self.is_nonlinear = is_nonlinear;
+             self.subgroups = subgroups;
+           })
+      .def("set_high", [](Matrix& self, Stack s) { self.high = per_slot(s); })
+      .def("set_offsets", [](Matrix& self, Stack s) { self.offsets = per_slot(s); })
+      .def("set_subscales", [](Matrix& self, Stack s) { self.subscales = per_slot(s); })
+      .def("set_suboffsets", [](Matrix& self, Stack s) { self.suboffsets = per_slot(s); })
       .def("set_factor", [](Matrix& self, Stack s) { self.factor = per_slot(s); })
       .def("set_input_order", [](Matrix& self, Stack s) { self.input_order = per_slot(s); })
       .def("set_input_scale", [](Matrix& self, Stack s) { self.input_scale = per_slot(s); });
@@ -130,12 +139,9 @@ void bind_matrix(nb::module_& m) {
 void bind_experts(nb::module_& m) {
   nb::class_<Experts>(m, "Experts")
       .def("__init__",
-           [](Experts* self, const std::string& path, Codec codec, Operand operand,
-              ActivationKind kind, float alpha, float beta, float limit, Index slots,
-              const Matrix& gate, const Matrix& up, const Matrix& down) {
-             const Kernels& kernels = kernels_with(path, codec, operand);
-             new (self) Experts{&kernels, codec, operand, {kind, alpha, beta, limit},
-                                slots,    gate,  up,      down};
+           [](Experts* self, ActivationKind kind, float alpha, float beta, float limit, Index slots,
+              const Linear& gate, const Linear& up, const Linear& down) {
+             new (self) Experts{{kind, alpha, beta, limit}, slots, gate, up, down};
            })
       .def(
           "run",
@@ -300,8 +306,8 @@ NB_MODULE(_kernels, m) {
   nb::set_leak_warnings(false);  // a layer may well be alive when the interpreter exits
   moe::bind_enums(m);
   moe::bind_matrix(m);
-  moe::bind_experts(m);
   moe::bind_dense(m);
+  moe::bind_experts(m);
   moe::bind_block(m);
   moe::bind_runtime(m);
   moe::bind_inspection(m);

@@ -2,6 +2,7 @@
 // weights on their way from memory meanwhile.
 #pragma once
 
+#include "block_int.h"
 #include "borrowed.h"
 #include "dots.h"
 #include "rows.h"
@@ -112,6 +113,7 @@ struct GroupTables {
 
   void read(const Product& product, Index groups, Index first, int count, float gain) {
     const Matrix& m = *product.matrix;
+    if (m.code_bits) return read_levels(product, m.scales, m.subscales, first, count, gain, scales);
     const Index group_bytes = m.scale_width * size_of(m.scale_type);
     for (int p = 0; p < product.panels; ++p) {
       const int column = p * kPanel;
@@ -227,6 +229,20 @@ MOE_INLINE void run_borrowed(Tile tile, const Product& product, Index k, std::ui
               staged);
 }
 
+// The same for codes that first have to be widened to bytes.
+template <class T>
+void run_narrow(Tile tile, const Product& product, Index k, char* staged) {
+  constexpr int kPanelBytes = kBlockIntStretch * kPanel;
+  alignas(kLine) char bytes[kTaskPanels * kPanelBytes];
+  for (int p = 0; p < product.panels; ++p) {
+    widen_codes(*product.matrix, product.slot, product.first_panel + p, k, 4 * tile.lines,
+                T::kMiddle, bytes + p * kPanelBytes);
+  }
+  tile.weights = bytes, tile.panel_stride = kPanelBytes, tile.ahead_stride = 0;
+  run_span<T>(tile, product.num_rows, product.panels, reinterpret_cast<std::uintptr_t>(bytes),
+              staged);
+}
+
 template <class T>
 void multiply(const Product& product) {
   constexpr int kDepth = inputs_per_line(T::kCodec);
@@ -240,6 +256,7 @@ void multiply(const Product& product) {
   Index stretch = kStretch;
   if (T::kWidenOnce && rows > T::kTileRows) stretch = kLongestSum;
   if (m.borrowed) stretch = kLongestSum * kDepth;
+  if (m.code_bits) stretch = kBlockIntStretch;
   const Index group = m.group ? m.group : m.depth, groups = m.groups();
   const int most_groups = group <= kLongestSum ? least(stretch / group, kStretchGroups) : 1;
   const std::uintptr_t origin = m.address(product.slot, product.first_panel);
@@ -259,7 +276,11 @@ void multiply(const Product& product) {
     const Index groups_end = least((first_group + most_groups) * group, m.depth);
     stop = least(k + stretch, groups_end);
     if (m.scales && k == first_group * group) {
-      tables.read(product, groups, first_group, least(most_groups, groups - first_group), gain);
+      const int count = least(most_groups, groups - first_group);
+      tables.read(product, groups, first_group, count, gain);
+      if constexpr (T::kCodec == Codec::int8 || T::kCodec == Codec::int4) {
+        if (m.offsets) add_offsets<T::kOperand>(product, first_group, count, gain, tables.scales);
+      }
     }
     if (stop == groups_end) first_group += most_groups;
     tile.weights = reinterpret_cast<const char*>(origin + k * input_bytes);
@@ -268,7 +289,10 @@ void multiply(const Product& product) {
     if constexpr (kDepth <= 2) {
       if (m.borrowed) run_borrowed<T>(tile, product, k, next, staged);
     }
-    if (!m.borrowed) run_span<T>(tile, rows, product.panels, next, staged);
+    if constexpr (T::kCodec == Codec::int8) {
+      if (m.is_narrow) run_narrow<T>(tile, product, k, staged);
+    }
+    if (!m.borrowed && !m.is_narrow) run_span<T>(tile, rows, product.panels, next, staged);
   }
 }
 
