@@ -64,7 +64,7 @@ FORMATS: dict[str, WeightFormat] = {
     "block_int-3-g16-super": BlockIntFormat(bits=3, group_size=16, super_group=64),
     "block_int-4-offset": BlockIntFormat(has_offset=True),
     "block_int-4-super-nonlinear": BlockIntFormat(super_group=64, is_nonlinear=True),
-    "block_int-5": BlockIntFormat(bits=5),
+    "block_int": BlockIntFormat(bits=5),
     "block_int-5-super-offset": BlockIntFormat(bits=5, super_group=64, has_offset=True),
     "mixed-kinds": MixedFormat(
         w1=Mxfp4Format(), w3=UnquantizedFormat(), w2=Int8Format(group_size=32, scale_dtype=_FP16)
