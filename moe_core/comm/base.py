@@ -100,6 +100,7 @@ class Communication(ABC):
     ) -> Transfer[TokenBatch]:
         """Start sending. `counts` has each rank's rows; any may be 0.
 
+        If a call fails on all ranks, its dispatch is never combined.
         A token's repeats of one slot may arrive as one, with the sum of their weights.
         With `fixed_shape`, it reads no tensor values on the host if it `supports_capture`.
         """

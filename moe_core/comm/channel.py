@@ -10,8 +10,8 @@ import json
 import mmap
 import os
 import secrets
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, BinaryIO, NamedTuple, TypeVar, TypeVarTuple
+from collections.abc import Callable, Sequence
+from typing import BinaryIO, NamedTuple, TypeVar, TypeVarTuple
 
 from .errors import MoERankError
 from .interrupts import let_interrupt_through
@@ -71,15 +71,14 @@ class Inbox:
 
 
 class Channel:
-    """It puts itself into `buffers`, and leaves them when a rank has given up on an exchange."""
+    """`timeout` gives the group's present one, in seconds."""
 
     def __init__(
         self,
         inboxes: Sequence[Inbox],
         addresses: Sequence[Address],
         rank: int,
-        timeout: float,
-        buffers: dict[Hashable, Any],
+        timeout: Callable[[], float],
     ) -> None:
         from . import _channel
 
@@ -88,15 +87,10 @@ class Channel:
         starts = [inbox.start for inbox in inboxes]
         watch = _Watch(inboxes, timeout)  # which keeps the memory mapped
         self.native = _channel.Channel(starts, rank, _slice_bytes(len(inboxes)), spin, watch)
-        self._errors, self._buffers = _channel, buffers
-        buffers[Channel] = self
+        self._errors = _channel
 
-    def gather(self, data: bytes) -> list[bytes] | None:
-        """None if a rank gave up on an earlier exchange, so that all must start afresh."""
-        try:
-            return self.run(self.native.gather, data)
-        except self._errors.Outdated:
-            return None
+    def gather(self, data: bytes) -> list[bytes]:
+        return self.run(self.native.gather, data)  # type: ignore[no-any-return]
 
     def run(self, exchange: Callable[[*_Arguments], _Result], *arguments: *_Arguments) -> _Result:
         """One of `native`'s methods."""
@@ -110,20 +104,17 @@ class Channel:
                 cause = f"rank {rank} failed at {message['action']}: {message['error']}"
             raise MoERankError(cause) from None
         except self._errors.Abandoned as error:
-            raise MoERankError(str(error)) from None
-        finally:
-            if self.native.is_broken:
-                self.close()
-
-    def close(self) -> None:
-        if self._buffers.get(Channel) is self:
-            del self._buffers[Channel]
+            # A rank cannot tell the call that was given up from the next, so none may go on.
+            raise MoERankError(
+                f"{error}: it was interrupted, or a rank did not answer. The ranks may be out of "
+                "step. To go on, call a layer's comm.close() on all of them"
+            ) from None
 
 
 class _Watch:
     """The native code calls it every few milliseconds of a long wait. It raises to end the wait."""
 
-    def __init__(self, inboxes: Sequence[Inbox], timeout: float) -> None:
+    def __init__(self, inboxes: Sequence[Inbox], timeout: Callable[[], float]) -> None:
         self._inboxes, self._timeout = inboxes, timeout
         self._gone: set[int] = set()
 
@@ -133,9 +124,9 @@ class _Watch:
         if lost := self._gone.intersection(awaited):
             raise MoERankError(f"rank {min(lost)} has exited, or closed its shared memory")
         self._gone = {rank for rank in awaited if not self._inboxes[rank].has_owner()}
-        if seconds > self._timeout:
+        if seconds > (timeout := self._timeout()):
             raise MoERankError(
-                f"rank {awaited[0]} did not answer within the group's timeout, {self._timeout:g} s"
+                f"rank {awaited[0]} did not answer within the group's timeout, {timeout:g} s"
             )
 
 

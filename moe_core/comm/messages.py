@@ -22,8 +22,8 @@ def all_gather_bytes(group: ProcessGroup | None, data: bytes, gpu: torch.device)
     if group is None:
         return [data]
     channel: Channel | None = buffers_of(group).get(Channel)
-    if channel is not None and (gathered := channel.gather(data)) is not None:
-        return gathered
+    if channel is not None:
+        return channel.gather(data)
     framed = len(data).to_bytes(_LENGTH_BYTES) + data
     frames = _all_gather(group, framed, _FRAME_BYTES, gpu)
     ends = [_LENGTH_BYTES + int.from_bytes(frame[:_LENGTH_BYTES]) for frame in frames]

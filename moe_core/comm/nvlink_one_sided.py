@@ -21,6 +21,7 @@ class _Workspace:
     exchange: Any  # an NVLinkOneSidedAlltoAll
     members: list[int]
     columns: int
+    open_rows: int = 0  # of a dispatch that has not been combined
 
     def destroy(self) -> None:
         _open.remove(self)
@@ -72,12 +73,16 @@ class NvlinkOneSided(Communication):
         routing = adapters.to_library_ids(setup, batch.slot_ids, batch.weights, space.columns)
         if (stream := self._stream()) is not None and setup.device in _last_use:
             stream.wait_event(_last_use[setup.device])
+        if space.open_rows:  # an error ended the last call, and FlashInfer insists on its combine
+            shape = space.open_rows, setup.problem.hidden_size
+            space.exchange.combine(batch.x.new_zeros(shape, dtype=torch.bfloat16))
         # Quantized rows keep their dtype: in bfloat16 ones it may rewrite the bits of a NaN.
         result = space.exchange.dispatch(
             *map(adapters.aligned, (batch.x, *routing)),
             hidden_states_scale=None if batch.x_sf is None else adapters.aligned(batch.x_sf),
             runtime_max_tokens_per_rank=tokens,
         )
+        space.open_rows = len(result.hidden_states)
         ids, weights = adapters.from_library_ids(setup, result.topk_ids, result.topk_weights, k)
         arrived = TokenBatch(
             x=result.hidden_states, x_sf=result.hidden_states_scale, slot_ids=ids, weights=weights
@@ -87,6 +92,7 @@ class NvlinkOneSided(Communication):
     def combine(
         self, dispatched: Transfer[TokenBatch], rows: Tensor, output_dtype: torch.dtype
     ) -> Transfer[Tensor]:
+        dispatched.state.open_rows = 0
         y = dispatched.state.exchange.combine(adapters.aligned(rows.contiguous()))
         if (stream := self._stream()) is not None:
             _last_use[self.setup.device] = stream.record_event()

@@ -1,5 +1,7 @@
 """CPU ranks on one host. Each writes its rows straight into the inboxes of those that need them."""
 
+import weakref
+
 import torch
 from torch import Tensor
 
@@ -87,13 +89,11 @@ class SharedMemory(Communication):
             rows.copy_(own)
 
     def all_gather_bytes(self, data: bytes) -> list[bytes]:
-        while (gathered := self._channel().gather(data)) is None:
-            pass
-        return gathered
+        return self._channel().gather(data)
 
     def close(self) -> None:
+        self._buffers.pop(Channel, None)  # first, so that the ranks meet in the process group
         Ranks(self.setup.mapping).gather("closing the shared memory")
-        self._buffers.pop(Channel, None)
 
     def _channel(self) -> Channel:
         channel: Channel | None = self._buffers.get(Channel)
@@ -107,5 +107,8 @@ class SharedMemory(Communication):
         addresses = [Address(*found) for found in ranks.gather("naming its inbox", address)]
         with ranks.all_or_none("opening the other ranks' memory, as only one host's ranks can"):
             inboxes = [own if a.name == address.name else Inbox.open(a) for a in addresses]
-        timeout = timeout_of(ranks.group).total_seconds()  # type: ignore[arg-type]
-        return Channel(inboxes, addresses, ranks.index, timeout, self._buffers)
+        group = weakref.proxy(ranks.group)  # which owns the channel
+        channel = self._buffers[Channel] = Channel(
+            inboxes, addresses, ranks.index, lambda: timeout_of(group).total_seconds()
+        )
+        return channel

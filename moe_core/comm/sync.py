@@ -28,6 +28,7 @@ class CallSync:
         self._ranks, self._comm, self._use_dp, self._is_active = ranks, comm, use_dp, is_active
         self._header: tuple[dict[str, Any], dict[str, Any]] | None = None  # until it is sent
         self._in_collective = self._some_rank_has_hooks = False
+        self._is_one_call = False
 
     def begin(
         self, x: Tensor, ids: Tensor, given: Any, padded: bool, hooks: bool, same: dict[str, Any]
@@ -45,6 +46,15 @@ class CallSync:
         if is_even:
             return [rows] * (self._ranks.size if self._use_dp else 1)
         return self.check() or counts or [rows]
+
+    def all_took_one_call(self) -> bool:
+        """After `begin`, for a rank that did. If another did not, all have to take the usual steps.
+
+        The two ways may choose different experts at a near tie.
+        """
+        self._is_one_call = True
+        self.check()
+        return self._is_active
 
     def collective(
         self, start: Callable[[*_Arguments], _Result], *arguments: *_Arguments
@@ -84,7 +94,13 @@ class CallSync:
             return None
         (own, same), self._header = self._header or ({}, {}), None
         self._in_collective = True  # whatever is raised here is raised on every rank
+        own = own and own | {"one call": self._is_one_call}
         headers = self._ranks.gather(_ACTION, own, same, self._comm.all_gather_bytes)
+        if own and len({header["one call"] for header in headers}) > 1:
+            if self._is_one_call:
+                self._is_active = self._in_collective = False
+                return None
+            headers = self._ranks.gather(_ACTION, own, same, self._comm.all_gather_bytes)
         all_rows = None
         if own:
             all_rows = [header["rows"] for header in headers]

@@ -2,18 +2,17 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, cast
 
 import torch
 from torch import Tensor, nn
 from transformers.utils import output_capturing
 
 from moe_contracts import MoEBlockSpec, MoELinear
-from moe_contracts.block import BlockCall
 from moe_core.checkpoint.family import MoEFamily
 from moe_core.comm.ranks import Ranks
 from moe_core.layer import ConfigurableMoE
-from moe_core.layer.module import bind_block
+from moe_core.layer.module import BoundBlock, bind_block
 from moe_core.layer.one_call import (
     describe_linears,
     forget_binding,
@@ -160,7 +159,7 @@ def _settings(block: nn.Module) -> list[tuple[str, dict[str, Any]]]:
 
 
 @torch.no_grad()
-def _agrees(block: nn.Module, layer: ConfigurableMoE, spec: MoEBlockSpec, call: BlockCall) -> bool:
+def _agrees(block: nn.Module, layer: ConfigurableMoE, spec: MoEBlockSpec, call: BoundBlock) -> bool:
     """Whether the block's own steps choose the same experts, and give the same result."""
     rows = min(4, layer.backend.setup.deployment.max_num_tokens)
     generator, routed = torch.Generator().manual_seed(0), []
@@ -181,6 +180,6 @@ def _agrees(block: nn.Module, layer: ConfigurableMoE, spec: MoEBlockSpec, call: 
     # With int8 activations, rounding a shared expert's hidden rows first can move their codes.
     is_packed = any(not isinstance(linear.weight, Tensor) for linear in spec.shared.values())
     slack = 0.03 if is_packed else 2 * rounding
-    error = (call(x, False)[0].float() - expected.float()).norm()
+    error = (cast(Tensor, call(x)).float() - expected.float()).norm()
     is_close = bool(error <= slack * expected.float().norm()) and expected.dtype == x.dtype
     return is_close and torch.allclose(ours, theirs, rtol=rounding, atol=0)

@@ -13,7 +13,6 @@ from torch.distributed import ProcessGroup
 from torch.utils.hooks import RemovableHandle
 
 from moe_contracts import Activation, MoEBlockSpec, MoEImplBase, MoEProblem, SwigluActivation
-from moe_contracts.block import BlockCall
 from moe_core.comm import Communication
 from moe_core.comm.ranks import Ranks
 from moe_core.config import ModelConfig, QuantConfig
@@ -37,6 +36,8 @@ from .dtensor import call_with_dtensors, is_dtensor
 from .ops import call_op, drop_handle, is_traced, new_handle
 
 RoutingHook = Callable[["ConfigurableMoE", Tensor, Tensor], tuple[Tensor, Tensor] | None]
+# From x to a block's output. None sends this call to the block's own steps.
+BoundBlock = Callable[[Tensor], Tensor | None]
 
 _ROUTING_PREFIX = "routing_method."
 # An empty buffer that stands for the experts, so that the layer notices a tool that swaps buffers.
@@ -400,24 +401,23 @@ def store_of(layer: ConfigurableMoE) -> PackedStore:
     return layer._guard.read(lambda: layer._parts.store)
 
 
-def bind_block(layer: ConfigurableMoE, spec: MoEBlockSpec) -> BlockCall | None:
+def bind_block(layer: ConfigurableMoE, spec: MoEBlockSpec) -> BoundBlock | None:
     """The unit's one call for a block round this layer, if the pipeline has nothing to add."""
     (pipeline, store, _, _, marker), guard = layer._parts, layer._guard
     is_watched = layer._routing_hooks or layer._phase_hooks or layer._buffers[_MARKER] is not marker
-    # A rank that takes the usual steps adds a shared expert after the sum, so none may be in it.
-    sums = pipeline.sums_blocks and not spec.shared
+    sums = pipeline.sums_blocks and not spec.shared  # which would count once for each rank
     if is_watched or not ((pipeline.is_local or sums) and store.slots.is_identity):
         return None
     if (call := store.unit.bind_block(spec)) is None:
         return None
     if sums:
-        return lambda x, _: guard.read(pipeline.sum_blocks, store, call, x)
+        return lambda x: guard.read(pipeline.sum_blocks, store, call, x)
 
-    def run(x: Tensor, with_ids: bool) -> tuple[Tensor, Tensor | None]:
+    def run(x: Tensor) -> Tensor:
         store.check_ready()
-        y, ids = call(x, with_ids or store.slots.counting)
+        y, ids = call(x, store.slots.counting)
         if ids is not None:
             store.slots.to_slots(ids)  # which counts them, while a balancer records
-        return y, ids
+        return y
 
-    return lambda x, with_ids: guard.read(run, x, with_ids)
+    return lambda x: guard.read(run, x)

@@ -17,12 +17,11 @@ from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
 from moe_contracts import MoEBlockSpec, MoELinear, is_moe_weight_owner
-from moe_contracts.block import BlockCall
 from moe_core.dense.eager import is_plain_inference
 from moe_core.dense.linear import KernelLinear
 from moe_core.dense.packed_weight import PackedWeight
 
-from .module import ConfigurableMoE, bind_block
+from .module import BoundBlock, ConfigurableMoE, bind_block
 
 # A block's layer, and the rest of it as data; None if its modules do more than that can say.
 Describe = Callable[[Any], tuple[ConfigurableMoE, MoEBlockSpec] | None]
@@ -76,7 +75,7 @@ class _Watch:
 
 class _Binding(NamedTuple):
     watch: _Watch
-    call: BlockCall | None = None
+    call: BoundBlock | None = None
     # The rows that it takes:
     width: int = 0
     dtype: torch.dtype | None = None
@@ -104,7 +103,7 @@ def run_in_one_call(block: nn.Module, x: Tensor, describe: Describe) -> Tensor |
         return None
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in watch.tensors):
         return None
-    return call(x.contiguous(), False)[0]
+    return call(x.contiguous())
 
 
 def _bind(block: nn.Module, describe: Describe) -> _Binding:

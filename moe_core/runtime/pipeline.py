@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable, Iterator
 from dataclasses import fields
-from typing import cast
+from typing import TypeVar, cast
 
 import torch
 import torch.nn.functional as F
@@ -30,6 +30,7 @@ from .gradients import differentiated, without_derivative
 from .inputs import checked_logits, checked_routing, checked_rows
 
 Result = tuple[Tensor, Tensor | None]  # the rows and, if they are unfinalized, their weights
+_Value = TypeVar("_Value")
 
 # Strategies and units see the batch through these records, whose fields it has by the same names.
 _SENT = [field.name for field in fields(TokenBatch)]
@@ -99,20 +100,19 @@ class Pipeline:
             return self._run(store, self._no_sync, batch, method)
         return self._in_step(lambda sync: self._run(store, sync, batch, method))
 
-    def sum_blocks(self, store: Store, call: BlockCall, x: Tensor) -> tuple[Tensor, Tensor | None]:
-        """A unit's one call, if `sums_blocks`. Other ranks may be taking the usual steps."""
+    def sum_blocks(self, store: Store, call: BlockCall, x: Tensor) -> Tensor | None:
+        """A unit's one call, if `sums_blocks`. None if another rank is taking the usual steps."""
 
-        def run(sync: CallSync) -> tuple[Tensor, Tensor | None]:
+        def run(sync: CallSync) -> Tensor | None:
             store.check_ready()
             y, ids = call(x, True)
             batch = Batch(x.view(-1, x.shape[-1]), output_dtype=x.dtype)
             self._begin(store, sync, batch, cast(Tensor, ids))
-            self._all_reduce(sync, y, batch)
-            return y, ids
+            return self._all_reduce(sync, y, batch) if sync.all_took_one_call() else None
 
         return self._in_step(run)
 
-    def _in_step(self, run: Callable[[CallSync], Result]) -> Result:
+    def _in_step(self, run: Callable[[CallSync], _Value]) -> _Value:
         sync = CallSync(self.ranks, self.comm, self._use_dp, is_active=True)
         with HeldInterrupt(ends_waits=True):
             try:

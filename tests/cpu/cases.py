@@ -33,7 +33,7 @@ class Layer:
     def expected(self, ctx, round_inputs=lambda rows, tensors: rows):
         def linear(rows, expert, name):
             tensors = projection_tensors(expert, name)
-            matrix = self.problem.weight_format.dequantize(tensors).double()
+            matrix = self.problem.weight_format.of(name).dequantize(tensors).double()
             return round_inputs(rows, tensors) @ matrix.T + tensors.get("bias", 0)
 
         activation = self.problem.activation

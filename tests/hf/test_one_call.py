@@ -81,13 +81,15 @@ def outputs_on_a_rank(folder, ep):
         one.model.layers[1].mlp.gate.register_forward_hook(lambda *_: None)
     with torch.no_grad():
         outputs += [tiny.block_output(one, 1, X) for one in (model, convert(early, config))]
+        with mock.patch.object(CpuFusedMoE, "run_moe", side_effect=KeyError("by steps")):
+            pytest.raises(MoERankError, tiny.block_output, model, 1, X).match("rank 0.*by steps")
         with pytest.raises(MoERankError, match="different tokens"):
             tiny.block_output(model, 0, X * (1 - 2 * rank))
     return outputs
 
 
 @pytest.mark.parametrize("ep", [1, 2])
-def test_ranks_add_up_their_one_calls_and_may_differ_in_taking_them(ranks, ep, tmp_path):
+def test_ranks_add_up_their_one_calls_unless_one_takes_the_steps(ranks, ep, tmp_path):
     (reference := tiny.build("mixtral")).save_pretrained(tmp_path)
     for outputs in ranks(2).run(outputs_on_a_rank, tmp_path, ep):
         for output in outputs:

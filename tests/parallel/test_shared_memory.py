@@ -107,14 +107,14 @@ def test_a_killed_rank_is_noticed_without_waiting_for_the_timeout(phase):
 
 
 def wait_in_vain(interrupt):
-    """Rank 1 is late. Rank 0 gives up, and afterwards both carry on."""
-    group = dist.new_group(timeout=timedelta(seconds=3600 if interrupt else 1))
+    """Rank 1 is late. Rank 0 gives up. Neither can call again until both have closed the memory."""
+    group = dist.new_group(timeout=timedelta(seconds=3600))
     layout = Mapping(2, dist.get_rank(), tp_size=2, enable_attention_dp=True, group=group)
     moe = build(config={"mapping": layout}, communication_method="SHARED_MEMORY")
+    if not interrupt:
+        dist.distributed_c10d._set_pg_timeout(timedelta(seconds=1), group)
     if dist.get_rank():
         dist.barrier()
-        with pytest.raises(MoERankError, match="rank 0 gave up waiting"):
-            check(moe)
     else:
         previous = signal.signal(signal.SIGINT, signal.default_int_handler)
         expected = pytest.raises(MoERankError, match=r"rank 1 did not answer .* timeout, 1 s")
@@ -125,7 +125,10 @@ def wait_in_vain(interrupt):
             check(moe)
         signal.signal(signal.SIGINT, previous)
         dist.barrier()
-    dist.barrier()
+    for _ in range(1 + dist.get_rank()):
+        with pytest.raises(MoERankError, match=r"rank 0 gave up waiting.*comm\.close\(\)"):
+            check(moe)
+    moe.comm.close()
     check(moe)
     dist.destroy_process_group(group)
 

@@ -16,7 +16,6 @@ namespace {
 using Clock = std::chrono::steady_clock;
 
 constexpr long kNapNanoseconds = 20'000'000;  // between two calls of the watch
-constexpr int kRankBits = 20;
 
 double seconds_since(Clock::time_point start) {
   return std::chrono::duration<double>(Clock::now() - start).count();
@@ -36,7 +35,7 @@ void relax() {
 // flags, a sender sets a flag and then looks at `is_asleep`, so one of them sees the other.
 struct alignas(64) Channel::Head {
   std::atomic<std::uint32_t> bell, is_asleep;
-  std::atomic<std::uint64_t> gave_up;  // 0, or the number of that exchange and then the rank
+  std::atomic<std::uint32_t> gave_up;  // 0, or the first rank that did, plus 1
 };
 
 struct Channel::Slice {
@@ -84,8 +83,7 @@ std::vector<Message> Channel::exchange(std::vector<Message> outgoing) {
     throw std::runtime_error("two threads are using one process group's shared memory at once");
   const std::unique_ptr<std::atomic<bool>, void (*)(std::atomic<bool>*)> release(
       &is_busy_, [](std::atomic<bool>* flag) { *flag = false; });
-  ++exchanges_;
-  check_peers(outgoing[rank_].kind() == Kind::kText);
+  check_peers();
 
   std::vector<Progress> peers(size());
   auto is_awaited = [&](int r) {
@@ -195,7 +193,7 @@ void Channel::wait(const std::function<bool()>& advance,
     }
     own.is_asleep = 0;
     if (has_moved || advance()) return;
-    check_peers(false);
+    check_peers();
     const double seconds = seconds_since(start);
     if (seconds * 1e9 >= kNapNanoseconds) watch_(awaited(), seconds);
   }
@@ -209,21 +207,15 @@ void Channel::wake(int rank) {
   }
 }
 
-void Channel::check_peers(bool may_be_outdated) {
-  const std::uint64_t gave_up = head(rank_).gave_up;
-  if (!gave_up) return;
-  is_broken_ = true;
-  const std::string text = "rank " + std::to_string(gave_up % (1 << kRankBits)) +
-                           " gave up waiting: it was interrupted, or a rank did not answer";
-  if (may_be_outdated && gave_up >> kRankBits < exchanges_) throw Outdated(text);
-  throw Abandoned(text);
+void Channel::check_peers() {
+  if (const std::uint32_t gave_up = head(rank_).gave_up)
+    throw Abandoned("rank " + std::to_string(gave_up - 1) + " gave up waiting");
 }
 
 void Channel::give_up() {
-  is_broken_ = true;
   for (int r = 0; r < size(); ++r) {
-    std::uint64_t nobody = 0;
-    head(r).gave_up.compare_exchange_strong(nobody, exchanges_ << kRankBits | rank_);
+    std::uint32_t nobody = 0;
+    head(r).gave_up.compare_exchange_strong(nobody, rank_ + 1);
     wake(r);
   }
 }

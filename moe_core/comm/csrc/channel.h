@@ -37,13 +37,8 @@ class Message {
   std::shared_ptr<char[]> bytes_;  // one message may go to every rank
 };
 
-// Another rank gave up waiting in this exchange, or in this call. The channel is of no more use.
+// Some rank has given up an exchange, so the ranks may be out of step. It lasts.
 struct Abandoned : std::runtime_error {
-  using std::runtime_error::runtime_error;
-};
-
-// The same, but in an exchange that this rank has finished. Nothing is lost here.
-struct Outdated : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
@@ -60,7 +55,6 @@ class Channel {
 
   int rank() const { return rank_; }
   int size() const { return static_cast<int>(inboxes_.size()); }
-  bool is_broken() const { return is_broken_; }
 
   // Sends outgoing[r] to rank r, and returns what each rank sent here. All are of one kind.
   std::vector<Message> exchange(std::vector<Message> outgoing);
@@ -77,7 +71,7 @@ class Channel {
   std::size_t consume(int sender, char* to, std::size_t most);
   void wait(const std::function<bool()>& advance, const std::function<std::vector<int>()>& awaited);
   void wake(int rank);
-  void check_peers(bool may_be_outdated);
+  void check_peers();
   void give_up();
 
   std::vector<char*> inboxes_;
@@ -85,8 +79,7 @@ class Channel {
   std::size_t slice_bytes_;
   double spin_seconds_;
   Watch watch_;
-  std::uint64_t exchanges_ = 0;
-  std::atomic<bool> is_busy_{false}, is_broken_{false};
+  std::atomic<bool> is_busy_{false};
 };
 
 }  // namespace moe

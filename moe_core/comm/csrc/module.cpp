@@ -54,7 +54,6 @@ Route dispatch_rows(Channel& channel, const std::vector<std::pair<Address, std::
 NB_MODULE(_channel, m) {
   nb::set_leak_warnings(false);  // a group's channel may outlive the interpreter's modules
   nb::exception<Abandoned>(m, "Abandoned", PyExc_RuntimeError);
-  nb::exception<Outdated>(m, "Outdated", PyExc_RuntimeError);
   nb::exception<PeerMessage>(m, "PeerMessage", PyExc_RuntimeError);
   m.def("inbox_bytes", &Channel::inbox_bytes);
 
@@ -67,7 +66,6 @@ NB_MODULE(_channel, m) {
 
   nb::class_<Channel>(m, "Channel")
       .def("__init__", construct)
-      .def_prop_ro("is_broken", &Channel::is_broken)
       .def("gather", gather_bytes)
       .def("dispatch", dispatch_rows, WithoutGil())
       .def(

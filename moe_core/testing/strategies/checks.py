@@ -91,6 +91,9 @@ def _sharing(trial: Trial) -> None:
         done += [Exchange(c, one, call, counts).run() for c, one in zip(comms, cases, strict=True)]
         if case.variant == "closed":
             comms[call % len(comms)].close()
+        elif case.variant == "abandoned":
+            (failed := Exchange(comms[0], case, call, counts)).dispatch()
+            failed.await_rows()
     _finish(done)
 
 
@@ -158,8 +161,8 @@ _RULES = (
     ),
     (
         "sharing",
-        "layers that share a group keep their rows apart, and carry on after `close`",
-        lambda subject: [_base(subject), _base(subject).but(variant="closed")],
+        "layers that share a group keep their rows apart, and carry on after `close` or an error",
+        lambda subject: [_base(subject).but(variant=v) for v in ("", "closed", "abandoned")],
         _sharing,
     ),
     ("messages", "each rank hears every rank's bytes", lambda s: [_base(s)], _messages),

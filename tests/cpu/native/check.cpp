@@ -31,6 +31,17 @@ std::vector<Format> formats() {
                    false, true});
     all.push_back({"mxfp4", Codec::e2m1, operand, kPacked, 32, Scalar::e8m0});
   }
+  const auto add_block_int = [&](const char* name, int bits, Index group, Index subgroups,
+                                 bool has_offsets, bool is_nonlinear = false) {
+    const Codec codec = bits == 4 && !is_nonlinear ? Codec::int4 : Codec::int8;
+    for (const Operand operand : {Operand::f32, group == 32 ? Operand::int8x32 : Operand::int8x16}) {
+      all.push_back({name, codec, operand, kPacked, group, Scalar::f16, false, false, bits,
+                     subgroups, has_offsets, is_nonlinear});
+    }
+  };
+  add_block_int("Q2_K", 2, 16, 16, true), add_block_int("Q3_K", 3, 16, 16, false);
+  add_block_int("Q4_K", 4, 32, 8, true), add_block_int("IQ4_XS", 4, 32, 3, false, true);
+  add_block_int("Q5_1", 5, 32, 1, true), add_block_int("Q6_K", 6, 16, 16, false);
   for (const Layout layout :
        {kPacked, Layout::rows, Layout::columns, Layout::alternate_columns, Layout::scattered}) {
     all.push_back({"fp32", Codec::f32, Operand::f32, layout});
@@ -124,8 +135,10 @@ class Case {
   std::vector<char> run(const Path& path, Index first, Index tokens, int threads,
                         Scalar y_type) const {
     std::vector<char> y(tokens * hidden_ * size_of(y_type), -1);
-    moe::run({&path.kernels, format_.codec, format_.operand, activation_, slots_, gate_.matrix,
-              up_.matrix, down_.matrix},
+    const auto linear = [&](const RandomMatrix& m) {
+      return Linear{&path.kernels, format_.codec, format_.operand, m.matrix};
+    };
+    moe::run({activation_, slots_, linear(gate_), linear(up_), linear(down_)},
              {&x_[first * hidden_ * size_of(x_type_)], x_type_, &ids_[first * kTopK],
               &weights_[first * kTopK], y.data(), y_type, tokens, kTopK, threads});
     return y;
@@ -254,17 +267,16 @@ void check_block(const Path& path, Index hidden, Index tokens) {
   RandomMatrix gate(plain, 1, 1, hidden);
   const float zero = 0;
   gate.matrix.bias = {}, gate.matrix.factor = {reinterpret_cast<const char*>(&zero), 0};
-  const Experts experts = {
-      &path.kernels, Codec::f32, Operand::f32, {ActivationKind::relu, 0, 0, 0}, 3,
-      up.matrix,     up.matrix,  down.matrix};
   const auto linear = [&](const Matrix& m) {
     return Linear{&path.kernels, Codec::f32, Operand::f32, m};
   };
+  const Experts experts = {
+      {ActivationKind::relu, 0, 0, 0}, 3, linear(up.matrix), linear(up.matrix), linear(down.matrix)};
   const Routing top_one = {3, 1, Scoring::softmax, true, 0, 0, 1, nullptr, 1, 1, false};
   const Values x(tokens * hidden, Scalar::f32);
   std::vector<char> y(x.bytes.size()), by_steps(y.size());
   std::vector<std::int32_t> ids(tokens), pairs;
-  run(Block{experts, linear(router.matrix), top_one, experts, linear(gate.matrix)},
+  run(Block{experts, linear(router.matrix), top_one, experts, linear(gate.matrix), 0},
       {x.bytes.data(), Scalar::f32, y.data(), Scalar::f32, tokens, 2}, ids.data());
   std::vector<float> weights;
   for (Index token = 0; token < tokens; ++token) {
@@ -291,7 +303,8 @@ int main(int argc, char** argv) {
   int cases = 0;
   for (const Format& format : formats()) {
     for (const auto& [hidden, width] : {std::pair{3, 5}, {64, 32}, {291, 83}, {1088, 16}}) {
-      Case layer(format, hidden, width, cases++);
+      const Index step = format.bits ? 32 : 1;
+      Case layer(format, round_up(hidden, step), round_up(width, step), cases++);
       for (const Path& path : available_paths()) layer.check(path);
     }
   }

@@ -40,6 +40,10 @@ struct Format {
   Index group = -1;  // -1: no scales
   Scalar scale_type = Scalar::f32;
   bool shares_scales = false, transforms_input = false;
+  // Of a BlockIntFormat:
+  int bits = 0;
+  Index subgroups = 1;
+  bool has_offsets = false, is_nonlinear = false;
 };
 
 inline bool is_int8(Operand form) { return form == Operand::int8x32 || form == Operand::int8x16; }
@@ -55,7 +59,9 @@ class RandomMatrix {
     m.depth = round_up(k, is_int8(format.operand) ? inputs_per_block(format.operand)
                                                   : inputs_per_line(format.codec));
     place_codes();
-    if (format.group >= 0) {
+    if (format.bits) {
+      place_block_int();
+    } else if (format.group >= 0) {
       m.group = format.group, m.scale_type = format.scale_type;
       m.scale_width = format.shares_scales ? 1 : kPanel;
       m.scales =
@@ -75,6 +81,7 @@ class RandomMatrix {
     for (Index slot = 0; slot < slots; ++slot) store(writable(m.factor, slot), float(factor_));
     if (format.codec == Codec::bf16)  // unquantized weights have no factor, and AMX relies on that
       m.factor = {}, shift_ = -std::ilogb(factor_), factor_ = 1;
+    if (format.bits) m.factor = {}, factor_ = 1;
     if (format.transforms_input)
       m.input_scale = random_values(k, Scalar::f32, false, input_scales_);
     if (format.transforms_input && may_reorder) {
@@ -86,7 +93,8 @@ class RandomMatrix {
       }
     }
     for (Index i = 0; i < slots * n * k; ++i)
-      weights_.push_back(write_weight(i / (n * k), i / k % n, i % k));
+      weights_.push_back(format.bits ? write_block_int(i / (n * k), i / k % n, i % k)
+                                     : write_weight(i / (n * k), i / k % n, i % k));
   }
 
   Vector times(Index slot, const Vector& x) const {
@@ -131,7 +139,7 @@ class RandomMatrix {
     Matrix& m = matrix;
     const Index per_line = inputs_per_line(format_.codec), size = 4 / per_line;
     if (format_.layout == Layout::packed) {
-      m.panel_stride = m.depth / per_line * kLine;
+      m.panel_stride = m.depth / (format_.bits ? 32 / low_bits() : per_line) * kLine;
       m.codes = allocate(m.panels() * m.panel_stride);
       return;
     }
@@ -141,6 +149,54 @@ class RandomMatrix {
     m.k_step = steps[int(format_.layout) - 1][1] * size;
     m.panel_stride = kPanel * m.n_step;
     m.codes = allocate((m.n - 1) * m.n_step + (m.k - 1) * m.k_step + size);
+  }
+
+  int low_bits() const { return format_.bits < 4 ? 2 : 4; }
+
+  void place_block_int() {
+    Matrix& m = matrix;
+    m.code_bits = format_.bits, m.group = format_.group, m.subgroups = format_.subgroups;
+    m.is_narrow = format_.codec == Codec::int8, m.is_nonlinear = format_.is_nonlinear;
+    m.scale_type = Scalar::f16;
+    if (const int high = format_.bits - low_bits()) m.high = allocate(m.panels() * m.k * 2 * high);
+    const int shift = m.subgroups > 1 ? 10 : 8;  // which keeps the outputs small
+    random_levels(m.scales, m.subscales, scales_, shift);
+    if (format_.has_offsets) random_levels(m.offsets, m.suboffsets, offsets_, shift);
+  }
+
+  // `values` is [slots, panels, groups, 16].
+  void random_levels(PerSlot& coarse, PerSlot& fine, Vector& values, int shift) {
+    const Matrix& m = matrix;
+    const Index groups = m.groups(), supers = ceil_div(groups, m.subgroups);
+    coarse = allocate(m.panels() * supers * 2 * kPanel);
+    Vector units;
+    for (Index i = 0; i < slots_ * m.panels() * supers * kPanel; ++i)
+      units.push_back(write_random(writable(coarse, 0) + 2 * i, Scalar::f16, true, shift));
+    if (m.subgroups > 1) fine = allocate(m.panels() * groups * kPanel);
+    for (Index i = 0; i < slots_ * m.panels() * groups * kPanel; ++i) {
+      const Index super = i / kPanel / groups * supers + i / kPanel % groups / m.subgroups;
+      const int factor = fine ? int(below(16)) - 8 : 1;
+      if (fine) writable(fine, 0)[i] = factor;
+      values.push_back(units[super * kPanel + i % kPanel] * factor);
+    }
+  }
+
+  double write_block_int(Index slot, Index n, Index k) {
+    const Matrix& m = matrix;
+    const Index panel = n / kPanel, band = m.panels() / 4, column = n % kPanel;
+    const Index place = panel < 4 * band ? panel % 4 * band + panel / 4 : panel;
+    const auto write = [&](PerSlot plane, int width, int field) {
+      const Index per_line = 32 / width, line = (place * m.k + k) / per_line;
+      writable(plane, slot)[line * kLine + 4 * column + k % 4] |= field << k % per_line / 4 * width;
+    };
+    const int code = below(1 << format_.bits), low = low_bits();
+    write(m.codes, low, code % (1 << low));
+    if (m.high) write(m.high, format_.bits - low, code >> low);
+    constexpr int kLevels[] = {-127, -104, -83, -65, -49, -35, -22, -10,
+                               1,    13,   25,  38,  53,  69,  89,  113};
+    const Index at = ((slot * m.panels() + panel) * m.groups() + k / m.group) * kPanel + column;
+    if (m.offsets) return scales_[at] * code + offsets_[at];
+    return scales_[at] * (m.is_nonlinear ? kLevels[code] : code - (1 << (format_.bits - 1)));
   }
 
   double write_weight(Index slot, Index n, Index k) {
@@ -181,7 +237,7 @@ class RandomMatrix {
   const Format format_;
   const Index slots_;
   std::list<std::vector<char>> buffers_;
-  Vector weights_, scales_, bias_, input_scales_;
+  Vector weights_, scales_, offsets_, bias_, input_scales_;
   double factor_;
   int shift_ = 0;
 };
