@@ -40,9 +40,14 @@ def describe_layers(files: ModelFiles) -> MoELayers:
             raise
     else:
         checkpoint = functools.cache(lambda: Checkpoint.open(files))
+
+        def as_stored(index: int, dtype: torch.dtype | None) -> MoEProblem:
+            return StoredLayer(checkpoint(), index, dtype).problem
+
         return MoELayers(
             indices=description.layer_indices,
-            problem=description.problem,
+            # Only a GGUF file's tensors say how each layer is quantized.
+            problem=as_stored if files.gguf else description.problem,
             routing_method=description.routing_method,
             experts=lambda index, dtype: StoredLayer(checkpoint(), index, dtype).experts,
             left_out=description.family.left_out,

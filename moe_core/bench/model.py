@@ -15,6 +15,7 @@ from ..config import QuantConfig
 from ..config.limits import MAX_EXPERTS, MAX_WIDTH, check_size
 from ..config.quant import QUANTIZE_FORMATS
 from ..config.schema import errors_about
+from ..dialects.ggml import GGML_FORMATS
 from ..routing import BaseMoeRoutingMethod, DeepSeekV3MoeRoutingMethod, RenormalizeMoeRoutingMethod
 from .description import describe_layers
 from .peers.base import GPT_OSS_ACTIVATION
@@ -64,6 +65,7 @@ def open_model(
     *,
     dummy: bool,
     revision: str | None = None,
+    gguf_file: str | None = None,
 ) -> BenchModel:
     layers = tuple(layers or ())
     if not os.path.exists(name) and (problem := named_shape(name, dtype)):
@@ -74,7 +76,7 @@ def open_model(
             layers=layers or _LAYERS_OF_A_SHAPE,
         )
 
-    files = ModelFiles(name, revision=revision)
+    files = ModelFiles(name, revision=revision, gguf_file=gguf_file)
     description = describe_layers(files)
     chosen = layers or description.indices
     problem = description.problem(chosen[0], dtype)
@@ -84,7 +86,7 @@ def open_model(
     model = functools.partial(
         BenchModel, name=name, routing_method=description.routing_method, layers=alike, files=files
     )
-    if dummy or os.path.isfile(name):
+    if dummy or (os.path.isfile(name) and not files.gguf):
         return model(weights=DummyWeights(problem, device))
 
     stored = functools.cache(lambda layer: description.experts(layer, dtype))
@@ -104,6 +106,7 @@ def open_model(
 def parse_format(text: str) -> tuple[WeightFormat, ActivationFormat | None]:
     """A name of `generate --quantize` or of `QuantConfig`, then maybe ":" and the activations'."""
     short_names = {"unquantized": UnquantizedFormat(), **QUANTIZE_FORMATS}
+    short_names |= {name.lower(): own for name, own in GGML_FORMATS.items()}
     name, _, activations = text.partition(":")
     if name not in ("FP8", "NVFP4") and name.lower() in short_names:  # those are quant_algos
         name = name.lower()
@@ -129,7 +132,7 @@ def named_shape(name: str, dtype: torch.dtype) -> MoEProblem | None:
         experts, top_k, hidden, width = map(int, match.groups())
     elif key in SHAPES:
         experts, top_k, hidden, width = SHAPES[key]
-    elif "/" not in name and not name.endswith(".json"):
+    elif "/" not in name and not name.endswith((".json", ".gguf")):
         raise ValueError(
             f"model {name!r} is no folder, no hub name (owner/model), no sizes such as "
             f"E=32,K=8,H=1024,I=512 and none of {', '.join(SHAPES)}"

@@ -78,6 +78,7 @@ class Plan:
             self.device,
             dummy=dummy,
             revision=settings.revision,
+            gguf_file=settings.gguf_file,
         )
         for path in output_files(settings):
             check_output(path, *(model.files.paths() if model.files else ()))

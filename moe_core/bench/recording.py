@@ -31,7 +31,8 @@ def routing_text(path: Path | None) -> str:
 def cache_path(files: ModelFiles, text: str) -> Path:
     """Where the routing of these very files on this text is kept."""
     folder = files.folder.resolve()
-    stamps = [(p.name, p.stat().st_mtime_ns) for p in sorted(folder.glob("*.safetensors"))]
+    weights = files.gguf.paths if files.gguf else sorted(folder.glob("*.safetensors"))
+    stamps = [(path.name, path.stat().st_mtime_ns) for path in weights]
     key = hashlib.sha256(repr((str(folder), stamps, text)).encode()).hexdigest()[:24]
     return cached_assets_path("moe-core", "routing") / f"{key}.safetensors"
 
@@ -39,10 +40,10 @@ def cache_path(files: ModelFiles, text: str) -> Path:
 def record(files: ModelFiles, text: str, device: torch.device) -> RoutingTrace:
     """Run the whole model over `text`, and keep the result for the next time."""
     from ..hf import load_model
-    from ..hf.generation import load_tokenizer
+    from ..hf.tokenizer import tokenizer_of
 
-    token_ids = load_tokenizer(files)(text, return_tensors="pt").input_ids.to(device)
-    loaded = load_model(files.name, device=device, **files.hub_options)
+    token_ids = tokenizer_of(files)(text, return_tensors="pt").input_ids.to(device)
+    loaded = load_model(files.name, device=device, **files.load_options)
     with torch.inference_mode(), record_routing(loaded) as trace:
         for window in token_ids.split(_WINDOW, dim=1)[:_MOST_WINDOWS]:
             loaded.base_model(window, use_cache=False)

@@ -54,6 +54,7 @@ class BenchSettings:
 
     model: str = "ibm-granite/granite-3.1-1b-a400m-instruct"
     revision: str | None = None
+    gguf_file: str | None = None
     layer_indices: Sequence[Annotated[int, between(0, MAX_LAYERS)]] | None = None
     load_format: Literal["AUTO", "DUMMY"] = "AUTO"
     formats: Sequence[str] | None = None

@@ -145,7 +145,7 @@ def describe_files(files: ModelFiles) -> ModelDescription:
 
 def read_config(files: ModelFiles) -> Settings:
     """config.json, with the `model_type` that the model really has."""
-    config = read_settings(files.config_path)
+    config = files.config()
     if not config.has("model_type") and config.has("experts_per_token"):
         # OpenAI's own release of gpt-oss names neither its type nor its format.
         implied = {"model_type": "gpt_oss", "quantization_config": {"quant_method": "mxfp4"}}
@@ -158,6 +158,8 @@ def read_config(files: ModelFiles) -> Settings:
 
 
 def read_quantization(files: ModelFiles, config: Settings) -> QuantScheme:
+    if files.gguf is not None:  # each tensor names its own type
+        return QuantScheme(origin=config.origin)
     if isinstance(mlx := config.values.get("quantization"), dict) and "bits" in mlx:
         raise config.error(
             f"this model was quantized to {mlx['bits']} bits by MLX, whose format is not "

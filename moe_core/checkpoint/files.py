@@ -10,6 +10,7 @@ from moe_core.config.files import read_json
 from moe_core.dialects.settings import Settings
 from moe_core.dialects.stored import StoredTensor
 
+from .gguf import GgufModel, is_gguf
 from .tensor_file import read_header
 
 ModelName = str | os.PathLike[str]
@@ -34,9 +35,10 @@ class NotFetchedError(FileNotFoundError):
 
 
 class ModelFiles:
-    """`model` is a folder, a config file in one, or a hub name. Options are `from_pretrained`'s.
+    """`model` is a folder, a config file in one, a GGUF file or a hub name.
 
-    `folder` holds config.json. `hub_options` lead `from_pretrained` to the same files.
+    Options are `from_pretrained`'s. `folder` holds config.json, or `gguf_file`. `hub_options` lead
+    `from_pretrained` to that folder, and `load_options` lead `load_model` to the same model.
     """
 
     def __init__(
@@ -48,6 +50,7 @@ class ModelFiles:
         token: str | bool | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
         local_files_only: bool = False,
+        gguf_file: str | None = None,
     ) -> None:
         self.name = os.fspath(model)
         parts = PurePath(subfolder or "").parts
@@ -58,22 +61,55 @@ class ModelFiles:
             "cache_dir": None if cache_dir is None else os.fspath(cache_dir),
             "local_files_only": local_files_only,
         }
-        if not _is_inside(subfolder or ""):
-            raise ValueError(f"subfolder {subfolder!r} lies outside the model's folder")
-        path = Path(self.name).expanduser()
+        for argument, value in (("subfolder", subfolder), ("gguf_file", gguf_file)):
+            if not _is_inside(value or ""):
+                raise ValueError(f"{argument} {value!r} lies outside the model's folder")
+        path, first = Path(self.name).expanduser(), gguf_file or "config.json"
         self.is_local = path.exists()
-        if self.is_local:
-            self.config_path = _local_config(path.joinpath(*parts))
+        # The other files beside a GGUF file may belong to any model.
+        self._is_lone_file = self.is_local and is_gguf(path)
+        if self._is_lone_file:
+            if gguf_file:
+                raise ValueError(f"{self.name} is a GGUF file itself: leave out gguf_file")
+            self.folder, first = path.parent, path.name
+        elif self.is_local and gguf_file:
+            self.folder = path.joinpath(*parts)
+            if not (self.folder / first).is_file():
+                raise self.missing(first, "gguf_file names it")
+        elif self.is_local:
+            self.folder, first = (
+                (config := _local_config(path.joinpath(*parts))).parent,
+                config.name,
+            )
         elif isinstance(model, os.PathLike) or self.name.startswith((".", "/", "~")):
-            raise FileNotFoundError(f"model {self.name!r} not found: there is no such folder")
+            kind = "file" if is_gguf(path) else "folder"
+            raise FileNotFoundError(f"model {self.name!r} not found: there is no such {kind}")
         else:
-            self.config_path = self._download_config()
+            self.folder = self._download_first(first).parents[len(PurePath(first).parts) - 1]
             # A snapshot is named after its commit, so all files come from one revision.
-            self.hub_options["revision"] = self.config_path.parents[len(parts)].name
-        self.folder = self.config_path.parent
+            self.hub_options["revision"] = (self.folder / "_").parents[len(parts)].name
+        self.config_path = self.folder / first
+        self.load_options = self.hub_options | {"gguf_file": gguf_file}
+        self.gguf = None
+        if gguf_file or self._is_lone_file:
+            beside = PurePosixPath(first).with_name
+            self.gguf = GgufModel(self.config_path, lambda name: self._fetch(str(beside(name))))
+        self.origin = str(self.config_path if self.gguf else self.folder)  # names it in errors
+
+    def config(self) -> Settings:
+        if self.gguf is None:
+            return read_settings(self.config_path)
+        published = self.find("config.json")
+        return self.gguf.config(None if published is None else read_settings(published))
+
+    def tensors(self) -> Mapping[str, StoredTensor]:
+        return CheckpointTensors(self) if self.gguf is None else self.gguf.tensors
 
     def fetch(self, name: str) -> Path | None:
         """A file of the model, or None if it certainly has none of that name."""
+        return None if self._is_lone_file else self._fetch(name)
+
+    def _fetch(self, name: str) -> Path | None:
         if (self.folder / name).is_file():
             return self.folder / name
         if self.is_local or self._is_known_absent(name):
@@ -99,6 +135,8 @@ class ModelFiles:
         try:
             return self.fetch(name)
         except NotFetchedError as error:
+            if error.is_offline and self.gguf:
+                return None
             shards = set(self.cached_weight_map().values())
             if error.is_offline and shards and all((self.folder / s).is_file() for s in shards):
                 return None
@@ -134,8 +172,14 @@ class ModelFiles:
         return {}
 
     def has_tokenizer(self) -> bool:
-        """Offline, whether one is cached."""
-        names = ("tokenizer_config.json", "tokenizer.json")
+        in_gguf = self.gguf is not None and self.gguf.metadata.has("tokenizer.ggml.tokens")
+        return in_gguf or self.has_tokenizer_files()
+
+    def has_tokenizer_files(self) -> bool:
+        """Offline, whether they are cached."""
+        names = ("tokenizer.json",) if self.gguf else ("tokenizer_config.json", "tokenizer.json")
+        if self._is_lone_file:
+            return False
         if any((self.folder / name).is_file() for name in names):
             return True
         try:
@@ -147,6 +191,8 @@ class ModelFiles:
 
     def paths(self) -> list[Path]:
         """The model's own files on disk. Others in its folder, such as results, are left out."""
+        if self.gguf is not None:
+            return self.gguf.paths
         paths = [path for pattern in _MODEL_FILES for path in self.folder.glob(pattern)]
         with suppress(OSError, ValueError):  # a damaged index is reported when weights are read
             for name in self.weight_files():
@@ -198,12 +244,12 @@ class ModelFiles:
             raise
         return list(map(PurePosixPath, listed))
 
-    def _download_config(self) -> Path:
+    def _download_first(self, name: str) -> Path:
         from huggingface_hub import errors, hf_hub_download
 
         revision = self.hub_options["revision"]
         try:
-            return Path(hf_hub_download(self.name, "config.json", **self.hub_options))
+            return Path(hf_hub_download(self.name, name, **self.hub_options))
         except errors.GatedRepoError:
             raise PermissionError(
                 f"model {self.name!r} is gated: accept its terms on the hub, then run hf auth login"
@@ -212,8 +258,8 @@ class ModelFiles:
             raise FileNotFoundError(f"model {self.name!r} has no revision {revision!r}") from None
         except errors.LocalEntryNotFoundError as error:
             if (status := _status(error.__cause__)) not in (None, 404):
-                raise self._not_fetched("config.json", error.__cause__) from error
-            file = PurePosixPath(self.hub_options["subfolder"], "config.json")
+                raise self._not_fetched(name, error.__cause__) from error
+            file = PurePosixPath(self.hub_options["subfolder"], name)
             at = f" at revision {revision!r}" if revision else ""
             hub = "the hub does not have it" if status else self._why_offline()
             cause = f"it is no folder, its {file} is not cached{at}, and {hub}"
@@ -222,12 +268,14 @@ class ModelFiles:
             with suppress(NotFetchedError):  # the listing only adds a hint
                 listed = self._hub_listing() or []
             where = PurePosixPath(self.name, self.hub_options["subfolder"])
-            raise _no_config(where, [p.parent for p in listed if p.name == "config.json"]) from None
+            if name != "config.json":
+                raise FileNotFoundError(f"{where} has no {name}{_gguf_hint(listed)}") from None
+            raise _no_config(where, listed) from None
         except errors.HFValidationError:
             cause = _why_no_hub_name(self.name)
         except errors.HfHubHTTPError as error:
             if _status(error) not in (401, 404):
-                raise self._not_fetched("config.json", error) from error
+                raise self._not_fetched(name, error) from error
             cause = "it is no folder, and the hub has no such model, or it is private"
         raise FileNotFoundError(f"model {self.name!r} not found: {cause}")
 
@@ -245,14 +293,22 @@ def _local_config(path: Path) -> Path:
     if not path.is_dir():
         raise FileNotFoundError(f"model {str(path)!r} not found: there is no such folder")
     if not (path / "config.json").is_file():
-        raise _no_config(path, [p.parent.relative_to(path) for p in path.glob("*/config.json")])
+        raise _no_config(
+            path, [p.relative_to(path) for p in (*path.glob("*/config.json"), *path.glob("*.gguf"))]
+        )
     return path / "config.json"
 
 
-def _no_config(where: PurePath, subfolders: Sequence[PurePath]) -> FileNotFoundError:
+def _no_config(where: PurePath, files: Sequence[PurePath]) -> FileNotFoundError:
+    subfolders = [file.parent for file in files if file.name == "config.json"]
     names = ", ".join(repr(str(folder)) for folder in sorted(subfolders)[:8])
-    hint = f". These subfolders have one: {names}" if names else ""
+    hint = f". These subfolders have one: {names}" if names else _gguf_hint(files)
     return FileNotFoundError(f"{where} holds no model: config.json is missing{hint}")
+
+
+def _gguf_hint(files: Sequence[PurePath]) -> str:
+    names = ", ".join(repr(str(file)) for file in sorted(files) if file.suffix == ".gguf")
+    return f". gguf_file can name one of these: {names:.600}" if names else ""
 
 
 def _why_no_hub_name(name: str) -> str:

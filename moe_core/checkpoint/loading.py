@@ -24,8 +24,10 @@ def load_moe_block(
     dtype: torch.dtype | None = None,
     device: torch.device | str | None = None,
     model_config: ModelConfig | None = None,
+    *,
+    gguf_file: str | None = None,
 ) -> MoEBlock:
-    """Read one MoE block of a hub model or a folder, and nothing else of it.
+    """Read one MoE block of a hub model, a folder or a GGUF file, and nothing else of it.
 
     `dtype` defaults to the checkpoint's. Quantized experts stay packed. If `model_config` names a
     weight format, unquantized experts are quantized to it.
@@ -33,7 +35,7 @@ def load_moe_block(
     model_config = checked_config(model_config)
     target = torch.get_default_device() if device is None else torch.device(device)
     with Ranks(model_config.mapping, target).all_or_none("reading the checkpoint"):
-        layer = open_layer(model, layer_idx, dtype)
+        layer = open_layer(model, layer_idx, dtype, gguf_file)
         router, shared_expert = _router(layer), _shared_expert(layer)
         before_experts, after_experts = _around_experts(layer)
         layer.check_all_read()

@@ -11,7 +11,7 @@ from moe_core.dialects.encoding import squeezed
 from moe_core.dialects.stored import StoredTensor
 
 from .description import ModelDescription, describe_files
-from .files import CheckpointTensors, ModelFiles, ModelName
+from .files import ModelFiles, ModelName
 from .routed_experts import RoutedExperts, StoredModel
 
 # The text model's layers, but not those of a vision tower or of a draft head.
@@ -46,7 +46,7 @@ class Checkpoint:
 
     @classmethod
     def open(cls, files: ModelFiles) -> "Checkpoint":
-        return cls(describe_files(files), CheckpointTensors(files), str(files.folder))
+        return cls(describe_files(files), files.tensors(), files.origin)
 
     def expert_keys(self, layer_idx: int) -> dict[str, str]:
         keys = self.block_keys.get(layer_idx, {})
@@ -144,6 +144,8 @@ class StoredLayer:
         return self.family.adapt_tensor(key, self._checkpoint.tensors[key])
 
 
-def open_layer(model: ModelName, layer_idx: int, dtype: torch.dtype | None = None) -> StoredLayer:
+def open_layer(
+    model: ModelName, layer_idx: int, dtype: torch.dtype | None = None, gguf_file: str | None = None
+) -> StoredLayer:
     """One layer's experts as they are stored, without building a layer from them."""
-    return StoredLayer(Checkpoint.open(ModelFiles(model)), layer_idx, dtype)
+    return StoredLayer(Checkpoint.open(ModelFiles(model, gguf_file=gguf_file)), layer_idx, dtype)

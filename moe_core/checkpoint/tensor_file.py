@@ -43,7 +43,7 @@ _SUB_BYTE_BITS = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class _FileTensor(StoredTensor):
+class FileTensor(StoredTensor):
     path: Path
     offset: int
 
@@ -106,7 +106,7 @@ def read_header(path: Path) -> dict[str, StoredTensor]:
     return dict(tensors)
 
 
-def _parse(path: Path, key: str, entry: dict[str, Any], data_start: int) -> _FileTensor:
+def _parse(path: Path, key: str, entry: dict[str, Any], data_start: int) -> FileTensor:
     shape, (start, stop) = list(entry["shape"]), entry["data_offsets"]
     if not all(type(number) is int and number >= 0 for number in (*shape, start, stop)):
         raise ValueError(f"{key} has a size or an offset that is no whole number")
@@ -120,7 +120,7 @@ def _parse(path: Path, key: str, entry: dict[str, Any], data_start: int) -> _Fil
         dtype, shape = torch.bits8, [bits // 8]
     if dtype is None:
         raise ValueError(f"{key} has the unknown dtype {name}")
-    tensor = _FileTensor(
+    tensor = FileTensor(
         origin=f"{path}: {key}",
         shape=tuple(shape),
         dtype=dtype,

@@ -14,6 +14,9 @@ DeviceOption = Annotated[str | None, typer.Option(help="Default: cuda if there i
 DtypeOption = Annotated[
     str | None, typer.Option(help="float32, bfloat16 or float16. Default: the checkpoint's.")
 ]
+GgufFileOption = Annotated[
+    str | None, typer.Option(help="A GGUF file in that repository or folder.")
+]
 RevisionOption = Annotated[
     str | None, typer.Option(help="A branch, a tag or a commit of a model on the hub.")
 ]

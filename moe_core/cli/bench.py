@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from rich.console import Console
 
-from ._launch import RevisionOption, choose_device, torchrun_ranks
+from ._launch import GgufFileOption, RevisionOption, choose_device, torchrun_ranks
 
 if TYPE_CHECKING:
     from moe_core.bench import BenchReport
@@ -84,6 +84,7 @@ def bench(
     profile: str | None = _flag("FILE", "Write a profiler trace."),
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not tables.")] = False,
     revision: RevisionOption = None,
+    gguf_file: GgufFileOption = None,
 ) -> None:
     """Time MoE layers beside their peers and the machine's limit. A LIST has commas.
 

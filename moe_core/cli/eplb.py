@@ -45,14 +45,14 @@ def record(
     from moe_core.checkpoint.files import ModelFiles
     from moe_core.eplb.offline import RecordingSummary, record_loads
     from moe_core.hf import load_model
-    from moe_core.hf.generation import load_tokenizer
+    from moe_core.hf.tokenizer import tokenizer_of
 
     files = ModelFiles(model, revision=revision)
     check_output(output, *texts, *files.paths())
     place, precision = present_device(device), None if dtype is None else checked_dtype(dtype)
     most = batch_tokens * max_batches
     contents = [read_text(path, most * _CHARACTERS_PER_TOKEN) for path in texts]
-    tokenizer = load_tokenizer(files)
+    tokenizer = tokenizer_of(files)
     batches = []
     for content in contents:
         ids = tokenizer(content, verbose=False)["input_ids"][:most]

@@ -18,7 +18,7 @@ from moe_core.resolution import detect_environment
 from moe_core.resolution.plan import LayerSpec, SimulatedConfig, plan
 from moe_core.store.sharding import width_span
 
-from ._launch import DeviceOption, RevisionOption, present_device
+from ._launch import DeviceOption, GgufFileOption, RevisionOption, present_device
 from .bench import MODEL_HELP
 
 app = typer.Typer()
@@ -52,6 +52,7 @@ def explain(
     tuning_file: Annotated[Path | None, typer.Option(help="From `moe-core tune`.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
     revision: RevisionOption = None,
+    gguf_file: GgufFileOption = None,
 ) -> None:
     """Say which unit a model or a shape gets and why, and the memory on each rank.
 
@@ -71,7 +72,7 @@ def explain(
     if shape := None if Path(model).exists() else named_shape(model, torch.bfloat16):
         problems, left_out = [replace(shape, **changes)], ""
     else:
-        layers = describe_layers(ModelFiles(model, revision=revision))
+        layers = describe_layers(ModelFiles(model, revision=revision, gguf_file=gguf_file))
         problems = [replace(layers.problem(index, None), **changes) for index in layers.indices]
         left_out = layers.left_out
     problem = problems[0]

@@ -15,6 +15,7 @@ from ._launch import (
     DeviceOption,
     DtypeOption,
     Format,
+    GgufFileOption,
     RevisionOption,
     choose_device,
     torchrun_ranks,
@@ -25,7 +26,7 @@ app = typer.Typer()
 
 @app.command()
 def generate(
-    model: Annotated[str, typer.Argument(help="A hub name or a folder.")],
+    model: Annotated[str, typer.Argument(help="A hub name, a folder or a GGUF file.")],
     prompt: Annotated[str, typer.Argument(help="A message, or with --raw, text to continue.")],
     max_new_tokens: Annotated[int, typer.Option(min=1, help="Stop after this many.")] = 128,
     raw: Annotated[bool, typer.Option("--raw", help="Skip the model's chat template.")] = False,
@@ -47,6 +48,7 @@ def generate(
         Format | None, typer.Option(help="On a CPU, quantize the other linear layers to this.")
     ] = None,
     revision: RevisionOption = None,
+    gguf_file: GgufFileOption = None,
 ) -> None:
     """Generate text greedily. Under torchrun, the ranks share the experts."""
     from moe_core.hf.generation import generate_text
@@ -55,7 +57,7 @@ def generate(
     with torchrun_ranks(chosen_device) as (rank, world_size):
         model_config = _model_config(config, backend, int8_activations, rank, world_size)
         report = generate_text(
-            ModelFiles(model, revision=revision),
+            ModelFiles(model, revision=revision, gguf_file=gguf_file),
             prompt,
             max_new_tokens=max_new_tokens,
             use_chat_template=not raw,

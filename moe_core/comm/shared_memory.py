@@ -1,6 +1,7 @@
 """CPU ranks on one host. Each writes its rows straight into the inboxes of those that need them."""
 
 import weakref
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -107,8 +108,8 @@ class SharedMemory(Communication):
         addresses = [Address(*found) for found in ranks.gather("naming its inbox", address)]
         with ranks.all_or_none("opening the other ranks' memory, as only one host's ranks can"):
             inboxes = [own if a.name == address.name else Inbox.open(a) for a in addresses]
-        group = weakref.proxy(ranks.group)  # which owns the channel
+        group: Any = weakref.ref(ranks.group)  # which owns the channel
         channel = self._buffers[Channel] = Channel(
-            inboxes, addresses, ranks.index, lambda: timeout_of(group).total_seconds()
+            inboxes, addresses, ranks.index, lambda: timeout_of(group()).total_seconds()
         )
         return channel

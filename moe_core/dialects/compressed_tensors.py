@@ -14,9 +14,11 @@ from moe_contracts import (
     Fp8ChannelFormat,
     Fp8TensorFormat,
     IntFormat,
+    MixedFormat,
     Mxfp4Format,
     Mxfp8Format,
     Nvfp4Format,
+    UnquantizedFormat,
     WeightFormat,
 )
 from moe_contracts.formats.blocks import pack_nibbles
@@ -45,6 +47,9 @@ _ACTIVATIONS: dict[str, Json] = {
 
 
 def why_not_writable(weight_format: WeightFormat) -> str | None:
+    if isinstance(weight_format, MixedFormat):
+        parts = {weight_format.w1, weight_format.w3, weight_format.w2} - {UnquantizedFormat()}
+        return min(filter(None, map(why_not_writable, parts)), default=None)
     if isinstance(weight_format, IntFormat):
         if weight_format.has_input_order:
             return "compressed-tensors has no place for GPTQ's order of the inputs"

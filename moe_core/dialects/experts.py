@@ -9,7 +9,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from moe_contracts import Fp8BlockFormat, MoEProblem, UnquantizedFormat, WeightFormat
+from moe_contracts import (
+    Fp8BlockFormat,
+    IntFormat,
+    MixedFormat,
+    MoEProblem,
+    UnquantizedFormat,
+    WeightFormat,
+)
 from moe_core.config.schema import errors_about
 
 from .conform import common_format, conform, take_rows
@@ -121,13 +128,15 @@ class StoredExperts:
         parts = self._parts(expert)
         decoded = {matrix: matrix.read() for matrix in {part.matrix for part in parts.values()}}
         projections = {
-            name: self._convert(name, part, part.cut(decoded[part.matrix]), weight_format, quantize)
+            name: self._convert(
+                name, part, part.cut(decoded[part.matrix]), weight_format.of(name), quantize
+            )
             for name, part in parts.items()
         }
         # Reordering the inputs of w2 is the same as reordering the outputs that feed it.
         if (order := projections["w2"].pop("input_order", None)) is not None:
             for name in projections.keys() - {"w2"}:
-                projections[name] = take_rows(projections[name], weight_format, order)
+                projections[name] = take_rows(projections[name], weight_format.of(name), order)
             if "pre_quant_scale" in projections["w2"]:
                 projections["w2"]["pre_quant_scale"] = projections["w2"]["pre_quant_scale"][order]
         return {f"{name}.{s}": t for name, found in projections.items() for s, t in found.items()}
@@ -155,8 +164,22 @@ class StoredExperts:
 
     @property
     def weight_format(self) -> WeightFormat | None:
-        """The one format that holds all experts exactly, if there is one."""
-        return common_format(self.formats)
+        """The format that holds all experts exactly, if need be with one for each projection."""
+        if (common := common_format(self.formats)) is not None:
+            return common
+        w1, w3, w2 = (
+            common_format(
+                {parts.get(name, parts["w1"]).weight_format for parts in self._experts.values()}
+            )
+            for name in ("w1", "w3", "w2")
+        )
+        if w1 is None or w3 is None or w2 is None:
+            return None
+        # w2's order moves rows of the others, which blocks of rows do not allow.
+        reorders = isinstance(w2, IntFormat) and w2.has_input_order
+        if reorders and any(isinstance(first, Fp8BlockFormat) for first in (w1, w3)):
+            return None
+        return MixedFormat(w1=w1, w3=w3, w2=w2)
 
     def _group(self, tensors: Mapping[str, StoredTensor]) -> dict[str, dict[str, StoredTensor]]:
         modules: dict[str, dict[str, StoredTensor]] = defaultdict(dict)

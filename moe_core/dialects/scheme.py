@@ -7,6 +7,7 @@ from moe_contracts import ActivationFormat, Mxfp4Format
 
 from .encoding import PLAIN, Encoding, is_quantized
 from .floats import Mxfp4Blocks
+from .ggml import GgmlBlocks
 from .module_names import EVERY_MODULE, NO_MODULE, ModuleNames
 from .stored import StoredTensor
 
@@ -43,6 +44,8 @@ class QuantScheme:
         """How to read a module that has these tensors."""
         if not is_quantized(stored):
             return Rule(encoding=PLAIN)
+        if "weight" in stored and (ggml_type := stored["weight"].ggml_type):
+            return Rule(encoding=GgmlBlocks.of(ggml_type))
         origin = next(iter(stored.values())).origin
         if not self.rules:
             raise ValueError(f"{origin} is quantized, but {self.origin} names no quantization")

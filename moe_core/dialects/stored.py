@@ -13,6 +13,7 @@ class StoredTensor(ABC):
     origin: str  # names the tensor, and its file if it has one, in errors
     shape: tuple[int, ...]
     dtype: torch.dtype
+    ggml_type: str = ""  # if its rows are the bytes of such blocks
 
     @abstractmethod
     def read(self) -> Tensor:
@@ -28,6 +29,7 @@ class StoredTensor(ABC):
             origin=self.origin,
             shape=tuple(shape),
             dtype=self.dtype,
+            ggml_type=self.ggml_type,
             compute=lambda: change(self.read()),
         )
 

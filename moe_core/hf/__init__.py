@@ -8,7 +8,8 @@ except ImportError as error:
 from . import plugin
 from .conversion import convert
 from .loading import load_model
+from .tokenizer import load_tokenizer
 
 plugin.register()
 
-__all__ = ["convert", "load_model"]
+__all__ = ["convert", "load_model", "load_tokenizer"]

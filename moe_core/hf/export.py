@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moe_contracts import MoEProblem, WeightFormat
+from moe_contracts import MixedFormat, MoEProblem, UnquantizedFormat, WeightFormat
 from moe_core.checkpoint.writing import TensorGroup
 from moe_core.dialects.compressed_tensors import ConfigGroup, quantization_config
 
@@ -28,7 +28,7 @@ class Export:
         # transformers can neither tie a quantized weight nor load a quantized embedding. So a head
         # that shares its codes with the embedding keeps them, and the embedding gets their values.
         self.is_untied = False
-        self._names, self._num_sites = names, len(sites)
+        self._names, self._num_sites, self._has_mixed = names, len(sites), False
         self._experts: dict[ConfigGroup, list[str]] = defaultdict(list)
         self._linears: dict[ConfigGroup, list[str]] = defaultdict(list)
 
@@ -65,10 +65,16 @@ class Export:
         has_input_scale: bool = False,
     ) -> None:
         """`read` gives one expert's canonical tensors, in the format that `problem` has."""
-        group = ConfigGroup(problem.weight_format, problem.activation_format, has_input_scale)
         modules, blanks = self._names.experts_on_disk(site), blank_expert(problem)
         owner = re.sub(r"\.0\.\w+$", "", modules["0.w2"])
-        self._experts[group].append(rf"re:{re.escape(owner)}\.\d+\.\w+$")
+        groups, is_mixed = {}, isinstance(problem.weight_format, MixedFormat)
+        for name in problem.projections(problem.intermediate_size):
+            if (own := problem.weight_format.of(name)) != UnquantizedFormat():
+                group = groups[name] = ConfigGroup(own, problem.activation_format, has_input_scale)
+                last = modules[f"0.{name}"].rpartition(".")[2] if is_mixed else r"\w+"
+                if (target := rf"re:{re.escape(owner)}\.\d+\.{last}$") not in self._experts[group]:
+                    self._experts[group].append(target)
+        self._has_mixed |= is_mixed
 
         def encode(expert: int, read: Callable[[int], Tensors]) -> Tensors:
             canonical = read(expert)
@@ -76,7 +82,8 @@ class Export:
             for name, (n, k) in problem.projections(problem.intermediate_size).items():
                 own = {key[3:]: t for key, t in canonical.items() if key.startswith(f"{name}.")}
                 module = modules[f"{expert}.{name}"]
-                stored |= {f"{module}.{s}": t for s, t in group.encode(own, n, k).items()}
+                own = groups[name].encode(own, n, k) if name in groups else own
+                stored |= {f"{module}.{suffix}": tensor for suffix, tensor in own.items()}
             return stored
 
         # All experts have the same shapes, and making meta tensors for each is slow.
@@ -92,7 +99,9 @@ class Export:
         """None if nothing is quantized."""
         # transformers takes the first group whose expression says "experts" for all experts.
         targets = dict(self._experts)
-        if [len(layers) for layers in targets.values()] == [self._num_sites]:
+        if [len(layers) for layers in targets.values()] == [
+            self._num_sites
+        ] and not self._has_mixed:
             targets = {group: [_ALL_EXPERTS] for group in targets}
         groups = [*targets.items(), *self._linears.items()]
         return quantization_config(groups, ignore) if groups else None

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoTokenizer, TextStreamer
+from transformers import TextStreamer
 from transformers.generation.streamers import BaseStreamer
 from transformers.utils import logging
 
@@ -24,6 +24,7 @@ from moe_core.eplb.layers import layers_of
 from moe_core.layer import ConfigurableMoE
 
 from .loading import load_model
+from .tokenizer import tokenizer_of
 
 _DECODING: dict[str, Any] = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
 
@@ -83,7 +84,7 @@ def generate_text(
 ) -> GenerationReport:
     config = read_config(files)
     scheme = read_quantization(files, config)
-    tokenizer = load_tokenizer(files)
+    tokenizer = tokenizer_of(files)
     inputs = _encode(tokenizer, prompt, use_chat_template)
     prompt_tokens = inputs["input_ids"].shape[1]
     text = config.section("text_config") if config.has("text_config") else config
@@ -93,7 +94,7 @@ def generate_text(
             f"the prompt has {prompt_tokens} tokens, and the model takes {limit} in all"
         )
     named, activations = (model_config.quant_config or QuantConfig()).formats()
-    is_quantized = quantize or scheme.rules or named != UnquantizedFormat()
+    is_quantized = quantize or scheme.rules or files.gguf or named != UnquantizedFormat()
     if activations and not (is_quantized or quantize_dense):
         raise ValueError(f"{activations} activations need quantized experts: add --quantize")
     if model_config.mapping.rank > 0:
@@ -105,7 +106,7 @@ def generate_text(
         model_config,
         quantize,
         quantize_dense=quantize_dense,
-        **files.hub_options,
+        **files.load_options,
     )
 
     with ExitStack() as stack:
@@ -139,16 +140,6 @@ def generate_text(
         prompt_tokens_per_s=prompt_tokens / (first - start),
         tokens_per_s=(len(token_ids) - 1) / (last - first) if last > first else None,
     )
-
-
-def load_tokenizer(files: ModelFiles) -> Any:
-    if not files.has_tokenizer():
-        raise files.missing("tokenizer.json", "generating text needs the model's tokenizer")
-    try:
-        name, options = (files.folder, {}) if files.is_local else (files.name, files.hub_options)
-        return AutoTokenizer.from_pretrained(name, trust_remote_code=False, **options)
-    except Exception as error:  # the tokenizers package raises bare Exceptions
-        raise ValueError(f"{files.folder}: the tokenizer cannot be read: {error}") from error
 
 
 def _encode(tokenizer: Any, prompt: str, use_chat_template: bool) -> Any:

@@ -36,6 +36,7 @@ def load_model(
     quantize: str | None = None,
     *,
     quantize_dense: str | None = None,
+    gguf_file: str | None = None,
     revision: str | None = None,
     subfolder: str = "",
     token: str | bool | None = None,
@@ -44,7 +45,7 @@ def load_model(
     attn_implementation: str | Mapping[str, str] | None = None,
     device_map: _Device | Mapping[str, _Device] | None = None,
 ) -> PreTrainedModel:
-    """A transformers model, from a hub name or a folder, whose experts run on moe-core.
+    """A transformers model, from a hub name, a folder or a GGUF file, with its experts packed.
 
     Quantized experts stay packed, and on a CPU so do other linear layers. `quantize` converts
     unquantized experts to "int8", "int4", "fp8", "mxfp4" or "nvfp4". On a CPU, `quantize_dense`
@@ -65,6 +66,7 @@ def load_model(
     with Ranks(model_config.mapping, device).all_or_none("reading the checkpoint"):
         files = ModelFiles(
             name,
+            gguf_file=gguf_file,
             revision=revision,
             subfolder=subfolder,
             token=token,
@@ -180,18 +182,18 @@ def _from_state(
     )
     for key, found, expected in sorted(report["mismatched_keys"]):
         raise ValueError(
-            f"{files.folder}: {key} has shape {list(found)}, "
+            f"{files.origin}: {key} has shape {list(found)}, "
             f"but {files.config_path.name} asks for {list(expected)}"
         )
     if missing := sorted(report["missing_keys"]):
-        raise ValueError(f"{files.folder}: missing {', '.join(missing[:5])}")
+        raise ValueError(f"{files.origin}: missing {', '.join(missing[:5])}")
     # Gemma 4's block is its whole decoder layer.
     blocks = [f"{s.block_path}." for s in source.sites if not s.block_path[-1:].isdigit()]
     for key in sorted(report["unexpected_keys"]):
         # GPTQ writers store a bias of zeros for a module that has none.
         is_harmless = key.endswith(".bias") and key in state and not state[key].any()
         if not is_harmless and ("expert" in key or key.startswith(tuple(blocks))):
-            raise ValueError(f"{files.folder}: {key} is unexpected: the config has no use for it")
+            raise ValueError(f"{files.origin}: {key} is unexpected: the config has no use for it")
     model.name_or_path = model.config.name_or_path = files.name
     # transformers keeps only the key renamings that it used, so saving would mix two namings.
     model._weight_conversions = None

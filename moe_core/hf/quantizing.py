@@ -46,6 +46,8 @@ class QuantizeReport:
 def quantize_files(
     files: ModelFiles, folder: Path, weight_format: WeightFormat, dense_format: WeightFormat | None
 ) -> QuantizeReport:
+    if files.gguf is not None:
+        raise ValueError(f"{files.origin} is a GGUF file: quantize it with llama-quantize")
     if (folder / "config.json").exists() or any(folder.glob("model*.safetensors*")):
         raise FileExistsError(f"{folder} holds a model already: remove it, or name another folder")
     companions = [*filter(_COMPANIONS.fullmatch, [*files.names(), *files.names(_TEMPLATES)])]

@@ -18,7 +18,7 @@ from moe_core.checkpoint.description import (
     read_quantization,
 )
 from moe_core.checkpoint.families import UnknownFamilyError
-from moe_core.checkpoint.files import CheckpointTensors, ModelFiles
+from moe_core.checkpoint.files import ModelFiles
 from moe_core.checkpoint.routed_experts import RoutedExperts, StoredModel
 from moe_core.checkpoint.stored_layer import LAYER_KEY
 from moe_core.config.dtypes import checked_dtype
@@ -58,7 +58,7 @@ class StoredArchitecture:
     def stored(self) -> StoredModel:
         if adapter := self.files.find("adapter_config.json"):
             raise ValueError(f"{adapter}: moe_core would drop this adapter, so merge it first")
-        return StoredModel(CheckpointTensors(self.files), self.scheme, str(self.files.folder))
+        return StoredModel(self.files.tensors(), self.scheme, self.files.origin)
 
     @property
     def dense_keys(self) -> list[str]:

@@ -1,0 +1,273 @@
+"""From a GGUF file's metadata to transformers' config.
+
+Some settings are in no file, because llama.cpp fixes them in its code for each architecture.
+"""
+
+import re
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from moe_core.dialects.settings import Settings
+from moe_core.dialects.stored import StoredTensor
+
+from .names import shape_of
+
+_Config = dict[str, Any]
+_SIGMOID = 2  # as expert_gating_func has it
+# Keys that repeat what others say, or what the tensors' shapes do.
+_IDLE = {
+    *("vocab_size", "attention.value_length", "attention.key_length", "rope.dimension_count"),
+    *("expert_feed_forward_length", "expert_shared_feed_forward_length", "expert_shared_count"),
+    *("rope.scaling.finetuned", "rope.scaling.original_context_length", "expert_gating_func"),
+}
+_YARN = {
+    "beta_fast": "yarn_beta_fast",
+    "beta_slow": "yarn_beta_slow",
+    "attention_factor": "yarn_attn_factor",
+}
+
+
+class _File:
+    """An architecture's keys, without its name. It notes those that nobody has asked for."""
+
+    def __init__(self, metadata: Settings, name: str, tensors: Mapping[str, StoredTensor]) -> None:
+        self._metadata, self._prefix, self._tensors = metadata, f"{name}.", tensors
+        own = (key for key in metadata.values if key.startswith(self._prefix))
+        self.unread = {key.removeprefix(self._prefix) for key in own} - _IDLE
+        self.error = metadata.error
+
+    def has(self, key: str) -> bool:
+        return self._metadata.has(self._prefix + key)
+
+    def get(self, key: str, kind: Any, *default: Any) -> Any:
+        self.unread.discard(key)
+        return self._metadata.get(self._prefix + key, kind, *default)
+
+    def size(self, key: str, *default: int) -> int:
+        self.unread.discard(key)
+        return self._metadata.integer(self._prefix + key, *default, least=min((1, *default)))
+
+    def find(self, name: str) -> tuple[int, ...] | None:
+        """The shape of the first tensor of that name, in any layer."""
+        pattern = re.compile(rf"(blk\.\d+\.)?{name}")
+        return next(
+            (shape_of(t) for key, t in self._tensors.items() if pattern.fullmatch(key)), None
+        )
+
+    def width(self, experts: str = "exps") -> int:
+        """Of the routed experts, or of "shexp", the shared one. Older files have no key for it."""
+        shape = self.find(rf"ffn_down_{experts}\.weight")
+        return shape[-1] if shape else 0
+
+
+def config_of(metadata: Settings, tensors: Mapping[str, StoredTensor]) -> Settings:
+    name = metadata.text("general.architecture")
+    file = _File(metadata, name, tensors)
+    if not file.size("expert_count", 0):
+        raise metadata.error(f"this {name} model has no experts")
+    if name not in _ARCHITECTURES:
+        known = ", ".join(_ARCHITECTURES)
+        raise metadata.error(f"the architecture {name!r} is not supported; these are: {known}")
+    ends = (
+        metadata.integer(f"tokenizer.ggml.{k}_token_id", -1, least=-1)
+        for k in ("eos", "eot", "eom")
+    )
+    values = _common(file) | _ARCHITECTURES[name](file)
+    values |= {
+        "eos_token_id": [token for token in dict.fromkeys(ends) if token >= 0] or None,
+        "bos_token_id": metadata.values.get("tokenizer.ggml.bos_token_id"),
+        "pad_token_id": metadata.values.get("tokenizer.ggml.padding_token_id"),
+        "dtype": "bfloat16" if any(tensor.ggml_type for tensor in tensors.values()) else None,
+    }
+    if file.unread:
+        keys = ", ".join(f"{name}.{key}" for key in sorted(file.unread))
+        warnings.warn(f"{metadata.origin}: these settings are ignored: {keys}", stacklevel=2)
+    return Settings(values, metadata.origin)
+
+
+def _common(file: _File) -> _Config:
+    if (embedding := file.find(r"token_embd\.weight")) is None:
+        raise file.error("token_embd.weight is missing")
+    heads = file.size("attention.head_count")
+    return {
+        "vocab_size": embedding[0],
+        "tie_word_embeddings": not file.find(r"output\.weight"),
+        "hidden_size": file.size("embedding_length"),
+        "intermediate_size": file.size("feed_forward_length", 0) or file.width(),
+        "num_hidden_layers": file.size("block_count") - file.size("nextn_predict_layers", 0),
+        "max_position_embeddings": file.size("context_length"),
+        "num_attention_heads": heads,
+        "num_key_value_heads": file.size("attention.head_count_kv", heads),
+        "num_experts_per_tok": file.size("expert_used_count"),
+        "rms_norm_eps": file.get("attention.layer_norm_rms_epsilon", float),
+        "rope_parameters": _rope(file),
+    }
+
+
+def _rope(file: _File) -> _Config:
+    rope = {"rope_type": "default", "rope_theta": file.get("rope.freq_base", float, 1e4)}
+    kind, factor = (
+        file.get("rope.scaling.type", str, "linear"),
+        file.get("rope.scaling.factor", float, 0),
+    )
+    if kind == "none" or not factor:
+        return rope
+    if kind not in ("linear", "yarn"):
+        raise file.error(f"rope scaling of type {kind!r} is not supported")
+    rope |= {"rope_type": kind, "factor": factor}
+    if kind == "yarn":
+        rope["original_max_position_embeddings"] = file.size("rope.scaling.original_context_length")
+        keys = {name: f"rope.scaling.{key}" for name, key in _YARN.items()}
+        rope |= {name: file.get(key, float) for name, key in keys.items() if file.has(key)}
+        if file.has("rope.scaling.yarn_truncate"):
+            rope["truncate"] = file.get("rope.scaling.yarn_truncate", bool)
+    return rope
+
+
+def _named(model_type: str, prefix: str) -> _Config:
+    return {"model_type": model_type, "architectures": [f"{prefix}ForCausalLM"]}
+
+
+def _head_dim(file: _File) -> int:
+    usual = file.size("embedding_length") // file.size("attention.head_count")
+    return file.size("attention.key_length", usual)
+
+
+def _attention(file: _File) -> _Config:
+    return {"head_dim": _head_dim(file), "attention_bias": bool(file.find(r"attn_q\.bias"))}
+
+
+def _mixtral(file: _File) -> _Config:
+    own = {"num_local_experts": file.size("expert_count"), "head_dim": _head_dim(file)}
+    return _named("mixtral", "Mixtral") | own
+
+
+def _granite(file: _File) -> _Config:
+    shared = file.width("shexp")
+    return {
+        **_named(
+            *("granitemoeshared", "GraniteMoeShared") if shared else ("granitemoe", "GraniteMoe")
+        ),
+        "num_local_experts": file.size("expert_count"),
+        "shared_intermediate_size": shared,
+        "attention_bias": bool(file.find(r"attn_q\.bias")),
+        "attention_multiplier": file.get("attention.scale", float, _head_dim(file) ** -0.5),
+        "embedding_multiplier": file.get("embedding_scale", float, 1.0),
+        "residual_multiplier": file.get("residual_scale", float, 1.0),
+        "logits_scaling": file.get("logit_scale", float, 1.0),
+    }
+
+
+def _qwen_experts(file: _File) -> _Config:
+    return {
+        "num_experts": file.size("expert_count"),
+        "moe_intermediate_size": file.width(),
+        "shared_expert_intermediate_size": file.width("shexp"),
+    }
+
+
+def _qwen2(file: _File) -> _Config:
+    own = {"norm_topk_prob": False, "qkv_bias": bool(file.find(r"attn_q\.bias"))}
+    return _named("qwen2_moe", "Qwen2Moe") | _qwen_experts(file) | own
+
+
+def _qwen3(file: _File) -> _Config:
+    own = _qwen_experts(file) | _attention(file) | {"norm_topk_prob": True}
+    return _named("qwen3_moe", "Qwen3Moe") | own
+
+
+def _qwen3_5(file: _File) -> _Config:
+    value_heads = file.size("ssm.time_step_rank")
+    rope = {
+        "mrope_section": [*filter(None, file.get("rope.dimension_sections", list[int]))],
+        "mrope_interleaved": True,
+        "partial_rotary_factor": file.size("rope.dimension_count") / _head_dim(file),
+    }
+    return {
+        **_named("qwen3_5_moe_text", "Qwen3_5Moe") | _qwen_experts(file) | _attention(file),
+        "rope_parameters": _rope(file) | rope,
+        "full_attention_interval": file.size("full_attention_interval", 4),
+        "linear_conv_kernel_dim": file.size("ssm.conv_kernel"),
+        "linear_key_head_dim": file.size("ssm.state_size"),
+        "linear_num_key_heads": file.size("ssm.group_count"),
+        "linear_value_head_dim": file.size("ssm.inner_size") // value_heads,
+        "linear_num_value_heads": value_heads,
+    }
+
+
+def _olmoe(file: _File) -> _Config:
+    own = {"num_experts": file.size("expert_count"), "norm_topk_prob": False}
+    return _named("olmoe", "Olmoe") | own
+
+
+def _gpt_oss(file: _File) -> _Config:
+    rope = _rope(file)
+    return {
+        **_named("gpt_oss", "GptOss") | _attention(file),
+        "num_local_experts": file.size("expert_count"),
+        "sliding_window": file.size("attention.sliding_window"),
+        "rope_parameters": {"truncate": False} | rope if rope["rope_type"] == "yarn" else rope,
+    }
+
+
+def _deepseek_experts(file: _File) -> _Config:
+    return {
+        "n_routed_experts": file.size("expert_count"),
+        "moe_intermediate_size": file.width(),
+        "n_shared_experts": file.width("shexp") // (file.width() or 1),
+        "first_k_dense_replace": file.size("leading_dense_block_count", 0),
+        "n_group": file.size("expert_group_count", 0) or 1,
+        "topk_group": file.size("expert_group_used_count", 0) or 1,
+        "norm_topk_prob": file.get("expert_weights_norm", bool, False),
+        "routed_scaling_factor": file.get("expert_weights_scale", float, 0) or 1.0,
+    }
+
+
+def _glm(file: _File) -> _Config:
+    rotated = file.size("rope.dimension_count") / _head_dim(file)
+    return {
+        **_named("glm4_moe", "Glm4Moe") | _deepseek_experts(file) | _attention(file),
+        "use_qk_norm": bool(file.find(r"attn_q_norm\.weight")),
+        "partial_rotary_factor": rotated,
+    }
+
+
+def _deepseek(file: _File) -> _Config:
+    experts, rope, rotated = _deepseek_experts(file), _rope(file), file.size("rope.dimension_count")
+    if mscale := 10 * file.get("rope.scaling.yarn_log_multiplier", float, 0):
+        rope |= {"mscale": mscale, "mscale_all_dim": mscale}
+    has_bias = bool(file.find(r"exp_probs_b\.bias"))
+    if has_bias or file.size("expert_gating_func", 0) == _SIGMOID:
+        experts |= _named("deepseek_v3", "DeepseekV3")
+    elif experts["norm_topk_prob"]:
+        raise file.error(
+            "transformers' DeepSeek-V2 cannot renormalize, as expert_weights_norm asks"
+        )
+    else:
+        method = "group_limited_greedy" if experts["n_group"] > 1 else "greedy"
+        experts |= _named("deepseek_v2", "DeepseekV2") | {"topk_method": method}
+    # Newer files describe attention with the latent projections folded in.
+    mla = "_mla" if file.has("attention.key_length_mla") else ""
+    return experts | {
+        "rope_parameters": rope,
+        "num_key_value_heads": file.size("attention.head_count"),
+        "q_lora_rank": file.size("attention.q_lora_rank", 0) or None,
+        "kv_lora_rank": file.size("attention.kv_lora_rank"),
+        "qk_rope_head_dim": rotated,
+        "qk_nope_head_dim": file.size(f"attention.key_length{mla}") - rotated,
+        "v_head_dim": file.size(f"attention.value_length{mla}"),
+    }
+
+
+_ARCHITECTURES: dict[str, Callable[[_File], _Config]] = {
+    "deepseek2": _deepseek,
+    "glm4moe": _glm,
+    "gpt-oss": _gpt_oss,
+    "granitemoe": _granite,
+    "llama": _mixtral,
+    "olmoe": _olmoe,
+    "qwen2moe": _qwen2,
+    "qwen35moe": _qwen3_5,
+    "qwen3moe": _qwen3,
+}
