@@ -134,7 +134,7 @@ class Plan:
             problem=problem,
             layers=layers,
             recipes=self._recipes(variants, len(layers)),
-            peers=tuple(p for p in peers if is_alone and has_format(p, weight_format.name)),
+            peers=tuple(p for p in peers if is_alone and has_format(p, weight_format)),
         )
         self._check_memory(group, local, held or len(group.recipes))
         return replace(group, recipes=self._resolvable(group, local))

@@ -219,7 +219,7 @@ class _Sweep:
             peer, kind = None, group.problem.weight_format.name
             label = name if is_unquantized else f"{name}, {kind}"
             with self._reporting_errors(label, is_peer=True):
-                peer = build_peer(name, kind, source)
+                peer = build_peer(name, group.problem.weight_format, source)
             if peer:
                 yield peer
 

@@ -123,8 +123,8 @@ class RoutedExperts:
     def _mixed_formats(self) -> WeightFormat:
         names = sorted({weight_format.name for weight_format in self._stored.formats})
         warnings.warn(
-            f"{self._where}: the experts mix {' and '.join(names)}. A projection has one format for all "
-            "experts, so these are dequantized",
+            f"{self._where}: the experts mix {' and '.join(names)}. A projection has one format "
+            "for all experts, so these are dequantized",
             stacklevel=2,
         )
         return UnquantizedFormat()

@@ -65,7 +65,7 @@ def _from_gguf(gguf: GgufModel) -> Any:
 
 
 def _byte_level(parts: Settings) -> Tokenizer:
-    """transformers' own takes any unknown split for GPT-2's, and loses DeepSeek's control tokens."""
+    """transformers' own takes an unknown split for GPT-2's, and drops some control tokens."""
     name, tokens = parts.text("pre_tokenizer_type", ""), parts.values["tokens"]
     if name not in _SPLITS:
         raise ValueError(

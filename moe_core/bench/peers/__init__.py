@@ -1,5 +1,7 @@
 """Other implementations to time beside ours. None is a dependency."""
 
+from moe_contracts import WeightFormat
+
 from ..candidate import Candidate, CannotRunError
 from . import cuda, ggml, kt_kernel, transformers_experts, vllm_cpu
 from .base import PeerInput
@@ -13,18 +15,18 @@ DEFAULT_PEERS = {
 PEER_NAMES = (*dict.fromkeys(DEFAULT_PEERS["cpu"] + DEFAULT_PEERS["cuda"]), "kt_kernel")
 
 
-def has_format(name: str, format_name: str) -> bool:
+def has_format(name: str, weight_format: WeightFormat) -> bool:
     """Whether a peer has a counterpart of this weight format."""
-    if format_name == "unquantized":
+    if weight_format.name == "unquantized":
         return name != "ggml_repacked"
-    return name.startswith("ggml") and format_name in ggml.QUANTIZED_TYPES
+    return name.startswith("ggml") and ggml.block_types(weight_format) is not None
 
 
-def build_peer(name: str, format_name: str, source: PeerInput) -> Candidate:
+def build_peer(name: str, weight_format: WeightFormat, source: PeerInput) -> Candidate:
     try:
         match name:
             case "ggml" | "ggml_repacked":
-                return ggml.build(source, format_name, repack=name == "ggml_repacked")
+                return ggml.build(source, weight_format, repack=name == "ggml_repacked")
             case "vllm":
                 on_cpu = source.device.type == "cpu"
                 return vllm_cpu.build(source) if on_cpu else cuda.build_vllm(source)

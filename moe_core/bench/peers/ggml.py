@@ -13,6 +13,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from moe_contracts import WeightFormat
+
+from ...dialects.ggml import GGML_FORMATS
 from ..candidate import Batch, Call, Candidate, CannotRunError
 from ..weights import ExpertWeights, Tensors
 from . import ggml_library
@@ -20,12 +23,19 @@ from .base import GPT_OSS_ACTIVATION, Peer, PeerInput
 from .ggml_library import TYPES
 
 _FLOAT_TYPES = {torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16"}
-QUANTIZED_TYPES = {"int8": "q8_0", "int4": "q4_0", "mxfp4": "mxfp4"}
-_BLOCK = 32
+_BY_NAME = {"int8": "q8_0", "int4": "q4_0", "mxfp4": "mxfp4"}
+_BY_FORMAT = {GGML_FORMATS[name.upper()]: name for name in TYPES if name.upper() in GGML_FORMATS}
 _MOST_TENSORS = 32  # and two for each expert of a token
 
 
-def build(source: PeerInput, format_name: str, *, repack: bool) -> Candidate:
+def block_types(weight_format: WeightFormat) -> dict[str, str] | None:
+    """ggml's counterpart of each projection's quantized format. Gate and up are one matrix."""
+    parts = {name: weight_format.of(name) for name in ("w1", "w3", "w2")}
+    types = {name: _BY_FORMAT.get(own) or _BY_NAME.get(own.name, "") for name, own in parts.items()}
+    return types if all(types.values()) and types["w1"] == types["w3"] else None
+
+
+def build(source: PeerInput, weight_format: WeightFormat, *, repack: bool) -> Candidate:
     """A peer on ggml's counterpart of our weight format."""
     source.require_device("cpu")
     if source.ggml_library is None:
@@ -36,20 +46,20 @@ def build(source: PeerInput, format_name: str, *, repack: bool) -> Candidate:
     if cpu_has_avx and not library.ggml_cpu_has_avx2():
         raise CannotRunError("this build leaves out AVX2; build it with -DGGML_NATIVE=ON")
 
-    problem = source.problem
-    is_quantized = format_name in QUANTIZED_TYPES
-    if is_quantized and (problem.hidden_size % _BLOCK or problem.intermediate_size % _BLOCK):
-        raise CannotRunError(f"it needs both widths to be multiples of {_BLOCK}")
-    type_name = QUANTIZED_TYPES[format_name] if is_quantized else _FLOAT_TYPES[problem.dtype]
-    weights = source.weights
-    if is_quantized:
-        weights = source.quantized.setdefault(type_name, _Blocks(library, weights, type_name))
-    runtime = _Runtime(library, weights, type_name, repack)
+    problem, weights, blocks = source.problem, source.weights, block_types(weight_format)
+    types = blocks or dict.fromkeys(("w1", "w3", "w2"), _FLOAT_TYPES[problem.dtype])
+    label = "+".join(dict.fromkeys(types.values()))
+    if blocks:
+        for name, (_, inputs) in problem.projections(problem.intermediate_size).items():
+            if inputs % (block := GGML_FORMATS[blocks[name].upper()].shard_multiple):
+                raise CannotRunError(f"it needs both widths to be multiples of {block}")
+        weights = source.quantized.setdefault(label, _Blocks(library, weights, types))
+    runtime = _Runtime(library, weights, types, repack)
     return Peer(
         name="ggml_repacked" if repack else "ggml",
         weights=weights,
-        format_label=type_name,
-        activation_formats=("int8",) if is_quantized else (),
+        format_label=label,
+        activation_formats=("int8",) if blocks else (),
         bind=partial(runtime.prepare, {layer: runtime.load(layer) for layer in source.layers}),
     )
 
@@ -57,9 +67,9 @@ def build(source: PeerInput, format_name: str, *, repack: bool) -> Candidate:
 class _Blocks(ExpertWeights):
     """Experts as ggml's own quantizer writes them: each matrix is uint8 [N, bytes of a row]."""
 
-    def __init__(self, library: ctypes.CDLL, source: ExpertWeights, type_name: str) -> None:
+    def __init__(self, library: ctypes.CDLL, source: ExpertWeights, types: dict[str, str]) -> None:
         super().__init__(source.problem)
-        self._ggml, self._source, self._type_name = library, source, type_name
+        self._ggml, self._source, self._types = library, source, types
         self._shapes = self.problem.projections(self.problem.intermediate_size)
         self._quantized: dict[tuple[int, int], Tensors] = {}
 
@@ -68,29 +78,29 @@ class _Blocks(ExpertWeights):
             tensors = dict(self._source.canonical(layer, expert))
             for name, (n, k) in self._shapes.items():
                 matrix = tensors[f"{name}.weight"].float().contiguous()
-                blocks = torch.empty(n, self._row_bytes(k), dtype=torch.uint8)
+                blocks = torch.empty(n, self._row_bytes(name, k), dtype=torch.uint8)
                 self._ggml.ggml_quantize_chunk(
-                    TYPES[self._type_name], matrix.data_ptr(), blocks.data_ptr(), 0, n, k, None
+                    TYPES[self._types[name]], matrix.data_ptr(), blocks.data_ptr(), 0, n, k, None
                 )
                 tensors[f"{name}.weight"] = blocks
             self._quantized[layer, expert] = tensors
         return self._quantized[layer, expert]
 
     def dense(self, layer: int, expert: int) -> Tensors:
-        dequantize = getattr(self._ggml, f"dequantize_row_{self._type_name}")
         tensors = dict(self.canonical(layer, expert))
         for name, (n, k) in self._shapes.items():
             matrix = torch.empty(n, k, dtype=torch.float32)
+            dequantize = getattr(self._ggml, f"dequantize_row_{self._types[name]}")
             dequantize(tensors[f"{name}.weight"].data_ptr(), matrix.data_ptr(), n * k)
             tensors[f"{name}.weight"] = matrix
         return {key: tensor.float() for key, tensor in tensors.items()}
 
     @property
     def expert_bytes(self) -> int:
-        return sum(n * self._row_bytes(k) for n, k in self._shapes.values())
+        return sum(n * self._row_bytes(name, k) for name, (n, k) in self._shapes.items())
 
-    def _row_bytes(self, k: int) -> int:
-        return int(self._ggml.ggml_row_size(TYPES[self._type_name], k))
+    def _row_bytes(self, name: str, k: int) -> int:
+        return int(self._ggml.ggml_row_size(TYPES[self._types[name]], k))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -106,9 +116,9 @@ class _Runtime:
     """Owns all that ggml allocates for one peer. Its tensors and graphs are addresses."""
 
     def __init__(
-        self, library: ctypes.CDLL, weights: ExpertWeights, type_name: str, repack: bool
+        self, library: ctypes.CDLL, weights: ExpertWeights, types: dict[str, str], repack: bool
     ) -> None:
-        self._ggml, self._weights, self._type, self._repack = library, weights, type_name, repack
+        self._ggml, self._weights, self._types, self._repack = library, weights, types, repack
         self._owned = ExitStack()
         self._for_graphs = self._owned.enter_context(ExitStack())
         weakref.finalize(self, self._owned.close)
@@ -132,8 +142,11 @@ class _Runtime:
         n, k = problem.projections(problem.intermediate_size)[names[0]]
         context = self._context(self._owned)
         shape = (k, n * len(names), problem.num_experts)
-        matrix = ggml.ggml_new_tensor_3d(context, TYPES[self._type], *shape)
-        kind = self._repacking(shape) if self._repack else ggml.ggml_backend_cpu_buffer_type()
+        matrix = ggml.ggml_new_tensor_3d(context, TYPES[self._types[names[0]]], *shape)
+        kind = self._repacking(self._types[names[0]], shape) if self._repack else None
+        if self._repack and kind is None and "w1" in names:
+            raise CannotRunError(f"ggml does not repack {self._types['w1']} on this CPU")
+        kind = kind or ggml.ggml_backend_cpu_buffer_type()
         buffer = ggml.ggml_backend_alloc_ctx_tensors_from_buft(context, kind)
         if not buffer:
             raise CannotRunError("it could not allocate its weights")
@@ -148,13 +161,13 @@ class _Runtime:
         bias = self._wrap(self._owned, context, biases.float().view(problem.num_experts, -1))
         return _Projection(matrix=matrix, bias=bias)
 
-    def _repacking(self, shape: tuple[int, int, int]) -> int:
+    def _repacking(self, type_name: str, shape: tuple[int, int, int]) -> int | None:
         """The first of ggml's repacking buffers that can multiply by such a matrix."""
         ggml = self._ggml
         for buffer_type in ggml_library.repacking_buffer_types(ggml, self._backend):
             with ExitStack() as trial:
                 context = self._context(trial)
-                matrix = ggml.ggml_new_tensor_3d(context, TYPES[self._type], *shape[:2], 2)
+                matrix = ggml.ggml_new_tensor_3d(context, TYPES[type_name], *shape[:2], 2)
                 buffer = ggml.ggml_backend_alloc_ctx_tensors_from_buft(context, buffer_type)
                 trial.callback(ggml.ggml_backend_buffer_free, buffer)
                 x = ggml.ggml_new_tensor_3d(context, TYPES["f32"], shape[0], 1, 1)
@@ -162,7 +175,7 @@ class _Runtime:
                 product = ggml.ggml_mul_mat_id(context, matrix, x, ids)
                 if ggml.ggml_backend_supports_op(self._backend, product):
                     return buffer_type
-        raise CannotRunError(f"ggml does not repack {self._type} on this CPU")
+        return None
 
     def _graph(self, layer: _Layer, batch: Batch, arena: int) -> Call:
         ggml, problem = self._ggml, self._weights.problem

@@ -7,7 +7,11 @@ from itertools import takewhile
 from pathlib import Path
 
 # Values of `enum ggml_type`. GGUF files hold them, so they never change.
-TYPES = {"f32": 0, "f16": 1, "q4_0": 2, "q8_0": 8, "i32": 26, "bf16": 30, "mxfp4": 39}
+_BLOCK_TYPES = {
+    "q4_0": 2, "q4_1": 3, "q5_0": 6, "q5_1": 7, "q8_0": 8, "iq4_nl": 20, "iq4_xs": 23,
+    "q2_K": 10, "q3_K": 11, "q4_K": 12, "q5_K": 13, "q6_K": 14, "mxfp4": 39,
+}
+TYPES = {"f32": 0, "f16": 1, "i32": 26, "bf16": 30, **_BLOCK_TYPES}
 
 
 class InitParams(ctypes.Structure):
@@ -24,9 +28,7 @@ _SIGNATURES = {
     "ggml_tensor_overhead": (c_size_t,),
     "ggml_row_size": (c_size_t, c_int, c_int64),
     "ggml_quantize_chunk": (c_size_t, c_int, _P, _P, c_int64, c_int64, c_int64, _P),
-    "dequantize_row_q4_0": (None, _P, _P, c_int64),
-    "dequantize_row_q8_0": (None, _P, _P, c_int64),
-    "dequantize_row_mxfp4": (None, _P, _P, c_int64),
+    **{f"dequantize_row_{name}": (None, _P, _P, c_int64) for name in _BLOCK_TYPES},
     "ggml_new_tensor_3d": (_P, _P, c_int, c_int64, c_int64, c_int64),
     "ggml_view_2d": (_P, _P, _P, c_int64, c_int64, c_size_t, c_size_t),
     "ggml_view_3d": (_P, _P, _P, c_int64, c_int64, c_int64, c_size_t, c_size_t, c_size_t),

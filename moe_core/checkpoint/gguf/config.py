@@ -241,9 +241,7 @@ def _deepseek(file: _File) -> _Config:
     if has_bias or file.size("expert_gating_func", 0) == _SIGMOID:
         experts |= _named("deepseek_v3", "DeepseekV3")
     elif experts["norm_topk_prob"]:
-        raise file.error(
-            "transformers' DeepSeek-V2 cannot renormalize, as expert_weights_norm asks"
-        )
+        raise file.error("expert_weights_norm is set, which DeepSeek-V2 does not take")
     else:
         method = "group_limited_greedy" if experts["n_group"] > 1 else "greedy"
         experts |= _named("deepseek_v2", "DeepseekV2") | {"topk_method": method}

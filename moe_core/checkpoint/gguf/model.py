@@ -94,7 +94,7 @@ class GgufModel:
             stored = sum(math.prod(tensor.shape) for tensor in foreign) / 2**20
             expanded = sum(2 * math.prod(shape_of(tensor)) for tensor in foreign) / 2**20
             warnings.warn(
-                f"{self.paths[0]}: tensors of type {', '.join(sorted(by_type))} cannot stay packed. "
+                f"{self.paths[0]}: tensors of type {', '.join(sorted(by_type))} are expanded. "
                 f"Their {stored:,.1f} MiB become {expanded:,.1f} MiB in a 16-bit dtype",
                 stacklevel=2,
             )

@@ -201,10 +201,9 @@ _GRANITE = {
     "mlp.gate.": "block_sparse_moe.router.",
     "mlp.experts.": "block_sparse_moe.experts.",
 }
+_DEEPSEEK = {"shared_expert.": "shared_experts."}
 _RESPELLINGS = {
     **dict.fromkeys(("granitemoe", "granitemoeshared"), _GRANITE),
-    **dict.fromkeys(
-        ("deepseek_v2", "deepseek_v3", "glm4_moe"), {"shared_expert.": "shared_experts."}
-    ),
+    **dict.fromkeys(("deepseek_v2", "deepseek_v3", "glm4_moe"), _DEEPSEEK),
     "gpt_oss": {"mlp.gate.": "mlp.router."},
 }
