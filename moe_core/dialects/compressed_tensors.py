@@ -1,7 +1,7 @@
 """Writes canonical tensors in the compressed-tensors dialect. `methods` reads its config back."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from moe_contracts import (
     ActivationFormat,
+    BlockIntFormat,
     Fp8BlockFormat,
     Fp8ChannelFormat,
     Fp8TensorFormat,
@@ -22,6 +23,8 @@ from moe_contracts import (
     WeightFormat,
 )
 from moe_contracts.formats.blocks import pack_nibbles
+
+from . import block_int
 
 Json = dict[str, Any]
 
@@ -55,7 +58,9 @@ def why_not_writable(weight_format: WeightFormat) -> str | None:
             return "compressed-tensors has no place for GPTQ's order of the inputs"
         if weight_format.has_pre_quant_scale:
             return "compressed-tensors has no place for AWQ's scales of the inputs"
-    elif weight_format not in _FLOATS and not isinstance(weight_format, Fp8BlockFormat):
+    elif weight_format not in _FLOATS and not isinstance(
+        weight_format, Fp8BlockFormat | BlockIntFormat
+    ):
         return f"compressed-tensors has no {weight_format.name} format"
     return None
 
@@ -71,7 +76,10 @@ class ConfigGroup:
     def encode(self, tensors: Mapping[str, Tensor], n: int, k: int) -> dict[str, Tensor]:
         """An [n, k] projection's tensors by suffix. Meta tensors give the shapes."""
         weight_format = self.weight_format
-        if isinstance(weight_format, IntFormat):
+        if isinstance(weight_format, BlockIntFormat):
+            stored = dict(tensors)
+            stored["weight_packed"] = stored.pop("weight_codes")
+        elif isinstance(weight_format, IntFormat):
             stored = {
                 "weight_packed": _as_words(tensors["weight_codes"]),
                 "weight_scale": tensors["weight_scale"],
@@ -132,6 +140,8 @@ def quantization_config(
 
 
 def _weights(weight_format: WeightFormat) -> tuple[str, Json]:
+    if isinstance(weight_format, BlockIntFormat):  # other readers refuse this type
+        return block_int.PACKING, {"type": weight_format.name} | asdict(weight_format)
     if isinstance(weight_format, Fp8BlockFormat):
         block = list(weight_format.block)
         return "float-quantized", _FP8 | {"strategy": "block", "block_structure": block}

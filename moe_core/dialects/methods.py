@@ -10,6 +10,7 @@ import torch
 
 from moe_contracts import (
     ActivationFormat,
+    BlockIntFormat,
     Fp8BlockFormat,
     Fp8ChannelFormat,
     Fp8TensorFormat,
@@ -22,8 +23,9 @@ from moe_contracts import (
     WeightFormat,
 )
 from moe_core.config.quant import ALGORITHMS
-from moe_core.config.schema import between
+from moe_core.config.schema import between, errors_about
 
+from . import block_int
 from .floats import FloatCodes, Nvfp4PairedGroups
 from .integers import AwqGemm, Gptq, PackedWords, SignedBytes, SignedColumnPairs, SignedRowPairs
 from .module_names import EVERY_MODULE, ROUTED_EXPERTS, ModuleNames, read_names
@@ -300,6 +302,9 @@ def _check_transforms(groups: Settings) -> None:
 def _compressed_tensors_rule(group: Settings, packing: str) -> Rule:
     weights = group.section("weights")
     activations = _compressed_tensors_activations(group.section("input_activations"))
+    if weights.text("type", "") == BlockIntFormat.name:
+        replace(group, values={"format": packing}).choice("format", {block_int.PACKING: None})
+        return Rule(encoding=_block_int(weights), activation_format=activations)
     if weights.choice("type", {"int": False, "float": True}, "int"):
         weight_format = _compressed_tensors_floats(weights)
         divides = weight_format == Nvfp4Format()
@@ -327,6 +332,20 @@ def _compressed_tensors_rule(group: Settings, packing: str) -> Rule:
         encoding=packed(weight_format=int_format, has_one_scale=strategy == "tensor"),
         activation_format=activations,
     )
+
+
+def _block_int(weights: Settings) -> block_int.BlockIntTensors:
+    sizes = [weights.integer(key, least=0) for key in ("bits", "group_size", "super_group")]
+    has_offset, is_nonlinear = (weights.get(key, bool) for key in ("has_offset", "is_nonlinear"))
+    with errors_about(weights.origin):
+        weight_format = BlockIntFormat(
+            bits=sizes[0],
+            group_size=sizes[1],
+            super_group=sizes[2],
+            has_offset=has_offset,
+            is_nonlinear=is_nonlinear,
+        )
+    return block_int.BlockIntTensors(weight_format=weight_format)
 
 
 def _compressed_tensors_floats(weights: Settings) -> WeightFormat:

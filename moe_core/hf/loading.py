@@ -192,7 +192,9 @@ def _from_state(
     for key in sorted(report["unexpected_keys"]):
         # GPTQ writers store a bias of zeros for a module that has none.
         is_harmless = key.endswith(".bias") and key in state and not state[key].any()
-        if not is_harmless and ("expert" in key or key.startswith(tuple(blocks))):
+        # Published checkpoints have leftovers. A GGUF file has only what llama.cpp computes with.
+        must_be_used = files.gguf or "expert" in key or key.startswith(tuple(blocks))
+        if must_be_used and not is_harmless:
             raise ValueError(f"{files.origin}: {key} is unexpected: the config has no use for it")
     model.name_or_path = model.config.name_or_path = files.name
     # transformers keeps only the key renamings that it used, so saving would mix two namings.

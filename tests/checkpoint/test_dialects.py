@@ -33,7 +33,7 @@ def quantize_experts(folder, name):
 
 def matrices(layer, expert):
     tensors, weight_format = layer.experts.read(expert), layer.problem.weight_format
-    return {p: weight_format.dequantize(projection_tensors(tensors, p)) for p in NAMES}
+    return {p: weight_format.of(p).dequantize(projection_tensors(tensors, p)) for p in NAMES}
 
 
 def assert_experts_hold(folder, decoded, layer_idx=1):
@@ -287,12 +287,23 @@ def test_each_layer_has_its_own_precision(config, names, qwen):
         assert_experts_hold(qwen, decoded, layer_idx)
 
 
-def test_two_formats_in_one_layer_are_dequantized_with_a_warning(qwen):
+def test_projections_keep_formats_of_their_own(qwen):
     dialect = DIALECTS["fp8 block"]
     config = dialect.config | {"modules_to_not_convert": ["down_proj"]}
     decoded = load_file(qwen / "model.safetensors")
     decoded |= quantize_folder(
         qwen, config, lambda m: is_routed(m) and "down" not in m and dialect.write
+    )
+    mixed = assert_experts_hold(qwen, decoded).problem.weight_format
+    assert [mixed.of(name).name for name in ("w1", "w2")] == ["fp8_block", "unquantized"]
+
+
+def test_experts_of_two_formats_in_one_layer_are_dequantized_with_a_warning(qwen):
+    dialect = DIALECTS["fp8 block"]
+    config = dialect.config | {"modules_to_not_convert": ["experts.1"]}
+    decoded = load_file(qwen / "model.safetensors")
+    decoded |= quantize_folder(
+        qwen, config, lambda m: is_routed(m) and "experts.1." not in m and dialect.write
     )
     with pytest.warns(UserWarning, match="mix fp8_block and unquantized"):
         assert assert_experts_hold(qwen, decoded).problem.weight_format.name == "unquantized"

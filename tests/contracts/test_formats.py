@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from moe_contracts import (
+    BlockIntFormat,
     Fp8BlockFormat,
     Fp8ChannelFormat,
     Fp8TensorFormat,
@@ -72,6 +73,10 @@ def test_integer_zero_points_order_and_input_scale():
         (Int8Format(), 1 / 254),
         (Int4Format(group_size=24), 1 / 14),
         (Int4Format(group_size=32, has_zero_point=True, scale_dtype=torch.float16), 1 / 15),
+        (BlockIntFormat(bits=5), 1 / 30),
+        (BlockIntFormat(bits=6, group_size=16, super_group=64), 1 / 61),
+        (BlockIntFormat(bits=2, has_offset=True), 1 / 3),
+        (BlockIntFormat(is_nonlinear=True), 12 / 113),
     ],
 )
 def test_rounding_stays_within_half_a_step(weight_format, step):

@@ -30,11 +30,12 @@ class Layer:
     def load(self):
         load_slots(self.unit, self.experts.__getitem__)
 
-    def expected(self, ctx, round_inputs=lambda rows, tensors: rows):
+    def expected(self, ctx, round_inputs=lambda rows, *_: rows):
         def linear(rows, expert, name):
             tensors = projection_tensors(expert, name)
-            matrix = self.problem.weight_format.of(name).dequantize(tensors).double()
-            return round_inputs(rows, tensors) @ matrix.T + tensors.get("bias", 0)
+            weight_format = self.problem.weight_format.of(name)
+            matrix = weight_format.dequantize(tensors).double()
+            return round_inputs(rows, tensors, weight_format) @ matrix.T + tensors.get("bias", 0)
 
         activation = self.problem.activation
         y = torch.zeros(ctx.x.shape, dtype=torch.float64)

@@ -8,11 +8,13 @@ import torch.nn.functional as F
 
 from moe_backends.cpu import CpuFusedMoE, _kernels, binding
 from moe_contracts import (
+    BlockIntFormat,
     Fp8BlockFormat,
     Fp8ChannelFormat,
     Fp8TensorFormat,
     Int4Format,
     Int8Format,
+    MixedFormat,
     MoEBorrowedWeights,
     Mxfp4Format,
     Mxfp8Format,
@@ -25,6 +27,8 @@ PATHS = _kernels.paths()
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 FP32_ERROR = 3e-6
 EXTRAS = {"has_zero_point": True, "has_input_order": True, "has_pre_quant_scale": True}
+Q4_K = BlockIntFormat(super_group=256, has_offset=True)
+Q6_K = BlockIntFormat(bits=6, group_size=16, super_group=256)
 
 # (format, H, I). H spans several sums, and panels and groups are ragged where they may be.
 INTEGER_CASES = [
@@ -38,6 +42,13 @@ INTEGER_CASES = [
     (Int4Format(group_size=64, **EXTRAS), 530, 86),
     (Mxfp4Format(), 544, 96),
     (Nvfp4Format(), 528, 80),
+    (Q4_K, 1056, 288),
+    (Q6_K, 800, 96),
+    (BlockIntFormat(bits=2, group_size=16, super_group=256, has_offset=True), 544, 96),
+    (BlockIntFormat(bits=3, group_size=16, super_group=256), 544, 96),
+    (BlockIntFormat(bits=5, has_offset=True), 544, 96),
+    (BlockIntFormat(super_group=256, is_nonlinear=True), 544, 96),
+    (MixedFormat(w1=Q4_K, w3=Int8Format(group_size=32), w2=Q6_K), 544, 96),
 ]
 WEIGHT_ONLY_CASES = [
     (Int4Format(group_size=8), 530, 86),
@@ -92,9 +103,10 @@ def test_quantized_weights(weight_format, h, i):
         ), key
 
 
-def rounded_to_int8(rows, tensors, block):
+def rounded_to_int8(rows, tensors, weight_format):
     """Rounds what the codes are multiplied by: the inputs after their scales and their order."""
-    k = rows.shape[1]
+    has_16 = weight_format.name == "nvfp4" or getattr(weight_format, "group_size", 0) == 16
+    k, block = rows.shape[1], 16 if has_16 else 32
     scale = tensors.get("pre_quant_scale", torch.ones(k))
     order = tensors.get("input_order", torch.arange(k)).long()
     blocks = F.pad((rows.float() * scale)[:, order], (0, -k % block)).unflatten(1, (-1, block))
@@ -108,9 +120,8 @@ def test_int8_activations(weight_format, h, i):
     layer = random_layer(h, i, weight_format=weight_format, activation_format="int8", bias=True)
     assert layer.unit.setup.activation_format == "int8"
     ctx = every_tile_height(layer.problem)
-    block = 16 if weight_format.name == "nvfp4" else 32
     exact = layer.expected(ctx)
-    rounded = layer.expected(ctx, lambda rows, tensors: rounded_to_int8(rows, tensors, block))
+    rounded = layer.expected(ctx, rounded_to_int8)
     for path in PATHS:
         got = layer.run(ctx, path)
         assert 1e-3 < worst_row_error(got, exact) < 0.03, path

@@ -81,8 +81,11 @@ def outputs_on_a_rank(folder, ep):
         one.model.layers[1].mlp.gate.register_forward_hook(lambda *_: None)
     with torch.no_grad():
         outputs += [tiny.block_output(one, 1, X) for one in (model, convert(early, config))]
-        with mock.patch.object(CpuFusedMoE, "run_moe", side_effect=KeyError("by steps")):
-            pytest.raises(MoERankError, tiny.block_output, model, 1, X).match("rank 0.*by steps")
+        with (
+            mock.patch.object(CpuFusedMoE, "run_moe", side_effect=KeyError("by steps")),
+            pytest.raises(MoERankError, match=r"rank 0.*by steps"),
+        ):
+            tiny.block_output(model, 1, X)
         with pytest.raises(MoERankError, match="different tokens"):
             tiny.block_output(model, 0, X * (1 - 2 * rank))
     return outputs

@@ -8,8 +8,19 @@ from pathlib import Path
 
 # Values of `enum ggml_type`. GGUF files hold them, so they never change.
 _BLOCK_TYPES = {
-    "q4_0": 2, "q4_1": 3, "q5_0": 6, "q5_1": 7, "q8_0": 8, "iq4_nl": 20, "iq4_xs": 23,
-    "q2_K": 10, "q3_K": 11, "q4_K": 12, "q5_K": 13, "q6_K": 14, "mxfp4": 39,
+    "q4_0": 2,
+    "q4_1": 3,
+    "q5_0": 6,
+    "q5_1": 7,
+    "q8_0": 8,
+    "iq4_nl": 20,
+    "iq4_xs": 23,
+    "q2_K": 10,
+    "q3_K": 11,
+    "q4_K": 12,
+    "q5_K": 13,
+    "q6_K": 14,
+    "mxfp4": 39,
 }
 TYPES = {"f32": 0, "f16": 1, "i32": 26, "bf16": 30, **_BLOCK_TYPES}
 

@@ -55,9 +55,10 @@ class _File:
             (shape_of(t) for key, t in self._tensors.items() if pattern.fullmatch(key)), None
         )
 
-    def width(self, experts: str = "exps") -> int:
-        """Of the routed experts, or of "shexp", the shared one. Older files have no key for it."""
-        shape = self.find(rf"ffn_down_{experts}\.weight")
+    def width(self, *, shared: bool = False) -> int:
+        """Of the routed experts, or of the shared one. Older files have no key for it."""
+        suffix = "_shexp" if shared else r"(_exps|\.0)"
+        shape = self.find(rf"ffn_down{suffix}\.weight")
         return shape[-1] if shape else 0
 
 
@@ -144,7 +145,7 @@ def _mixtral(file: _File) -> _Config:
 
 
 def _granite(file: _File) -> _Config:
-    shared = file.width("shexp")
+    shared = file.width(shared=True)
     return {
         **_named(
             *("granitemoeshared", "GraniteMoeShared") if shared else ("granitemoe", "GraniteMoe")
@@ -163,7 +164,7 @@ def _qwen_experts(file: _File) -> _Config:
     return {
         "num_experts": file.size("expert_count"),
         "moe_intermediate_size": file.width(),
-        "shared_expert_intermediate_size": file.width("shexp"),
+        "shared_expert_intermediate_size": file.width(shared=True),
     }
 
 
@@ -215,7 +216,7 @@ def _deepseek_experts(file: _File) -> _Config:
     return {
         "n_routed_experts": file.size("expert_count"),
         "moe_intermediate_size": file.width(),
-        "n_shared_experts": file.width("shexp") // (file.width() or 1),
+        "n_shared_experts": file.width(shared=True) // (file.width() or 1),
         "first_k_dense_replace": file.size("leading_dense_block_count", 0),
         "n_group": file.size("expert_group_count", 0) or 1,
         "topk_group": file.size("expert_group_used_count", 0) or 1,

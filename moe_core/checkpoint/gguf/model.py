@@ -79,7 +79,8 @@ class GgufModel:
     def tensors(self) -> Mapping[str, StoredTensor]:
         """Under transformers' names, with each layer's experts stacked."""
         self._check_types()
-        return tensors_of(self._tensors, self._config)
+        blocks = self.metadata.integer(f"{self.metadata.text('general.architecture')}.block_count")
+        return tensors_of(self._tensors, self._config, blocks)
 
     def _check_types(self) -> None:
         foreign = [t for t in self._tensors.values() if t.ggml_type not in ("", *GGML_FORMATS)]

@@ -53,13 +53,16 @@ def shape_of(tensor: StoredTensor) -> tuple[int, ...]:
     return (*tensor.shape[:-1], tensor.shape[-1] // size * weights)
 
 
-def tensors_of(stored: Mapping[str, StoredTensor], config: Settings) -> _Tensors:
+def tensors_of(stored: Mapping[str, StoredTensor], config: Settings, blocks: int) -> _Tensors:
+    """`blocks` also counts the layers that only draft tokens, which are left out."""
     found: _Tensors = {}
     layers: dict[int, _Tensors] = {}
     for name, tensor in stored.items():
         if not (match := _LAYER.fullmatch(name)):
             found[_renamed(name, _OUTER, tensor)] = tensor
-        elif int(match[1]) < config.integer("num_hidden_layers"):  # or it only drafts tokens
+        elif int(match[1]) >= blocks:
+            raise ValueError(f"{tensor.origin} is unexpected: block_count is {blocks}")
+        elif int(match[1]) < config.integer("num_hidden_layers"):
             layers.setdefault(int(match[1]), {})[_renamed(match[2], _MODULES, tensor)] = tensor
     restore = _RESTORERS.get(model_type := config.text("model_type"))
     for index, layer in layers.items():
