@@ -6,7 +6,7 @@ import torch
 
 from moe_backends.triton_fused import TritonFusedMoE
 from moe_backends.triton_fused.device import Device
-from moe_backends.triton_fused.encoding import encoding_of
+from moe_backends.triton_fused.encoding import encodings_of
 from moe_backends.triton_fused.experts import borrowed_experts, stored_experts
 from moe_backends.triton_fused.forward import quantize, run_experts
 from moe_backends.triton_fused.packing import TritonQuantMethod
@@ -20,6 +20,7 @@ from moe_contracts import (
     Fp8TensorFormat,
     Int4Format,
     Int8Format,
+    MixedFormat,
     MoEBorrowedWeights,
     MoEDeployment,
     MoEEnvironment,
@@ -34,7 +35,9 @@ from moe_contracts import (
     SimpleActivation,
     SiTuActivation,
     SwigluBiasActivation,
+    UnquantizedFormat,
 )
+from moe_core.dialects.ggml import GGML_FORMATS
 from moe_core.testing.case import Case
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
@@ -118,6 +121,9 @@ VARIANTS = {
 # The other models are tried in bf16, and in the format that they are published in.
 PUBLISHED_AS = {"gpt-oss": "mxfp4", "Nemotron": "nvfp4", "Kimi-K3": "mxfp4"}
 
+# Gate and up, then down. For the time that compiling takes, most types are on one side only.
+GGUF_PAIRS = ("Q4_K Q6_K", "Q2_K Q3_K", "Q5_K Q5_1", "IQ4_XS IQ4_NL", "Q4_1 Q5_0", "Q8_0 Q4_K")
+
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Recorder(Device):
@@ -140,6 +146,10 @@ def problems():
                 yield f"{variant}, {name}", replace(problem, **VARIANTS[variant])
     for name, problem in (SWIGLU_MODELS | OTHER_MODELS).items():
         yield f"borrowed, {name}", replace(problem, borrowed_weights=True)
+    for pair in GGUF_PAIRS:
+        first, last = (GGML_FORMATS[name] for name in pair.split())
+        mixed = MixedFormat(w1=first, w3=first, w2=last)
+        yield f"gguf {pair}", replace(SWIGLU_MODELS["Qwen3-30B-A3B"], weight_format=mixed)
 
 
 def awkward_problems():
@@ -153,6 +163,9 @@ def awkward_problems():
     ):
         yield f"awkward, {case}", Case.parse(case).problem
     yield "awkward, groups of 48", model(4, 2, 96, 96, weight_format=Int4Format(group_size=48))
+    reordered = Int4Format(group_size=32, has_input_order=True)
+    mixed = MixedFormat(w1=reordered, w3=GGML_FORMATS["Q2_K"], w2=UnquantizedFormat())
+    yield "awkward, three formats", model(4, 2, 96, 96, weight_format=mixed)
 
 
 def launches(sm):
@@ -161,7 +174,8 @@ def launches(sm):
     for label, problem in cases:
         experts = _borrowed(label, problem) if problem.borrowed_weights else stored(problem, sm)
         # The tuner's variants are left to Hopper, for the time that compiling takes.
-        choices = tile_choices(experts.encoding, problem.dtype, sm)[: None if sm == 90 else 3]
+        encodings = experts.first.encoding, experts.last.encoding
+        choices = tile_choices(encodings, problem.dtype, sm)[: None if sm == 90 else 3]
         calls = [(2, "decode"), *((1 if "decode" in c else 8192, c) for c in choices)]
         if label.startswith("awkward"):
             calls = [(1, "decode"), (8192, "prefill")]
@@ -175,8 +189,8 @@ def launches(sm):
 def call_launches(sm, problem, experts, tokens, choice, most_scratch):
     device = Recorder(sm=sm)
     x, x_sf = _empty(tokens, problem.hidden_size, dtype=problem.dtype), None
-    if experts.encoding.codes == "fp8":
-        x, x_sf = quantize(experts.encoding, x, device)
+    if experts.first.encoding.codes == "fp8":
+        x, x_sf = quantize(experts.first.encoding, x, device)
     spec = RoutingSpec(top_k=problem.top_k, scoring="softmax", renormalize=True)
     for dtype in (FP32, problem.dtype):
         ids, weights = route_tokens(spec, _empty(tokens, problem.num_experts, dtype=dtype), device)
@@ -209,7 +223,8 @@ def formats(sm):
     found = {}
     for _, problem in problems():
         rounding = TritonFusedMoE.can_implement(problem, _deployment(problem, sm)).activation_format
-        found[problem.weight_format.name + (f"+{rounding}" if rounding else "")] = None
+        for weight_format in (problem.weight_format, problem.weight_format.of("w2")):
+            found[weight_format.name + (f"+{rounding}" if rounding else "")] = None
     return tuple(found)
 
 
@@ -234,10 +249,10 @@ def stored(problem, sm):
         problem=problem, deployment=deployment, device=torch.device("meta"), binding=binding
     )
     in_fp8 = TritonFusedMoE.can_implement(problem, deployment).activation_format == "fp8"
-    encoding = encoding_of(problem.weight_format, fp8_activations=in_fp8)
-    layout = TritonQuantMethod(setup, encoding).layout()
+    encodings = encodings_of(problem.weight_format, fp8_activations=in_fp8)
+    layout = TritonQuantMethod(setup, encodings).layout()
     weights = {name: _empty(slots, *spec.shape, dtype=spec.dtype) for name, spec in layout.items()}
-    return stored_experts(problem, encoding, weights)
+    return stored_experts(problem, encodings, weights)
 
 
 def _borrowed(label, problem):

@@ -9,11 +9,20 @@ from moe_backends.cutlass import CutlassFusedMoE
 from moe_backends.triton_fused import TritonFusedMoE
 from moe_backends.triton_fused.experts import borrowed_experts
 from moe_backends.triton_fused.packing import pack_words
-from moe_contracts import MoEBorrowedWeights, MoEDeployment, MoEEnvironment, MoERejectReason
+from moe_contracts import (
+    BlockIntFormat,
+    MoEBorrowedWeights,
+    MoEDeployment,
+    MoEEnvironment,
+    MoERejectReason,
+)
 from moe_core.resolution.eligibility import judge
 from moe_core.testing.case import Case
 from moe_core.testing.catalog import FORMATS
 from tests.gpu.cases import trial_of
+
+# Block integers of 3 bits are held in 4, and those of 5 and 6 in 8.
+SPARE_BITS = {2: 0, 3: 1, 4: 0, 5: 3, 6: 2}
 
 
 def verdict(unit, case, sm=None, **environment):
@@ -59,6 +68,7 @@ def test_the_interpreter_is_never_chosen_unasked():
         ("format=fp8_block-32x64,activation_format=fp8", 90, None),
         ("format=fp8_block", 90, None),
         ("format=int4,activation_format=fp8", 90, None),
+        ("format=mixed,activation_format=fp8", 90, None),
     ],
 )
 def test_triton_rounds_activations_only_where_allowed_and_able(case, sm, rounds_to):
@@ -72,7 +82,7 @@ def test_a_word_holds_inputs_eight_apart():
 
 
 @pytest.mark.parametrize("weight_format", FORMATS)
-def test_triton_stores_at_most_a_twentieth_more_than_the_checkpoint(weight_format):
+def test_triton_stores_at_most_a_twentieth_more_than_the_checkpoint_and_spare_bits(weight_format):
     trial = trial_of("TritonFusedMoE", torch.device("cpu"), "hidden=2048,width=768")
     trial.subject = replace(trial.subject, environment=MoEEnvironment(device_type="cuda", sm=90))
     trial = type(trial)(trial.subject, trial.case.but(format=weight_format, experts=1, top_k=1))
@@ -81,7 +91,10 @@ def test_triton_stores_at_most_a_twentieth_more_than_the_checkpoint(weight_forma
         torch.Size(spec.shape).numel() * spec.dtype.itemsize
         for spec in unit.setup.canonical_specs.values()
     )
-    assert sum(tensor.nbytes for tensor in unit.weights.values()) <= 1.05 * canonical
+    formats = map(FORMATS[weight_format].of, ("w1", "w3", "w2"))
+    spare_bits = sum(SPARE_BITS[f.bits] for f in formats if isinstance(f, BlockIntFormat))
+    stored = sum(tensor.nbytes for tensor in unit.weights.values())
+    assert stored - spare_bits * 2048 * 768 // 8 <= 1.05 * canonical
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ from moe_core.bench import BenchSettings
 from moe_core.bench.model import open_model, parse_format
 from moe_core.resolution.resolve import find_units
 from moe_core.testing.case import Case
+from moe_core.testing.catalog import FORMATS
 from moe_core.testing.checks import CHECKS
 from moe_core.testing.records import Record, subject_for
 from scripts.gpu_jobs import benchmarks, kit, pool, stress
@@ -140,7 +141,7 @@ def test_tritons_core_cases_have_every_format_and_come_before_the_rest(on_h100):
     core = [job for job in jobs if job.group == "TritonFusedMoE, core cases"]
     assert " compile " in jobs[0].name and jobs[1 : len(core) + 1] == core
     formats = [{job.run.args[-1].format for job in some} for some in (core, jobs)]
-    assert formats[0] == formats[1]
+    assert formats[0] == formats[1] == set(FORMATS)
 
 
 def test_the_sanitizers_shards_have_each_case_once(on_h100):
@@ -149,6 +150,7 @@ def test_the_sanitizers_shards_have_each_case_once(on_h100):
     assert all(shards) and sorted(cases, key=str) == sorted(
         stress.sanitized_cases("cuda", 0, 1), key=str
     )
+    assert {"block_int", "mixed"} <= {case.format_label for _, case in cases}
 
 
 @pytest.mark.parametrize(("status", "detail"), [(86, "reported errors"), (1, "exited with 1")])

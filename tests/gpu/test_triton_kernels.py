@@ -6,8 +6,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from moe_contracts import MoEBorrowedWeights
+from moe_contracts import MixedFormat, MoEBorrowedWeights
+from moe_core.dialects.ggml import GGML_FORMATS
 from moe_core.routing.top_k import route_in_torch
+from moe_core.testing.catalog import FORMATS
 from moe_core.testing.guards import GuardedAllocations
 from moe_core.testing.inputs import EDGE_COUNTS, make_logits, make_routing_spec
 from tests.gpu.cases import trial_of
@@ -19,7 +21,7 @@ from moe_backends.triton_fused import TritonFusedMoE  # noqa: E402
 from moe_backends.triton_fused.device import device_of  # noqa: E402
 from moe_backends.triton_fused.forward import run_experts  # noqa: E402
 from moe_backends.triton_fused.kernels.numerics import narrow  # noqa: E402
-from moe_backends.triton_fused.kernels.packed import _moves_as_ptx  # noqa: E402
+from moe_backends.triton_fused.kernels.packed import _LEVELS, _look_up_as_ptx, _moves_as_ptx  # noqa: E402
 from moe_backends.triton_fused.plan import run_planned  # noqa: E402
 from moe_backends.triton_fused.schedule import make_schedule, sort_wave  # noqa: E402
 from moe_backends.triton_fused.tiles import REGIMES, Tile  # noqa: E402
@@ -35,6 +37,15 @@ KINDS = [
     "dtype=fp16,format=int4-g32-zero-order-prescale",
     "dtype=fp32,activation=relu2",
     "format=fp8_block-32x64",
+]
+# The kit's block integers have shorter super-groups than these, which outlast a step.
+BLOCK_TYPES = {name: f for name, f in GGML_FORMATS.items() if f.name == "block_int"}
+# Gate, up and down. Alone, each would take another family of tiles than its neighbour.
+MIXTURES = [
+    "int4-g32-zero-order-prescale unquantized block_int-2-g16-super-offset",
+    "unquantized int4-g32-zero-order-prescale unquantized",
+    "unquantized unquantized fp8_channel",
+    "fp8_block nvfp4 unquantized",
 ]
 
 
@@ -99,6 +110,33 @@ def test_the_variants_of_prefill(device, kind, variant):
 def test_packed_weights_through_tma_over_several_groups(device, kind):
     trial = triton_trial(device, kind, experts=2, top_k=2, tokens=3, hidden=80, width=144)
     run_with(trial, "prefill_tma")
+
+
+@pytest.mark.parametrize(
+    ("dtype", "choice"), [("fp32", "decode"), ("fp16", "batch"), ("bf16", "prefill_tma")]
+)
+@pytest.mark.parametrize("name", BLOCK_TYPES)
+def test_ggufs_types_on_a_super_group_and_a_part_of_one(device, monkeypatch, name, dtype, choice):
+    monkeypatch.setitem(FORMATS, name, BLOCK_TYPES[name])
+    case = "experts=2,top_k=1,tokens=3,hidden=352,width=32,bias"
+    run_with(triton_trial(device, case, format=name, dtype=dtype), choice)
+
+
+@pytest.mark.parametrize("name", ["Q2_K", "Q6_K", "IQ4_XS"])
+def test_split_k_inside_a_super_group(device, monkeypatch, name):
+    monkeypatch.setitem(FORMATS, name, BLOCK_TYPES[name])
+    trial = triton_trial(device, "experts=2,top_k=1,tokens=1,hidden=32,width=544", format=name)
+    run_with(trial, "decode_split_k")
+
+
+@pytest.mark.parametrize("regime", REGIMES)
+@pytest.mark.parametrize("mixture", MIXTURES)
+def test_projections_of_different_formats_share_one_schedule(device, monkeypatch, mixture, regime):
+    w1, w3, w2 = (FORMATS[name] for name in mixture.split())
+    monkeypatch.setitem(FORMATS, "mixture", MixedFormat(w1=w1, w3=w3, w2=w2))
+    # The one expert gets more rows than any tile has.
+    case = "format=mixture,experts=1,top_k=1,tokens=131,hidden=96,width=32,bias"
+    run_with(triton_trial(device, case), regime)
 
 
 @pytest.mark.parametrize("share_here", [0, 0.3, 1])
@@ -231,6 +269,16 @@ def test_rounding_has_torchs_bits(device, dtype):
     assert torch.equal(out.cpu().view(torch.uint8), values.to(dtype).view(torch.uint8))
 
 
+def permute_bytes(low, high, selectors):
+    """PTX's prmt. A selector's top bit would spread the byte's sign, which no caller wants."""
+    assert not torch.as_tensor(selectors & 0x8888).any()
+    result = 0
+    for place in range(4):
+        index = torch.as_tensor(selectors >> 4 * place & 7)
+        result |= (torch.where(index < 4, low, high) >> index % 4 * 8 & 0xFF) << 8 * place
+    return result
+
+
 def run_ptx(text, operand):
     registers = {"$1": operand}
     operations = {
@@ -238,10 +286,11 @@ def run_ptx(text, operand):
         "shr": lambda a, b: a >> b,
         "and": lambda a, b: a & b,
         "or": lambda a, b: a | b,
+        "prmt": permute_bytes,
     }
-    for name, target, left, right in re.findall(r"(\w+)\.b32 (\S+), (\S+), (\S+);", text):
-        right = int(right) if right.isdigit() else registers[right]
-        registers[target] = operations[name](registers[left], right)
+    for name, target, sources in re.findall(r"(\w+)\.b32 (\S+), ([^;]+);", text):
+        values = (int(s) if s.isdigit() else registers[s] for s in sources.split(", "))
+        registers[target] = operations[name](*values)
     return registers["$0"]
 
 
@@ -250,6 +299,7 @@ def run_ptx(text, operand):
     [
         (4, lambda low: (6 - low, 0x01C0, 12 - low, 0x8000, 0)),
         (8, lambda low: (4 - low, 0x07F0, 8 - low, 0x8000, 0)),
+        (2, lambda low: (-low, 0x0003, 0, 0, 0x4300)),
         (4, lambda low: (-low, 0x000F, 0, 0, 0x4300)),
         (8, lambda low: (-low, 0x007F, 0, 0, 0x4300)),
         (8, lambda low: (-low, 0x0080, 0, 0, 0x4300)),
@@ -266,3 +316,14 @@ def test_the_assembly_treats_two_words_as_the_interpreter_treats_one(bits, field
         for neighbour in (0, 0xFFFF):
             assert torch.equal(run_ptx(text, words | neighbour << 16) & 0xFFFF, alone)
             assert torch.equal(run_ptx(text, words << 16 | neighbour) >> 16, alone)
+
+
+@pytest.mark.parametrize("byte", [0, 1])
+def test_the_assembly_looks_up_ggmls_nonlinear_levels(byte):
+    levels = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113]
+    codes = torch.cartesian_prod(*[torch.arange(16)] * 4)  # two in this byte of each of two words
+    used = (codes << torch.tensor([0, 4, 16, 20])).sum(dim=1) << 8 * byte
+    for other_bytes in (0, 0xFF00FF00 >> 8 * byte):
+        found = run_ptx(_look_up_as_ptx(byte, _LEVELS.value), used | other_bytes)
+        found = found[:, None] >> torch.tensor([0, 8, 16, 24]) & 0xFF
+        assert torch.equal(found - 128, torch.tensor(levels)[codes])

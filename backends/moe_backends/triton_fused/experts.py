@@ -11,8 +11,6 @@ from moe_contracts import Activation, MoEBorrowedWeights, MoEProblem, projection
 
 from .encoding import KernelFormat
 
-_UNQUANTIZED = KernelFormat()
-
 
 class Projection(NamedTuple):
     """One matrix of every slot. All but `codes` are contiguous; `packing.py` has their shapes."""
@@ -20,8 +18,12 @@ class Projection(NamedTuple):
     codes: Tensor  # [L, N, elements] with any strides; or [L, N / 2, 2, elements]
     parts: int = 1  # 2 if rows alternate between gate and up
     is_aligned: bool = True  # `codes` starts at a multiple of 16 bytes
+    encoding: KernelFormat = KernelFormat()
     output_scale: Tensor | None = None
     group_scale: Tensor | None = None
+    group_offset: Tensor | None = None
+    subscale: Tensor | None = None
+    suboffset: Tensor | None = None
     zero: Tensor | None = None
     input_order: Tensor | None = None
     input_factor: Tensor | None = None
@@ -37,13 +39,12 @@ class Experts:
     def __init__(
         self,
         dtype: torch.dtype,
-        encoding: KernelFormat,
         activation: Activation,
         first: Projection,
         last: Projection,
         gate: Projection | None = None,  # only where it cannot be part of `first`
     ) -> None:
-        self.dtype, self.encoding, self.activation = dtype, encoding, activation
+        self.dtype, self.activation = dtype, activation
         self.first, self.last, self.gate = first, last, gate
         self.num_slots = last.codes.shape[0]
         self._fields = first + last + (gate or ())
@@ -55,35 +56,37 @@ class Experts:
         layouts = [
             (f.shape, f.stride(), f.dtype) if isinstance(f, Tensor) else f for f in self._fields
         ]
-        return _on_meta(self.dtype, self.encoding, self.activation, *layouts)
+        return _on_meta(self.dtype, self.activation, *layouts)
 
 
 @functools.lru_cache(maxsize=256)
-def _on_meta(
-    dtype: torch.dtype, encoding: KernelFormat, activation: Activation, *layouts: Any
-) -> Experts:
+def _on_meta(dtype: torch.dtype, activation: Activation, *layouts: Any) -> Experts:
     fields = [
         torch.empty_strided(f[0], f[1], dtype=f[2], device="meta") if isinstance(f, tuple) else f
         for f in layouts
     ]
     size = len(Projection._fields)
     projections = (Projection._make(fields[i : i + size]) for i in range(0, len(fields), size))
-    return Experts(dtype, encoding, activation, *projections)
+    return Experts(dtype, activation, *projections)
 
 
 def stored_experts(
-    problem: MoEProblem, encoding: KernelFormat, weights: Mapping[str, Tensor]
+    problem: MoEProblem, encodings: Mapping[str, KernelFormat], weights: Mapping[str, Tensor]
 ) -> Experts:
     """Views of a unit's storage, so they follow every reload and every move between slots."""
 
     def projection(matrix: str) -> Projection:
         tensors = projection_tensors(weights, matrix)
-        codes = tensors["codes"]
+        codes, encoding = tensors["codes"], encodings["w1" if matrix == "w13" else matrix]
         return Projection(
             codes=codes.view(torch.int16) if encoding.per_element > 1 else codes,
             parts=2 if matrix == "w13" else 1,
+            encoding=encoding,
             output_scale=tensors.get("output_scale"),
             group_scale=tensors.get("group_scale"),
+            group_offset=tensors.get("group_offset"),
+            subscale=tensors.get("subscale"),
+            suboffset=tensors.get("suboffset"),
             zero=tensors.get("zero"),
             input_order=tensors.get("input_order"),
             input_factor=tensors.get("input_factor"),
@@ -93,7 +96,6 @@ def stored_experts(
     first = next(matrix for matrix in ("w13", "w3", "w1") if f"{matrix}.codes" in weights)
     return Experts(
         dtype=problem.dtype,
-        encoding=encoding,
         activation=problem.activation,
         gate=projection("w1") if first == "w3" else None,
         first=projection(first),
@@ -119,7 +121,6 @@ def borrowed_experts(problem: MoEProblem, weights: MoEBorrowedWeights) -> Expert
             first = projection(both, torch.stack(biases, dim=2) if biases else None, parts=2)
     return Experts(
         dtype=problem.dtype,
-        encoding=_UNQUANTIZED,
         activation=problem.activation,
         gate=gate,
         first=first,

@@ -70,8 +70,9 @@ def _plan_experts(
     _check_call(experts, x, x_sf, slot_ids, weights)
     plan.inputs += experts.tensors
     (num_tokens, top_k), (_, hidden_size) = slot_ids.shape, x.shape
-    encoding, num_slots, width = experts.encoding, experts.num_slots, experts.first.width
-    first_tile, last_tile = choose_tiles(experts, choice, plan.device, slot_ids.numel())
+    num_slots, width = experts.num_slots, experts.first.width
+    encoding = experts.last.encoding  # if one product is FP8 x FP8, all are
+    gate_tile, first_tile, last_tile = choose_tiles(experts, choice, plan.device, slot_ids.numel())
 
     # The columns and dtype of each tensor that has a row for each pair.
     terms_dtype = experts.dtype if last_tile.splits == 1 else torch.float32
@@ -90,14 +91,14 @@ def _plan_experts(
     rows = {name: plan.scratch((schedule.num_rows, n), dtype) for name, (n, dtype) in kinds.items()}
     y = plan.output(x.shape, output_dtype)
     gates, hidden, terms = rows.get("gates"), rows["hidden"], rows["terms"]
-    first = functools.partial(_project, plan, schedule, first_tile, encoding)
-    last = functools.partial(_project, plan, schedule, last_tile, encoding, experts.last, None)
+    product = functools.partial(_project, plan, schedule)
+    last = functools.partial(product, last_tile, experts.last, None)
 
     for wave in range(schedule.num_waves):
         sort_wave(plan, schedule, slot_ids, weights, num_slots, first_tile, wave)
         if experts.gate is not None:
-            first(experts.gate, _IDENTITY, x, x_sf, None, rows["gates"])
-        first(experts.first, experts.activation, x, x_sf, gates, hidden)
+            product(gate_tile, experts.gate, _IDENTITY, x, x_sf, None, rows["gates"])
+        product(first_tile, experts.first, experts.activation, x, x_sf, gates, hidden)
         if encoding.codes == "fp8":
             totals = None if schedule.unsorted else schedule.totals
             _quantize(plan, hidden, totals, rows["codes"], rows["scales"], encoding.group)
@@ -135,7 +136,6 @@ def _project(
     plan: Planner,
     schedule: Schedule,
     tile: Tile,
-    encoding: KernelFormat,
     projection: Projection,
     activation: Activation | None,
     rows: Tensor,
@@ -143,7 +143,7 @@ def _project(
     gates: Tensor | None,
     out: Tensor,
 ) -> None:
-    codes, rows_tma, codes_tma = projection.codes, None, None
+    codes, encoding, rows_tma, codes_tma = projection.codes, projection.encoding, None, None
     if tile.tma and codes.dim() == 3 and projection.is_aligned and _suits_tma(codes):
         codes_tma = Tma(codes, [1, tile.outputs, tile.inputs // encoding.per_element])
         if activation is None and _suits_tma(rows):  # only a first projection gathers its rows
@@ -158,7 +158,8 @@ def _project(
     plan.launch(
         project, (programs, tile.splits),
         rows, row_scales, rows_tma,
-        codes, codes_tma, projection.output_scale, projection.group_scale, projection.zero,
+        codes, codes_tma, projection.output_scale, projection.group_scale,
+        projection.group_offset, projection.subscale, projection.suboffset, projection.zero,
         projection.input_order, projection.input_factor, projection.bias,
         schedule.totals, schedule.tiles, schedule.pairs, schedule.weights,
         gates, out, projection.width, rows.shape[1],
@@ -191,12 +192,12 @@ def _check_call(
     (num_tokens, top_k), hidden = slot_ids.shape, experts.last.width
     if not 0 < num_tokens * top_k <= _MOST_PAIRS:
         raise ValueError(f"one call takes 1 to {_MOST_PAIRS} expert ids, got {num_tokens * top_k}")
-    is_fp8 = experts.encoding.codes == "fp8"
+    is_fp8 = experts.first.encoding.codes == "fp8"
     check_buffer("x", x, (num_tokens, hidden), torch.float8_e4m3fn if is_fp8 else experts.dtype)
     check_buffer("slot_ids", slot_ids, (num_tokens, top_k), torch.int32)
     check_buffer("weights", weights, (num_tokens, top_k), torch.float32)
     if is_fp8 != (x_sf is not None):
         raise ValueError("x_sf must be given exactly if x is FP8")
     if x_sf is not None:
-        shape = (num_tokens, -(-hidden // experts.encoding.group))
+        shape = (num_tokens, -(-hidden // experts.first.encoding.group))
         check_buffer("x_sf", x_sf, shape, torch.float32)

@@ -1,11 +1,13 @@
 """How the Triton unit stores an expert.
 
 Gate and up become one matrix, "w13", whose rows alternate between them, unless each has its own
-input order or input scales. A matrix of N outputs and K inputs has some of these tensors:
+format, input order or input scales. A matrix of N outputs and K inputs has some of these:
 
     codes         [N, K]; or, if packed, the bytes of 16-bit words, with K padded to 64
     output_scale  fp32 [N], applied after the product; NaN for a row that holds a NaN code
     group_scale   [groups, row blocks]
+    group_offset  [groups, N]
+    subscale, suboffset  int8 [subgroups, N], factors of those two
     zero          uint8 [groups, N]
     bias          [N]
     input_order, input_factor  [K]
@@ -19,12 +21,34 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from moe_contracts import IntFormat, MoEQuantMethod, MoEUnitSetup, TensorSpec, projection_tensors
-from moe_contracts.formats.blocks import pack_nibbles, unpack_nibbles
+from moe_contracts import (
+    BlockIntFormat,
+    IntFormat,
+    MoEQuantMethod,
+    MoEUnitSetup,
+    TensorSpec,
+    projection_tensors,
+)
+from moe_contracts.formats.blocks import pack_bits, unpack_bits
 
 from .encoding import KernelFormat
 
-_BY_GROUP = ("group_scale", "zero")
+_BY_GROUP = ("group_scale", "group_offset", "subscale", "suboffset", "zero")
+_ROLES = {
+    "weight": "codes",
+    "weight_codes": "codes",
+    "weight_zero": "zero",
+    "bias": "bias",
+    "input_order": "input_order",
+    "pre_quant_scale": "input_factor",
+}
+_GROUPED_ROLES = _ROLES | {
+    "weight_scale": "group_scale",
+    "weight_scale_inv": "group_scale",
+    "weight_offset": "group_offset",
+    "weight_subscale": "subscale",
+    "weight_suboffset": "suboffset",
+}
 
 
 def pack_words(codes: Tensor, per_word: int) -> Tensor:
@@ -33,43 +57,37 @@ def pack_words(codes: Tensor, per_word: int) -> Tensor:
     A tensor core wants inputs j, j + 1, j + 8 and j + 9 in one thread, so two neighbouring words
     are all that the thread has to read.
     """
-    codes = unpack_nibbles(codes) if per_word == 4 else codes
+    codes = unpack_bits(codes, 16 // per_word) if per_word > 2 else codes
     padded = F.pad(codes, (0, -codes.shape[1] % 64))
     reordered = padded.unflatten(1, (-1, per_word, 8)).mT.flatten(1)
-    return pack_nibbles(reordered) if per_word == 4 else reordered
+    return pack_bits(reordered, 16 // per_word) if per_word > 2 else reordered
 
 
 def unpack_words(words: Tensor, per_word: int, num_inputs: int) -> Tensor:
-    codes = unpack_nibbles(words) if per_word == 4 else words
+    codes = unpack_bits(words, 16 // per_word) if per_word > 2 else words
     codes = codes.unflatten(1, (-1, 8, per_word)).mT.flatten(1)[:, :num_inputs]
-    return pack_nibbles(codes) if per_word == 4 else codes.contiguous()
+    return pack_bits(codes, 16 // per_word) if per_word > 2 else codes.contiguous()
 
 
 class TritonQuantMethod(MoEQuantMethod):
-    def __init__(self, setup: MoEUnitSetup, encoding: KernelFormat) -> None:
+    def __init__(self, setup: MoEUnitSetup, encodings: Mapping[str, KernelFormat]) -> None:
         super().__init__(setup)
-        self._encoding = encoding
+        self._encodings = encodings
         self._specs = setup.canonical_specs
         self._shapes = setup.problem.projections(setup.deployment.local_intermediate_size)
-        weight_format = setup.problem.weight_format
-        has_own_inputs = isinstance(weight_format, IntFormat) and (
-            weight_format.has_input_order or weight_format.has_pre_quant_scale
+        formats = {part: setup.problem.weight_format.of(part) for part in self._shapes}
+        gate = formats["w1"]
+        has_own_inputs = isinstance(gate, IntFormat) and (
+            gate.has_input_order or gate.has_pre_quant_scale
         )
         # Each stored matrix, and the projections whose rows it holds.
         self._matrices: dict[str, tuple[str, ...]] = {name: (name,) for name in self._shapes}
-        if "w3" in self._shapes and not has_own_inputs:
+        if formats.get("w3") == gate and not has_own_inputs:
             self._matrices = {"w13": ("w1", "w3"), "w2": ("w2",)}
-        self._roles = {
-            "weight": "codes",
-            "weight_codes": "codes",
-            "weight_zero": "zero",
-            "bias": "bias",
-            "input_order": "input_order",
-            "pre_quant_scale": "input_factor",
-        }
-        if encoding.is_grouped:
-            self._roles |= {"weight_scale": "group_scale", "weight_scale_inv": "group_scale"}
-        self._kept = [key for key in self._specs if key.partition(".")[2] not in self._roles]
+        self._blocks = {part: f for part, f in formats.items() if isinstance(f, BlockIntFormat)}
+        self._roles = {p: _GROUPED_ROLES if encodings[p].is_grouped else _ROLES for p in formats}
+        stored = {f"{p}.{suffix}" for p in formats for suffix in (*self._roles[p], "weight_high")}
+        self._kept = [key for key in self._specs if key not in stored]
 
     def layout(self) -> dict[str, TensorSpec]:
         shapes_only = {
@@ -82,13 +100,17 @@ class TritonQuantMethod(MoEQuantMethod):
         }
 
     def pack(self, canonical: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        packed = {key: canonical[key] for key in self._kept}
+        packed, canonical = {key: canonical[key] for key in self._kept}, dict(canonical)
+        for part, block in self._blocks.items():  # a code's low and high bits go into one field
+            codes = block.join_codes(projection_tensors(canonical, part))
+            canonical[f"{part}.weight_codes"] = pack_bits(codes, self._field_bits(part))
         for matrix, parts in self._matrices.items():
-            for suffix, role in self._roles.items():
+            encoding = self._encodings[parts[0]]
+            for suffix, role in self._roles[parts[0]].items():
                 if f"{parts[0]}.{suffix}" in canonical:
                     rows = _alternate([canonical[f"{part}.{suffix}"] for part in parts])
-                    packed[f"{matrix}.{role}"] = self._to_stored(role, rows)
-            if self._encoding.codes != "plain":
+                    packed[f"{matrix}.{role}"] = self._to_stored(role, rows, encoding.per_element)
+            if encoding.codes != "plain" and parts[0] not in self._blocks:
                 scales = [self._output_scale(canonical, part) for part in parts]
                 packed[f"{matrix}.output_scale"] = _alternate(scales)
         return packed
@@ -96,33 +118,39 @@ class TritonQuantMethod(MoEQuantMethod):
     def unpack(self, packed: Mapping[str, Tensor]) -> dict[str, Tensor]:
         canonical = {key: packed[key] for key in self._kept}
         for matrix, parts in self._matrices.items():
-            for suffix, role in self._roles.items():
+            for suffix, role in self._roles[parts[0]].items():
                 if (spec := self._specs.get(f"{parts[0]}.{suffix}")) is None:
                     continue
                 rows = packed[f"{matrix}.{role}"]
                 if role in _BY_GROUP:
                     rows = rows.T
-                elif role == "codes" and (per_word := self._encoding.per_element) > 1:
+                elif role == "codes" and (per_word := self._encodings[parts[0]].per_element) > 1:
                     rows = unpack_words(rows, per_word, self._shapes[parts[0]][1])
                 for index, part in enumerate(parts):
                     own_rows = rows[index :: len(parts)].contiguous()
                     canonical[f"{part}.{suffix}"] = own_rows.view(spec.dtype)
+        for part, block in self._blocks.items():
+            codes = unpack_bits(canonical[f"{part}.weight_codes"], self._field_bits(part))
+            canonical |= {f"{part}.{name}": t for name, t in block.split_codes(codes).items()}
         return canonical
 
-    def _to_stored(self, role: str, rows: Tensor) -> Tensor:
-        if role == "codes" and self._encoding.per_element == 1:
+    def _field_bits(self, part: str) -> int:
+        return 16 // self._encodings[part].per_element
+
+    def _to_stored(self, role: str, rows: Tensor, per_element: int) -> Tensor:
+        if role == "codes" and per_element == 1:
             return rows
         if rows.dtype == torch.float8_e4m3fn:  # a kernel that names this type fails on SM80
             rows = rows.view(torch.uint8)
         if role == "codes":
-            return pack_words(rows, self._encoding.per_element)
+            return pack_words(rows, per_element)
         return rows.T if role in _BY_GROUP else rows
 
     def _output_scale(self, canonical: Mapping[str, Tensor], part: str) -> Tensor:
         tensors = projection_tensors(canonical, part)
         codes = tensors["weight" if "weight" in tensors else "weight_codes"]
         scale = torch.ones(len(codes), dtype=torch.float32, device=codes.device)
-        if not self._encoding.is_grouped:
+        if not self._encodings[part].is_grouped:
             scale = scale * tensors["weight_scale"].flatten()
         elif "weight_scale_2" in tensors:
             scale = scale * tensors["weight_scale_2"]

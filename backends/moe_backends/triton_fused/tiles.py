@@ -6,13 +6,14 @@ as large as registers allow. Nothing here depends on the routing, only on the to
 Variants whose worth only timing can show are offered to the tuner.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import torch
 
 from .encoding import KernelFormat
-from .experts import Experts
+from .experts import Experts, Projection
 
 if TYPE_CHECKING:
     from .device import Device
@@ -62,15 +63,16 @@ _REORDERED = _family(
 )
 
 
-def tile_choices(encoding: KernelFormat, dtype: torch.dtype, sm: int) -> tuple[str, ...]:
+def tile_choices(encodings: Iterable[KernelFormat], dtype: torch.dtype, sm: int) -> tuple[str, ...]:
     """The regimes, and those of their variants that differ from them for these weights."""
     choices = [*REGIMES, "decode_split_k"]
-    has_tensor_cores = dtype != torch.float32 or encoding.codes == "fp8"
-    if _is_large(sm) and has_tensor_cores:
-        choices.append("prefill_tma" if encoding.per_element > 1 else "prefill_dynamic")
-        if encoding.codes == "fp8" and encoding.is_grouped:
-            choices.append("prefill_small")
-    return tuple(choices)
+    for encoding in encodings:
+        has_tensor_cores = dtype != torch.float32 or encoding.codes == "fp8"
+        if _is_large(sm) and has_tensor_cores:
+            choices.append("prefill_tma" if encoding.per_element > 1 else "prefill_dynamic")
+            if encoding.codes == "fp8" and encoding.is_grouped:
+                choices.append("prefill_small")
+    return tuple(dict.fromkeys(choices))
 
 
 def default_choice(rows_per_slot: float, beside_exchanges: bool = False) -> str:
@@ -83,23 +85,27 @@ def default_choice(rows_per_slot: float, beside_exchanges: bool = False) -> str:
 
 def choose_tiles(
     experts: Experts, choice: str, device: "Device", num_pairs: int
-) -> tuple[Tile, Tile]:
-    """For the first projection and the last. Both have the same number of rows."""
+) -> tuple[Tile, Tile, Tile]:
+    """For a separate gate, the first projection and the last. All have the same number of rows."""
     regime, _, variant = choice.partition("_")
-    first, last = _regime_tiles(experts, regime, device.sm)
-    if variant == "split_k" and num_pairs <= _MOST_SPLIT_PAIRS:
-        last = replace(last, splits=4)  # the first's activation needs whole sums
-    elif variant == "dynamic":
-        first, last = replace(first, persistent=False), replace(last, persistent=False)
-    elif variant == "tma":
-        # In the compiled code it saves some registers, and adds barriers to each step.
-        first = last = replace(first, tma=True)
-    elif variant == "small":
-        # Two programs fit a multiprocessor, so one multiplies while the other applies its scales.
-        first = last = replace(first, rows=64, warps=4, persistent=False)
-    if experts.encoding.per_element > 1 and device.has_wgmma_race:
-        return replace(first, synchronous=True), replace(last, synchronous=True)
-    return first, last
+
+    def choose(projection: Projection) -> Tile:
+        tile = _regime_tile(experts, projection, regime, device.sm)
+        if variant == "split_k" and num_pairs <= _MOST_SPLIT_PAIRS and projection is experts.last:
+            tile = replace(tile, splits=4)  # the first's activation needs whole sums
+        elif variant == "dynamic":
+            tile = replace(tile, persistent=False)
+        elif variant == "tma":
+            # In the compiled code it saves some registers, and adds barriers to each step.
+            tile = replace(tile, tma=True)
+        elif variant == "small":
+            # Two programs fit a multiprocessor, so one multiplies while the other scales its sums.
+            tile = replace(tile, rows=64, warps=4, persistent=False)
+        if projection.encoding.per_element > 1 and device.has_wgmma_race:
+            return replace(tile, synchronous=True)
+        return tile
+
+    return choose(experts.gate or experts.first), choose(experts.first), choose(experts.last)
 
 
 def _is_large(sm: int) -> bool:
@@ -107,19 +113,23 @@ def _is_large(sm: int) -> bool:
     return sm // 10 in (9, 10)
 
 
-def _regime_tiles(experts: Experts, regime: str, sm: int) -> tuple[Tile, Tile]:
-    encoding = experts.encoding
+def _regime_tile(experts: Experts, projection: Projection, regime: str, sm: int) -> Tile:
+    encoding = projection.encoding
     is_packed, is_large = encoding.per_element > 1, _is_large(sm)
     if experts.dtype == torch.float32 and encoding.codes != "fp8":
         tile = _FP32[regime]
-        return (replace(tile, inputs=32) if is_packed else tile,) * 2
+        # Codes are interleaved over eight words, which a step cannot cut.
+        return replace(tile, inputs=max(32, 8 * encoding.per_element)) if is_packed else tile
+    is_reordered = any(p and p.input_order is not None for p in (experts.gate, experts.first))
     if is_packed:
-        tile = (_PACKED if experts.first.input_order is None else _REORDERED)[regime]
+        tile = (_REORDERED if is_reordered else _PACKED)[regime]
         # On SM100, zero points that are applied in fp32 would spill from the deeper tile.
-        spills = sm // 10 == 10 and experts.last.zero is not None and experts.dtype == torch.float16
+        spills = sm // 10 == 10 and projection.zero is not None and experts.dtype == torch.float16
         if regime == "decode" and (encoding.per_element == 2 or spills):
             tile = replace(tile, inputs=128)
-        return tile, tile
+        return tile
+    if is_reordered and regime != "decode":
+        return replace(_HALF["batch"], rows=_REORDERED[regime].rows)
 
     is_strided = experts.last.codes.stride(-1) != 1
     if is_strided and experts.gate is not None and regime == "prefill":
@@ -131,12 +141,13 @@ def _regime_tiles(experts: Experts, regime: str, sm: int) -> tuple[Tile, Tile]:
     elif regime == "batch" and not is_large and sm != 80:
         tile = replace(tile, stages=3)  # two programs fit in 99 KiB
     if regime != "prefill" or not is_large:
-        return tile, tile
+        return tile
     tile = replace(tile, stages=4, tma=True, persistent=True)
     if encoding.is_grouped or experts.gate is not None or is_strided:
-        return tile, tile  # a block's partial sums, gates or strided addresses need the registers
+        return tile  # a block's partial sums, gates or strided addresses need the registers
     if sm == 90:  # SM100's epilogue would spill while it reads so wide a tile from tensor memory
         tile = replace(tile, outputs=256)
     # The last projection has few inputs, so its epilogue is a large share of each tile.
     # Overlapping it with the next tile leaves no registers for a bias 256 outputs wide.
-    return tile, replace(tile, flatten=experts.last.bias is None or tile.outputs < 256)
+    can_overlap = projection.bias is None or tile.outputs < 256
+    return replace(tile, flatten=projection is experts.last and can_overlap)

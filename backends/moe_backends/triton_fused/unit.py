@@ -19,7 +19,7 @@ from moe_contracts import (
     RoutingSpec,
 )
 
-from .encoding import KernelFormat, can_multiply_in_fp8, encoding_of
+from .encoding import KernelFormat, can_multiply_in_fp8, encodings_of
 from .experts import borrowed_experts, stored_experts
 from .packing import TritonQuantMethod
 from .tiles import default_choice, tile_choices
@@ -53,6 +53,7 @@ class TritonFusedMoE(MoEImplBase):
         weight_formats={
             *("unquantized", "fp8_tensor", "fp8_channel", "fp8_block", "mxfp8", "mxfp4", "nvfp4"),
             *("int4", "int8", "int_zero_point", "int_input_order", "int_pre_quant_scale"),
+            *("block_int", "mixed"),
         },
         activations={ActivationType(name) for name in _ACTIVATIONS},
         supports_activation_clamp=True,
@@ -63,7 +64,7 @@ class TritonFusedMoE(MoEImplBase):
 
     def __init__(self, setup: MoEUnitSetup) -> None:
         super().__init__(setup)
-        self._experts = stored_experts(setup.problem, _encoding(setup), self.weights)
+        self._experts = stored_experts(setup.problem, _encodings(setup), self.weights)
 
     @classmethod
     def can_implement(cls, problem: MoEProblem, deployment: MoEDeployment) -> MoEEligibility:
@@ -92,18 +93,18 @@ class TritonFusedMoE(MoEImplBase):
     @classmethod
     def tuning_choices(cls, problem: MoEProblem, deployment: MoEDeployment) -> tuple[str, ...]:
         in_fp8 = cls.can_implement(problem, deployment).activation_format == "fp8"
-        encoding = encoding_of(problem.weight_format, fp8_activations=in_fp8)
-        return tile_choices(encoding, problem.dtype, deployment.env.sm or 90)
+        encodings = encodings_of(problem.weight_format, fp8_activations=in_fp8)
+        return tile_choices(encodings.values(), problem.dtype, deployment.env.sm or 90)
 
     def _get_quant_method(self) -> MoEQuantMethod:
-        return TritonQuantMethod(self.setup, _encoding(self.setup))
+        return TritonQuantMethod(self.setup, _encodings(self.setup))
 
     def quantize_input(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
         if self.setup.activation_format is None:
             return x, None
         from .forward import quantize
 
-        return quantize(self._experts.encoding, x)
+        return quantize(self._experts.first.encoding, x)
 
     def route(self, spec: RoutingSpec, logits: Tensor) -> tuple[Tensor, Tensor] | None:
         from .routing import route_tokens
@@ -132,6 +133,6 @@ class TritonFusedMoE(MoEImplBase):
         return run_experts(experts, ctx, default_choice(ctx.slot_ids.numel() / experts.num_slots))
 
 
-def _encoding(setup: MoEUnitSetup) -> KernelFormat:
+def _encodings(setup: MoEUnitSetup) -> dict[str, KernelFormat]:
     fp8_activations = setup.activation_format == "fp8"
-    return encoding_of(setup.problem.weight_format, fp8_activations=fp8_activations)
+    return encodings_of(setup.problem.weight_format, fp8_activations=fp8_activations)

@@ -49,6 +49,9 @@ def project(
     codes_tma,
     output_scale,
     group_scale,
+    group_offset,
+    subscale,
+    suboffset,
     zero,
     input_order,
     input_factor,
@@ -173,8 +176,8 @@ def project(
                 else:
                     factors = tl.load(input_factor + slot * K + inputs, is_input, other=0.0)
                 w = widen_weights(
-                    w, group_scale, zero, factors, slot, outputs, start, N, K,
-                    x.dtype, ENCODING, PARTS, TILE,
+                    w, group_scale, group_offset, subscale, suboffset, zero, factors,
+                    slot, outputs, start, N, K, x.dtype, ENCODING, PARTS, TILE,
                 )  # fmt: skip
 
             if FP8_BLOCKS:
