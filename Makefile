@@ -3,6 +3,7 @@ SYSTEM_PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.13.0
 MODEL ?= ibm-granite/granite-3.1-1b-a400m-instruct
+export LLAMA_CPP ?= build/llama
 PROMPT ?= Explain in two sentences what a mixture-of-experts layer does.
 
 BIN := $(abspath $(VENV))/bin
@@ -14,7 +15,7 @@ ONE_THREAD := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive
 NATIVE_SOURCES := CMakeLists.txt $(wildcard backends/moe_backends/cpu/csrc/* moe_core/comm/csrc/*)
 
 .PHONY: install demo lint test test-slow test-granite test-kernels test-providers test-sanitizers \
-	test-stand-in test-cpu-paths test-peers test-package evidence support clean
+	test-stand-in test-cpu-paths test-peers test-llama-cpp test-package evidence support clean
 
 install: $(VENV)/.installed
 
@@ -61,6 +62,12 @@ test-cpu-paths: install
 
 test-peers: install
 	$(PYTEST) -m peers
+
+$(LLAMA_CPP)/granite-IQ4_XS.gguf: | install
+	bash scripts/get_llama_cpp.sh "$(LLAMA_CPP)"
+
+test-llama-cpp: $(LLAMA_CPP)/granite-IQ4_XS.gguf
+	$(PYTEST) -m llama_cpp
 
 test-package: install
 	bash tests/package/run.sh

@@ -36,7 +36,7 @@ def load(setting):
     )
 
 
-def mixed_text(tokenizer):
+def windows_of_text(tokenizer, count):
     """Equal parts of prose, Python, C and licences, from files that come with Python and torch."""
     paths = {name: Path(path) for name, path in sysconfig.get_paths().items()}
     licences = [file for file in distribution("transformers").files if file.name == "LICENSE"]
@@ -48,13 +48,14 @@ def mixed_text(tokenizer):
         "\n".join(path.read_text(encoding="utf-8") for path in headers),
         "\n".join(file.read_text(encoding="utf-8") for file in licences),
     ]
-    share = WINDOW * WINDOWS // len(kinds) + 16
+    share = WINDOW * count // len(kinds) + 16
     parts = [tokenizer(text).input_ids[:share] for text in kinds]
-    return "\n".join(tokenizer.batch_decode(parts, clean_up_tokenization_spaces=False))
+    text = "\n".join(tokenizer.batch_decode(parts, clean_up_tokenization_spaces=False))
+    return text, torch.tensor(tokenizer(text).input_ids[: count * WINDOW]).view(count, WINDOW)
 
 
-def run_tool(folder, tool, setting, *options):
-    model = folder / f"granite-{PEERS[setting]}.gguf"
+def run_tool(folder, tool, peer, *options):
+    model = folder / f"granite-{peer}.gguf"
     command = [folder / "build/bin" / tool, "-m", model, "-t", torch.get_num_threads(), *options]
     return subprocess.run([*map(str, command)], capture_output=True, text=True, check=True)
 
@@ -87,27 +88,27 @@ def our_speeds(model, ids):
     return {"prompt": WINDOW / (end - start), "decoding": decoding(1), "batch": decoding(BATCH)}
 
 
-def their_speeds(folder, setting):
+def their_speeds(folder, peer):
     options = "-p", WINDOW, "-n", NEW_TOKENS, "-r", 1, "-o", "json"
-    prompt, decoding = json.loads(run_tool(folder, "llama-bench", setting, *options).stdout)
+    prompt, decoding = json.loads(run_tool(folder, "llama-bench", peer, *options).stdout)
     options = "-c", 2048, "-npp", 1, "-ntg", NEW_TOKENS, "-npl", BATCH, "--output-format", "jsonl"
-    batch = json.loads(run_tool(folder, "llama-batched-bench", setting, *options).stdout)
+    batch = json.loads(run_tool(folder, "llama-batched-bench", peer, *options).stdout)
     return {"prompt": prompt["avg_ts"], "decoding": decoding["avg_ts"], "batch": batch["speed_tg"]}
 
 
-def speed(folder, models, ids, rounds):
+def speed(folder, models, peers, ids, rounds):
     print("| Tokens a second | Weights | Ours | llama.cpp | Ratio | Over the rounds |")
     print("|---|---|---:|---:|---:|---:|")
     pairs = {setting: [] for setting in models}
     for _ in range(rounds):
         for setting, model in models.items():
-            pairs[setting].append((our_speeds(model, ids), their_speeds(folder, setting)))
+            pairs[setting].append((our_speeds(model, ids), their_speeds(folder, peers[setting])))
     for what in ("decoding", "prompt", "batch"):
         for setting, found in pairs.items():
             ours, theirs = (statistics.median(pair[i][what] for pair in found) for i in (0, 1))
             ratios = [a[what] / b[what] for a, b in found]
             print(
-                f"| {what} | {setting}, {PEERS[setting]} | {ours:.1f} | {theirs:.1f} | "
+                f"| {what} | {setting}, {peers[setting]} | {ours:.1f} | {theirs:.1f} | "
                 f"{statistics.median(ratios):.2f} | {min(ratios):.2f} to {max(ratios):.2f} |"
             )
 
@@ -122,14 +123,14 @@ def our_perplexity(model, ids):
     return torch.stack(losses).mean().exp().item()
 
 
-def their_perplexity(folder, setting, text):
+def their_perplexity(folder, peer, text, windows):
     """It takes minutes and never changes, so the tool's output is kept beside the model."""
     file = folder / f"text-{zlib.crc32(text.encode()):08x}.txt"
-    log = file.with_suffix(f".{PEERS[setting]}.log")
+    log = file.with_suffix(f".{peer}.log")
     if not log.exists():
         file.write_text(text + "\n", encoding="utf-8")  # the tool drops a last newline
-        options = "-f", file, "-c", WINDOW, "--chunks", WINDOWS, "--no-escape"
-        done = run_tool(folder, "llama-perplexity", setting, *options)
+        options = "-f", file, "-c", WINDOW, "--chunks", windows, "--no-escape"
+        done = run_tool(folder, "llama-perplexity", peer, *options)
         log.write_text(done.stdout + done.stderr, encoding="utf-8")
     return float(re.search(r"Final estimate: PPL = ([\d.]+)", log.read_text(encoding="utf-8"))[1])
 
@@ -138,7 +139,7 @@ def perplexity(folder, models, ids, text):
     print("| Perplexity | Ours | Rise | llama.cpp | Rise |\n|---|---:|---:|---:|---:|")
     first = None
     for setting, model in models.items():
-        both = our_perplexity(model, ids), their_perplexity(folder, setting, text)
+        both = our_perplexity(model, ids), their_perplexity(folder, PEERS[setting], text, len(ids))
         first = first or both
         cells = (f"{a:.4f} | {a / b - 1:+.2%}" for a, b in zip(both, first, strict=True))
         print(f"| {setting}, {PEERS[setting]} | {' | '.join(cells)} |", flush=True)
@@ -151,12 +152,10 @@ def main():
     parser.add_argument("--rounds", type=int, default=5, help="the median counts")
     args = parser.parse_args()
 
-    tokenizer = transformers.AutoTokenizer.from_pretrained(GRANITE)
-    text = mixed_text(tokenizer)
-    ids = torch.tensor(tokenizer(text).input_ids[: WINDOWS * WINDOW]).view(WINDOWS, WINDOW)
+    text, ids = windows_of_text(transformers.AutoTokenizer.from_pretrained(GRANITE), WINDOWS)
     models = {setting: load(setting) for setting in PEERS}
     if "speed" in args.what:
-        speed(args.folder, models, ids, args.rounds)
+        speed(args.folder, models, PEERS, ids, args.rounds)
     if "perplexity" in args.what:
         perplexity(args.folder, models, ids, text)
 

@@ -61,6 +61,7 @@ def test_what_the_kernel_cannot_read_is_left_to_torch():
     ("weight_format", "k", "n"), INTEGER_CASES + WEIGHT_ONLY_CASES, ids=case_id
 )
 def test_a_packed_matrix(weight_format, k, n, activations):
+    weight_format = weight_format.of("w1")
     tensors = weight_format.quantize(torch.randn(n, k) * (torch.rand(n, 1) + 0.3), "w1")
     extras = {"input_order": torch.randperm(k).int(), "pre_quant_scale": torch.rand(k) + 0.5}
     tensors |= {name: extras[name] for name in extras.keys() & tensors.keys()}
@@ -70,8 +71,8 @@ def test_a_packed_matrix(weight_format, k, n, activations):
     assert torch.equal(matrix.dequantize(rows), weight[rows])
 
     x, bias = torch.randn(211, k), torch.randn(n)
-    block = matrix.encoding.int8_block
-    seen = rounded_to_int8(x, tensors, block) if block else x.double()
+    is_rounded = matrix.encoding.int8_block
+    seen = rounded_to_int8(x, tensors, weight_format) if is_rounded else x.double()
     y = matrix.multiply(x, bias)
     assert worst_row_error(y, seen @ weight.double().T + bias) < FP32_ERROR
     assert torch.equal(matrix.multiply(x[5], bias), y[5])

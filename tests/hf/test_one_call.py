@@ -5,6 +5,7 @@ import functools
 import gc
 import operator
 import weakref
+from contextlib import nullcontext
 from unittest import mock
 
 import peft
@@ -81,9 +82,10 @@ def outputs_on_a_rank(folder, ep):
         one.model.layers[1].mlp.gate.register_forward_hook(lambda *_: None)
     with torch.no_grad():
         outputs += [tiny.block_output(one, 1, X) for one in (model, convert(early, config))]
+        failing = mock.patch.object(CpuFusedMoE, "run_moe", side_effect=KeyError("by steps"))
         with (
-            mock.patch.object(CpuFusedMoE, "run_moe", side_effect=KeyError("by steps")),
-            pytest.raises(MoERankError, match=r"rank 0.*by steps"),
+            nullcontext() if rank else failing,
+            pytest.raises(MoERankError, match=r"rank 0.*steps"),
         ):
             tiny.block_output(model, 1, X)
         with pytest.raises(MoERankError, match="different tokens"):
