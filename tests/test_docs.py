@@ -2,6 +2,7 @@
 
 import doctest
 import importlib
+import os
 import re
 import sys
 import types
@@ -13,7 +14,7 @@ from moe_contracts.unit import UNIT_REGISTRY
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("examples/**/*.md")])
-BLOCK = re.compile(r"(<!-- granite -->\n)?```python\n(.*?)```", re.DOTALL)
+BLOCK = re.compile(r"(?:<!-- (granite|llama_cpp) -->\n)?```python\n(.*?)```", re.DOTALL)
 
 
 def example_pages():
@@ -21,15 +22,15 @@ def example_pages():
         blocks, name = BLOCK.findall(page.read_text()), str(page.relative_to(ROOT))
         if offline := [code for needs_model, code in blocks if not needs_model]:
             yield pytest.param(offline, id=name)
-        if len(offline) < len(blocks):
-            yield pytest.param(
-                [code for _, code in blocks], id=f"{name}-all", marks=pytest.mark.granite
-            )
+        if marks := [getattr(pytest.mark, needs) for needs in dict(blocks) if needs]:
+            yield pytest.param([code for _, code in blocks], id=f"{name}-all", marks=marks)
 
 
 @pytest.mark.parametrize("blocks", list(example_pages()))
 def test_examples_run(blocks, tmp_path, monkeypatch):
     page = types.ModuleType("docs_page")
+    for model in Path(os.environ.get("LLAMA_CPP", "build/llama")).resolve().glob("*.gguf"):
+        (tmp_path / model.name).symlink_to(model)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setitem(sys.modules, page.__name__, page)
     try:

@@ -185,9 +185,12 @@ def _qwen3_5(file: _File) -> _Config:
         "mrope_interleaved": True,
         "partial_rotary_factor": file.size("rope.dimension_count") / _head_dim(file),
     }
+    recurrent = file.get("attention.recurrent_layers", list[bool], [])
+    kinds = ["linear_attention" if is_recurrent else "full_attention" for is_recurrent in recurrent]
     return {
         **_named("qwen3_5_moe_text", "Qwen3_5Moe") | _qwen_experts(file) | _attention(file),
         "rope_parameters": _rope(file) | rope,
+        "layer_types": kinds[: _common(file)["num_hidden_layers"]] or None,
         "full_attention_interval": file.size("full_attention_interval", 4),
         "linear_conv_kernel_dim": file.size("ssm.conv_kernel"),
         "linear_key_head_dim": file.size("ssm.state_size"),
