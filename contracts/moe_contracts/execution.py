@@ -45,6 +45,8 @@ class MoEStaticCapability:
     supports_backward: bool = False  # autograd can follow `run_moe` to x and the routing weights
     supports_borrowed_weights: bool = False
     batch_invariant: bool = False  # a token's bits do not depend on the other tokens
+    # Also, in fp32 a token's result is its single choices' results, added in the order given.
+    sums_in_order: bool = False
     # Departures from the rules, which a unit has to own up to:
     nondeterministic: bool = False
     syncs_host: bool = False  # so it cannot be captured in a CUDA graph

@@ -9,7 +9,6 @@ from pathlib import Path
 from time import perf_counter
 from typing import TypeVar
 
-import psutil
 import torch
 
 _T = TypeVar("_T")
@@ -21,28 +20,6 @@ def now(device: torch.device) -> float:
     if device.type == "cuda":
         torch.cuda.synchronize(device)
     return perf_counter()
-
-
-def free_memory(device: torch.device) -> int:
-    if device.type == "cuda":
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] + cached
-    available = int(psutil.virtual_memory().available)
-    if most := _container_limit():
-        return min(available, most - _kernel_figure("/proc/self/status", "RssAnon"))
-    return available
-
-
-def total_memory(device: torch.device) -> int:
-    if device.type == "cuda":
-        return int(torch.cuda.get_device_properties(device).total_memory)
-    total = int(psutil.virtual_memory().total)
-    return min(total, _container_limit() or total)
-
-
-def _container_limit() -> int | None:
-    path = Path("/sys/fs/cgroup/memory.max")
-    return int(most) if path.exists() and (most := path.read_text().strip()).isdigit() else None
 
 
 def flush_bytes(device: torch.device) -> int:

@@ -50,6 +50,7 @@ class BenchModel:
     weights: ExpertWeights
     routing_method: MethodOfLayer  # any selection bias is zero
     layers: tuple[int, ...]  # those asked for, or else all that are like the first
+    num_layers: int = len(_LAYERS_OF_A_SHAPE)  # that have experts
     files: ModelFiles | None = None  # None for a shape
 
     @property
@@ -84,7 +85,12 @@ def open_model(
     if layers and alike != layers:
         raise ValueError(f"layers {list(layers)} differ in shape or format; time them separately")
     model = functools.partial(
-        BenchModel, name=name, routing_method=description.routing_method, layers=alike, files=files
+        BenchModel,
+        name=name,
+        routing_method=description.routing_method,
+        layers=alike,
+        files=files,
+        num_layers=len(description.indices),
     )
     if dummy or (os.path.isfile(name) and not files.gguf):
         return model(weights=DummyWeights(problem, device))

@@ -26,7 +26,7 @@ def to_json(report: BenchReport) -> str:
 
 
 def _to_csv(report: BenchReport) -> str:
-    rows = [_flatten(asdict(row)) for row in report.rows]
+    rows = [_flatten(asdict(row)) for row in report.rows or report.cache_rows]
     text = io.StringIO()
     writer = csv.DictWriter(text, list(dict.fromkeys(key for row in rows for key in row)))
     writer.writeheader()

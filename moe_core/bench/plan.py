@@ -14,9 +14,10 @@ from moe_contracts import ActivationFormat, MoEProblem, UnquantizedFormat, Weigh
 
 from ..config import Mapping, ModelConfig, MoeLoadBalancerConfig
 from ..config.files import PLOT_SUFFIXES, check_output
+from ..config.memory import free_memory
 from ..resolution import MoEResolutionError, MoEResolutionReport
 from ..resolution.resolve import AUTO, find_units
-from .machine import flush_bytes, free_memory
+from .machine import flush_bytes
 from .model import BenchModel, open_model, parse_format
 from .ours import LayerRecipe
 from .peers import DEFAULT_PEERS, has_format
@@ -86,6 +87,8 @@ class Plan:
             raise ValueError("text_file and record_file need a model with its weights")
         self.routing, layers = _routing(settings, model, self.mapping)
         self.model = replace(model, layers=layers)
+        if settings.expert_memory is not None and self.ranks.size > 1:
+            raise ValueError("expert_memory replays one rank: leave out torchrun")
         self.cache_flush = max(self.ranks.gather(flush_bytes(self.device)))
         self.cases = [
             Case(batch_size=batch_size, seq_len=seq_len, balance_ratio=ratio)
@@ -129,7 +132,9 @@ class Plan:
         local = _largest_share(settings, problem)
         layers = self.layers_for(local.num_experts * expert_bytes(problem))
         peers = DEFAULT_PEERS[self.device.type] if settings.peers is None else settings.peers
-        is_alone = self.ranks.size == 1 and not settings.scaled_from
+        is_alone = (
+            self.ranks.size == 1 and not settings.scaled_from and settings.expert_memory is None
+        )
         group = Group(
             problem=problem,
             layers=layers,

@@ -9,8 +9,8 @@ from huggingface_hub import cached_assets_path
 
 from ..checkpoint.files import ModelFiles
 from ..config.files import read_text
+from ..config.memory import free_memory
 from .description import describe_layers
-from .machine import free_memory
 from .trace import RoutingTrace, record_routing
 from .weights import expert_bytes
 

@@ -55,6 +55,20 @@ class BenchRow:
     projection: Projection | None = None
 
 
+@dataclass(frozen=True, kw_only=True)
+class CacheRow:
+    """One replay under `expert_memory`, from an empty cache, in calls of `tokens` tokens."""
+
+    candidate: str
+    format: str
+    tokens: int
+    slots: int  # of each layer
+    hit_rate: float
+    bytes_read: int
+    ms: float  # the mean, per call of one layer
+    gbps: float  # read, over the time of all calls
+
+
 @dataclass(kw_only=True)
 class BenchReport:
     settings: dict[str, Any]
@@ -64,6 +78,7 @@ class BenchReport:
     skipped: dict[str, str] = field(default_factory=dict)  # what did not run, and why
     failed: dict[str, str] = field(default_factory=dict)  # what gave a wrong output, and how
     complete: bool = False
+    cache_rows: list[CacheRow] = field(default_factory=list)
 
     def to_dict(self) -> dict[str, Any]:
         return {"format": _FORMAT, "version": _VERSION} | asdict(self)

@@ -11,6 +11,7 @@ import torch
 from ..config.dtypes import checked_dtype, dtype_name
 from ..config.files import PLOT_SUFFIXES, check_output, named_in, read_yaml
 from ..config.limits import MAX_LAYERS, MAX_SLOTS
+from ..config.memory import checked_amount
 from ..config.schema import between, errors_about, hints_of, match_choice, parse
 from .peers import PEER_NAMES
 from .routing import BalanceMethod
@@ -76,6 +77,7 @@ class BenchSettings:
     backends: Sequence[str] = ("AUTO",)
     tuning_file: _InputFile | None = None
     moe_max_num_tokens: _Count | None = None
+    expert_memory: Annotated[int | str, checked_amount] | None = None
     use_low_precision_moe_combine: bool = False
     cuda_graph: bool = False
     compile: bool = False
@@ -113,6 +115,9 @@ class BenchSettings:
     def _refuse_what_would_be_ignored(self) -> None:
         is_imbalanced = self.balance_method.startswith("Imbalanced")
         has_layout = self.moe_ep_size or self.moe_tp_size or self.communication_method
+        plots = (path.suffix.lower() in PLOT_SUFFIXES for path in self.output)
+        not_replayed = self.scaled_from, self.peers, self.eplb, self.profile, *plots
+        not_replayed += self.cuda_graph, self.compile
         conflicts = {
             "give tokens, or batch_size and seq_len, not both": (
                 self.tokens and (self.batch_size or self.seq_len)
@@ -125,6 +130,9 @@ class BenchSettings:
             ),
             "replay_file replaces the model's run, so text_file and record_file do not apply": (
                 self.replay_file and (self.text_file or self.record_file)
+            ),
+            "expert_memory replays one eager rank, with no peers, EPLB, plot or profile": (
+                self.expert_memory is not None and (has_layout or any(not_replayed))
             ),
             "link_speed needs scaled_from": self.link_speed and not self.scaled_from,
             "scaled_from imitates expert parallelism with all-to-all, and takes no other layout": (

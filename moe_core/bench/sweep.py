@@ -17,7 +17,7 @@ from moe_contracts import UnquantizedFormat
 from ..comm.ranks import Ranks
 from ..config.files import PLOT_SUFFIXES, write_whole
 from ..config.hardware import describe_hardware
-from . import output, recording
+from . import caching, output, recording
 from .candidate import Batch, Candidate, CannotRunError
 from .limit import Limit, limit_meter, median_limit
 from .peers import build_peer
@@ -86,6 +86,11 @@ class _Sweep:
             weights = plan.model.weights.in_format(group.problem.weight_format)
             if self._settings.scaled_from:
                 self._imitate(group, weights)
+            elif (amount := self._settings.expert_memory) is not None:
+                self._announce(label := f"Replaying {group.problem.weight_format.name}")
+                self.report.conditions["layers"] = " ".join(map(str, group.layers))
+                with self._reporting_errors(label, is_peer=False):
+                    self.report.cache_rows += caching.replay(plan, group, weights, amount)
             else:
                 cases = {case: make_batches(plan, group, case) for case in plan.cases}
                 self._measure(group, weights, cases)
@@ -107,7 +112,8 @@ class _Sweep:
     def _may_write(self, path: Path | None) -> TypeGuard[Path]:
         if path is None or self._plan.ranks.rank != 0:
             return False
-        return path not in self._earlier_files or (self.report.complete and bool(self.report.rows))
+        has_rows = bool(self.report.rows or self.report.cache_rows)
+        return path not in self._earlier_files or (self.report.complete and has_rows)
 
     def _choose_routing(self) -> None:
         plan, settings = self._plan, self._settings

@@ -8,7 +8,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from .report import BenchReport, BenchRow, is_grid
+from .report import BenchReport, BenchRow, CacheRow, is_grid
 from .tuning import TuningReport
 
 _Cells = dict[str, str]  # one row of a table, by column
@@ -30,6 +30,9 @@ def print_report(report: BenchReport) -> None:
     show("Phases, from a pass of their own", phased, partial(_phase_cells, phases))
     title = "PROJECTION, not a measurement: measured compute + counted bytes / link speed"
     show(title, [row for row in rows if row.projection], _projection_cells)
+    if report.cache_rows:
+        print("\nThe routing in order, from an empty cache of experts")
+        _print_cells([*map(_cache_cells, report.cache_rows)])
     _print_left_out(report)
     if not report.complete:
         print("The sweep was cut short; these are the cases that it finished.")
@@ -99,6 +102,19 @@ def _speed_cells(row: BenchRow) -> _Cells:
         "TFLOP/s": _figure(row.tflops),
         "GB/s": _figure(row.gbps),
         "Peak MB": "" if row.peak_memory_bytes is None else f"{row.peak_memory_bytes / 1e6:.1f}",
+    }
+
+
+def _cache_cells(row: CacheRow) -> _Cells:
+    return {
+        "Tokens": str(row.tokens),
+        "Candidate": row.candidate,
+        "Format": row.format,
+        "Slots": str(row.slots),
+        "Hits": f"{row.hit_rate:.1%}",
+        "Read MB": _figure(row.bytes_read / 1e6),
+        "ms": _figure(row.ms),
+        "GB/s": _figure(row.gbps),
     }
 
 

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
@@ -17,7 +17,9 @@ from moe_core.dialects.scheme import QuantScheme
 from moe_core.dialects.stored import StoredTensor
 from moe_core.factory import arguments_of, create_moe
 from moe_core.layer import ConfigurableMoE
+from moe_core.layer.module import load_from
 from moe_core.routing import BaseMoeRoutingMethod
+from moe_core.store import ExpertOrigin
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,9 @@ class RoutedExperts:
         where: str,
     ) -> None:
         self._model, self._aliases, self._where = model, aliases, where
+        files = sorted({tensor.path for tensor in tensors.values() if tensor.path})
+        key = min((tensor.origin.rpartition(": ")[2] for tensor in tensors.values()), default="")
+        self._origin = ExpertOrigin(files, key)
         self._activation_formats: set[ActivationFormat | None] = set()
         self._stored = StoredExperts(tensors, problem, layout, self._encoding, where)
         self._stored.check_complete()
@@ -91,7 +96,9 @@ class RoutedExperts:
         layer_idx: int,
         device: torch.device | str | None,
         model_config: ModelConfig,
+        bytes_to_come: int = 0,
     ) -> ConfigurableMoE:
+        """`bytes_to_come` are those of the experts that will be loaded after these."""
         problem = self.problem_under(model_config.quant_config)
         moe = create_moe(
             routing_method,
@@ -101,7 +108,8 @@ class RoutedExperts:
             layer_idx=layer_idx,
             reduce_results=True,
         )
-        moe.load_experts(lambda expert: self._stored.read(expert, problem.weight_format, quantize))
+        read = partial(self._stored.read, weight_format=problem.weight_format, quantize=quantize)
+        load_from(moe, read, self._origin._replace(bytes_to_come=bytes_to_come))
         return moe
 
     def _encoding(self, module: str, stored: Mapping[str, StoredTensor]) -> Encoding:

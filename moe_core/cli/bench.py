@@ -54,6 +54,7 @@ def bench(
     backends: str | None = _flag("LIST", "AUTO (default), families or units."),
     tuning_file: str | None = _flag("FILE", "From moe-core tune."),
     moe_max_num_tokens: str | None = _flag("N", "The chunk size."),
+    expert_memory: str | None = _flag("SIZE", "Replay the routing in order within this budget."),
     cuda_graph: bool | None = _flag(None, "Time replays of a CUDA graph."),
     compile: bool | None = _flag(None, "Put our layers through torch.compile."),
     peers: str | None = _flag(

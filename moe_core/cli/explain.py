@@ -137,7 +137,7 @@ def _bytes_on_a_rank(problem: MoEProblem, ep_size: int, tp_size: int) -> int:
 
 
 def _memory_of(device: torch.device) -> int | None:
-    from moe_core.bench.machine import total_memory
+    from moe_core.config.memory import total_memory
 
     return total_memory(device) if device.type in ("cpu", "cuda") else None
 

@@ -49,13 +49,27 @@ def generate(
     ] = None,
     revision: RevisionOption = None,
     gguf_file: GgufFileOption = None,
+    expert_memory: Annotated[
+        str | None,
+        typer.Option(help="The most that the experts may take, such as 12GiB, or auto."),
+    ] = None,
+    expert_loads: Annotated[
+        Path | None, typer.Option(help="Start with the experts that eplb record saw most.")
+    ] = None,
 ) -> None:
     """Generate text greedily. Under torchrun, the ranks share the experts."""
+    from moe_core.eplb.loads_file import read_loads
     from moe_core.hf.generation import generate_text
 
     chosen_device = choose_device(device)
     with torchrun_ranks(chosen_device) as (rank, world_size):
         model_config = _model_config(config, backend, int8_activations, rank, world_size)
+        if expert_memory is not None:
+            model_config = replace(model_config, expert_memory=expert_memory)
+        if expert_loads is not None:
+            if model_config.expert_memory is None:
+                raise ValueError("--expert-loads needs --expert-memory")
+            read_loads(expert_loads)  # so that a bad file is reported before the model loads
         report = generate_text(
             ModelFiles(model, revision=revision, gguf_file=gguf_file),
             prompt,
@@ -67,6 +81,7 @@ def generate(
             quantize=quantize,
             quantize_dense=quantize_dense,
             stream=rank == 0 and not as_json,
+            loads=expert_loads,
         )
         if rank == 0:
             print(json.dumps(asdict(report), indent=2) if as_json else f"\n{report.summary()}")

@@ -8,6 +8,7 @@ from typing import Annotated
 from .balancer import MoeLoadBalancerConfig, read_balancer
 from .files import FilePath
 from .mapping import Mapping
+from .memory import checked_amount
 from .model_file import read_model_settings
 from .quant import QuantConfig
 from .schema import between, check_fields, hints_of
@@ -34,6 +35,9 @@ class ModelConfig:
     allow_backend_degradation: bool = False
     probe_backends: bool = True
     tuning_file: FilePath | None = None  # written by `moe-core tune`
+    # The most that the experts may take on the layer's device: bytes, "12GiB" or "auto".
+    expert_memory: Annotated[int | str, checked_amount] | None = None
+    expert_cache_dir: FilePath | None = None  # where a CPU's other experts lie, packed
 
     def __post_init__(self) -> None:
         balancer: object = self.moe_load_balancer
@@ -43,6 +47,12 @@ class ModelConfig:
             balancer = read_balancer(balancer, "moe_load_balancer")
         object.__setattr__(self, "moe_load_balancer", balancer)
         check_fields(self)
+        moves = self.moe_load_balancer and self.moe_load_balancer.layer_updates_per_iter
+        if moves and self.expert_memory is not None:
+            raise ValueError(
+                "cached experts cannot move between ranks: with expert_memory, give "
+                "moe_load_balancer a fixed placement and layer_updates_per_iter=0"
+            )
 
     @classmethod
     def from_yaml(cls, path: FilePath) -> "ModelConfig":

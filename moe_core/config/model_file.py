@@ -19,6 +19,7 @@ _FILE_FORMS = {
     "quant_config": hints_of(QuantConfig, skip=["weight_format"]),
     "moe_load_balancer": object,  # a path, or the settings themselves
     "tuning_file": str,
+    "expert_cache_dir": str,
 }
 _TENSORRT_LLM_KEYS = {
     "backend": "moe_backend",
@@ -37,8 +38,8 @@ def read_model_settings(path: FilePath, field_hints: dict[str, Any]) -> dict[str
             settings["mapping"] = _mapping_of_this_rank(settings["mapping"])
         if "quant_config" in settings:
             settings["quant_config"] = QuantConfig(**settings["quant_config"])
-    if "tuning_file" in settings:
-        settings["tuning_file"] = named_in(path, settings["tuning_file"])
+    for key in settings.keys() & {"tuning_file", "expert_cache_dir"}:
+        settings[key] = named_in(path, settings[key])
     balancer = settings.get("moe_load_balancer")
     if isinstance(balancer, str):
         settings["moe_load_balancer"] = named_in(path, balancer)

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -14,6 +15,7 @@ class StoredTensor(ABC):
     shape: tuple[int, ...]
     dtype: torch.dtype
     ggml_type: str = ""  # if its rows are the bytes of such blocks
+    path: Path | None = None  # of its file, if it has one
 
     @abstractmethod
     def read(self) -> Tensor:
@@ -30,6 +32,7 @@ class StoredTensor(ABC):
             shape=tuple(shape),
             dtype=self.dtype,
             ggml_type=self.ggml_type,
+            path=self.path,
             compute=lambda: change(self.read()),
         )
 

@@ -7,6 +7,7 @@ from .balancer import MoeLoadBalancer
 from .planner import plan_placement, rebalance_experts
 from .report import BalancerReport, LayerBalance
 from .resize import transfer_experts
+from .warming import warm_caches
 
 __all__ = [
     "BalancerReport",
@@ -17,4 +18,5 @@ __all__ = [
     "rebalance_experts",
     "split_tokens",
     "transfer_experts",
+    "warm_caches",
 ]

@@ -68,6 +68,7 @@ class Move:
 
     def __init__(self, snapshot: Snapshot, placement: list[int], channel: Channel) -> None:
         """Allocates the staging memory: only the experts that this rank writes."""
+        snapshot.store.check_movable()
         self.snapshot, self.placement = snapshot, placement
         self._channel, self._carrier = channel, channel.carrier(snapshot.device)
         mapping = snapshot.mapping

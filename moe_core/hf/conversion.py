@@ -2,6 +2,8 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar
 
 from torch import nn
@@ -17,6 +19,7 @@ from moe_core.dialects.stored import in_memory
 from moe_core.layer.arguments import checked_config
 
 from . import plugin
+from .budget import ModelBudget
 from .dense_layers import use_cpu_kernel
 from .methods import replace_methods
 from .packed import InputWeightedBlock, PackedExperts
@@ -36,7 +39,12 @@ def convert(model: Model, model_config: ModelConfig | None = None, *, pack: bool
         raise TypeError(f"convert takes a transformers model, not {type(model).__name__}")
     config = check_model_config(model_config)
     packed = (module for module in model.modules() if isinstance(module, PackedExperts))
-    if model_config is not None and any(one.layer.model_config != config for one in packed):
+
+    def differs(own: ModelConfig) -> bool:  # a layer has only its share of the budget
+        is_limited = own.expert_memory is not None
+        return replace(own, expert_memory=config.expert_memory if is_limited else None) != config
+
+    if model_config is not None and any(differs(one.layer.model_config) for one in packed):
         raise ValueError("the experts are packed already, under another model_config: load again")
     (_pack if pack else plugin.enable)(outermost, config)
     return model
@@ -46,11 +54,13 @@ def _pack(model: PreTrainedModel, model_config: ModelConfig) -> None:
     _refuse_adapters(model)
     sites, scheme = find_sites(model), _scheme(model)
     # Every layer is checked before the first is changed.
-    for site in sites:
-        _as_stored(model, site, scheme)
-    for site in progress(sites):
-        device = next(model.get_submodule(site.path).parameters()).device
-        install(model, site, _as_stored(model, site, scheme), device, model_config)
+    problems = [
+        _as_stored(model, s, scheme).problem_under(model_config.quant_config) for s in sites
+    ]
+    devices = [next(model.get_submodule(site.path).parameters()).device for site in sites]
+    budget = ModelBudget(model_config, problems, devices[0] if sites else model.device)
+    for site, device in progress([*zip(sites, devices, strict=True)]):
+        install(model, site, _as_stored(model, site, scheme), device, budget)
     use_cpu_kernel(model, sites)
 
 
@@ -70,11 +80,13 @@ def install(
     site: Site,
     stored: RoutedExperts,
     device: Any,
-    model_config: ModelConfig,
+    budget: ModelBudget,
 ) -> None:
     """Replace the experts at `site` with the stored ones."""
     block = model.get_submodule(site.block_path)
-    layer = stored.create_layer(site.routing_method(model), site.layer_idx, device, model_config)
+    layer = budget.spend(
+        partial(stored.create_layer, site.routing_method(model), site.layer_idx, device)
+    )
     experts = PackedExperts(layer, model.get_submodule(site.path), site.layout)
     path = site.path
     replacement: nn.Module = experts

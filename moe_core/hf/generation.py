@@ -4,7 +4,9 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
+from itertools import starmap
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,9 +21,11 @@ from moe_core.checkpoint.files import ModelFiles
 from moe_core.comm.ranks import Ranks
 from moe_core.config import ModelConfig, QuantConfig
 from moe_core.config.dtypes import dtype_name
-from moe_core.eplb import MoeLoadBalancer
+from moe_core.config.memory import show_bytes
+from moe_core.eplb import MoeLoadBalancer, warm_caches
 from moe_core.eplb.layers import layers_of
 from moe_core.layer import ConfigurableMoE
+from moe_core.store.cache import CacheStats
 
 from .loading import load_model
 from .tokenizer import tokenizer_of
@@ -38,13 +42,17 @@ class GenerationReport:
     expert_bytes: list[int]  # on each rank
     prompt_tokens_per_s: float
     tokens_per_s: float | None  # after the first token
+    hit_rate: float | None = None  # if experts are cached; of all ranks, and with the prompt
+    bytes_read: int = 0
 
     def summary(self) -> str:
         sizes = " + ".join(f"{size / 2**20:,.0f}" for size in self.expert_bytes)
         ranks = f" on {len(self.expert_bytes)} ranks" if len(self.expert_bytes) > 1 else ""
         speed = f", {self.tokens_per_s:.1f} tokens/s" if self.tokens_per_s else ""
+        read = show_bytes(self.bytes_read)
+        cache = "" if self.hit_rate is None else f" Cache: {self.hit_rate:.0%} hits, {read} read."
         return (
-            f"Unit: {'; '.join(self.units)}. Experts: {sizes} MiB{ranks}.\n"
+            f"Unit: {'; '.join(self.units)}. Experts: {sizes} MiB{ranks}.{cache}\n"
             f"Prompt: {self.prompt_tokens} tokens, {self.prompt_tokens_per_s:.1f} tokens/s. "
             f"Generated: {len(self.token_ids)} tokens{speed}."
         )
@@ -81,6 +89,7 @@ def generate_text(
     quantize: str | None,
     quantize_dense: str | None,
     stream: bool,
+    loads: Path | None = None,
 ) -> GenerationReport:
     config = read_config(files)
     scheme = read_quantization(files, config)
@@ -109,6 +118,9 @@ def generate_text(
         **files.load_options,
     )
 
+    if loads is not None:
+        warm_caches(model, loads)
+
     with ExitStack() as stack:
         between = None
         balancing = model_config.moe_load_balancer
@@ -131,6 +143,8 @@ def generate_text(
     own_bytes = sum(tensor.nbytes for layer in layers for tensor in layer.backend.weights.values())
     start, first, last = steps.times[0], steps.times[1], steps.times[-1]
     ranks = Ranks(model_config.mapping, device)
+    own = sum(filter(None, (layer.cache_stats for layer in layers)), CacheStats())
+    cache = sum(starmap(CacheStats, ranks.gather("adding the hits", astuple(own))), CacheStats())
     return GenerationReport(
         text=tokenizer.decode(token_ids, **_DECODING),
         token_ids=token_ids,
@@ -139,6 +153,8 @@ def generate_text(
         expert_bytes=ranks.gather("counting the experts' bytes", own_bytes),
         prompt_tokens_per_s=prompt_tokens / (first - start),
         tokens_per_s=(len(token_ids) - 1) / (last - first) if last > first else None,
+        hit_rate=cache.hit_rate if cache.misses or cache.hits else None,
+        bytes_read=cache.bytes_read,
     )
 
 

@@ -18,6 +18,7 @@ from moe_core.config.dtypes import checked_dtype
 from moe_core.config.quant import QUANTIZE_FORMATS
 from moe_core.resolution.discovery import dense_kernels
 
+from .budget import ModelBudget
 from .conversion import check_model_config, install, progress
 from .dense_layers import formats_of_linears, quantize_linears, use_cpu_kernel
 from .dense_weights import Pack, read_dense_weights
@@ -36,6 +37,7 @@ def load_model(
     quantize: str | None = None,
     *,
     quantize_dense: str | None = None,
+    expert_memory: int | str | None = None,
     gguf_file: str | None = None,
     revision: str | None = None,
     subfolder: str = "",
@@ -50,11 +52,14 @@ def load_model(
     Quantized experts stay packed, and on a CPU so do other linear layers. `quantize` converts
     unquantized experts to "int8", "int4", "fp8", "mxfp4" or "nvfp4". On a CPU, `quantize_dense`
     does so for the other linear layers, but always with int8 for the output head and
-    for queries, keys and values. The arguments after it are `from_pretrained`'s.
+    for queries, keys and values. `expert_memory` is the most that all experts may take on the
+    device, as bytes, "12GiB" or "auto". The arguments after it are `from_pretrained`'s.
     """
     model_config = check_model_config(model_config)
     if quantize is not None:
         model_config = _with_quantization(model_config, quantize)
+    if expert_memory is not None:
+        model_config = replace(model_config, expert_memory=expert_memory)
     device = _one_device(device, device_map)
     dense_format = None if quantize_dense is None else _format("quantize_dense", quantize_dense)
     kernels = dense_kernels() if device.type == "cpu" else None
@@ -80,11 +85,19 @@ def load_model(
         if dense_format and kernels:
             formats = formats_of_linears(model, source.sites, dense_format)
             quantize_linears(model, formats, activations, kernels)
+        problems = [experts.problem_under(model_config.quant_config) for _, experts in pending]
+    budget = ModelBudget(model_config, problems, device, _bytes_to_move(model, device))
     for site, experts in progress(pending):
-        install(model, site, experts, device, model_config)
+        install(model, site, experts, device, budget)
     model.to(device)
     use_cpu_kernel(model, source.sites)
     return model
+
+
+def _bytes_to_move(model: nn.Module, device: torch.device) -> int:
+    """Of the dense weights, which reach the device after the experts."""
+    absent = (tensor for tensor in model.parameters() if tensor.device.type != device.type)
+    return sum(tensor.untyped_storage().nbytes() for tensor in absent)
 
 
 def _one_device(

@@ -19,6 +19,7 @@ from moe_core.runtime.pipeline import Pipeline
 from moe_core.store.slots import SlotTable
 from moe_core.tensors import as_current, without_autocast
 
+from .caching import within_budget
 from .probe import PROBED_DEVICE_TYPE, probe, probe_borrowed
 from .row_kernels import choose_row_ops
 
@@ -44,7 +45,10 @@ def build(
         with as_current(device), without_autocast(device):
             with ranks.all_or_none("building the unit"):
                 if not spec.problem.borrowed_weights:
-                    unit = build_unit(unit_class, setup, shared_memory=shared)
+                    own = within_budget(unit_class, setup, spec.config)
+                    unit = build_unit(unit_class, own, shared_memory=shared)
+                elif spec.config.expert_memory is not None:
+                    raise ValueError("expert_memory needs packed experts, and these are borrowed")
             if not should_probe:
                 break
             with ranks.all_or_none("probing the unit"):
@@ -67,7 +71,9 @@ def build(
             row_ops=ops,
         )
         comm, report = _build_strategy(spec, report, comm_setup, ranks)
-    return Pipeline(unit_class, setup, slots, comm, ranks, ops, spec.reduce_results), report, unit
+    is_cached = unit is not None and unit.setup is not setup
+    pipeline = Pipeline(unit_class, setup, slots, comm, ranks, ops, spec.reduce_results, is_cached)
+    return pipeline, report, unit
 
 
 def _build_strategy(

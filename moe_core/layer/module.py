@@ -23,7 +23,8 @@ from moe_core.resolution.plan import LayerSpec
 from moe_core.routing.base import BaseMoeRoutingMethod, tensors_of
 from moe_core.runtime.batch import Batch, PhaseHook
 from moe_core.runtime.pipeline import Pipeline, Result
-from moe_core.store import ExpertSource, PackedStore
+from moe_core.store import ExpertOrigin, ExpertSource, PackedStore
+from moe_core.store.cache import CachedStore, CacheStats
 from moe_core.store.guard import WriteGuard
 from moe_core.store.keys import ExpertReader, read_weights
 from moe_core.store.sharding import width_span
@@ -32,6 +33,7 @@ from moe_core.tensors import concrete_device, is_shared, plain
 
 from .arguments import build_problem, check_layout, checked_config, shared_settings
 from .build import build
+from .caching import store_for
 from .dtensor import call_with_dtensors, is_dtensor
 from .ops import call_op, drop_handle, is_traced, new_handle
 
@@ -162,6 +164,12 @@ class ConfigurableMoE(nn.Module):
     def placement(self) -> list[int]:
         """The expert of each slot, over all ranks; -1 where a slot is empty."""
         return list(self._parts.store.slots.placement)
+
+    @property
+    def cache_stats(self) -> CacheStats | None:
+        """This rank's, so far. None unless `expert_memory` is too small for all of its experts."""
+        store = self._parts.store
+        return store.stats if isinstance(store, CachedStore) else None
 
     def forward(
         self,
@@ -337,6 +345,8 @@ class ConfigurableMoE(nn.Module):
                 "a layer with moe_load_balancer cannot share memory: one process would move "
                 "experts under another"
             )
+        if shared and self.cache_stats is not None:
+            raise RuntimeError("a cache of experts cannot be shared: each process refills its own")
         spec, old = replace(self._spec, problem=replace(self.problem, dtype=dtype)), self._parts
         with self._ranks.uninterrupted():
             parts = self._build(spec, old.store.slots.on(device), device, shared)
@@ -349,7 +359,9 @@ class ConfigurableMoE(nn.Module):
         self, spec: LayerSpec, slots: SlotTable, device: torch.device, shared: bool = False
     ) -> _Parts:
         pipeline, report, unit = build(spec, self._ranks, slots, device, shared)
-        store = PackedStore(cast(MoEImplBase, unit), slots, spec.span, self._ranks, self._guard)
+        parts = pipeline.setup, slots, spec.span, self._ranks, self._guard
+        with self._ranks.all_or_none("building the store"):
+            store = store_for(spec.config, cast(MoEImplBase, unit), *parts)
         with torch.inference_mode(False):  # DistributedDataParallel writes to every buffer
             marker = torch.empty(0, dtype=torch.uint8, device=device)
         return _Parts(pipeline, store, report, new_handle(self, device), marker)
@@ -401,6 +413,11 @@ def store_of(layer: ConfigurableMoE) -> PackedStore:
     return layer._guard.read(lambda: layer._parts.store)
 
 
+def load_from(layer: ConfigurableMoE, read: ExpertReader, origin: ExpertOrigin) -> None:
+    """As `load_experts`, for experts whose origin is known."""
+    layer._load(lambda: ExpertSource(read, origin=origin))
+
+
 def bind_block(layer: ConfigurableMoE, spec: MoEBlockSpec) -> BoundBlock | None:
     """The unit's one call for a block round this layer, if the pipeline has nothing to add."""
     (pipeline, store, _, _, marker), guard = layer._parts, layer._guard
@@ -408,7 +425,7 @@ def bind_block(layer: ConfigurableMoE, spec: MoEBlockSpec) -> BoundBlock | None:
     sums = pipeline.sums_blocks and not spec.shared  # which would count once for each rank
     if is_watched or not ((pipeline.is_local or sums) and store.slots.is_identity):
         return None
-    if (call := store.unit.bind_block(spec)) is None:
+    if isinstance(store, CachedStore) or (call := store.unit.bind_block(spec)) is None:
         return None
     if sums:
         return lambda x: guard.read(pipeline.sum_blocks, store, call, x)

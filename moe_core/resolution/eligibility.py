@@ -109,10 +109,10 @@ def _undeclared(
     if problem.borrowed_weights and not can.supports_borrowed_weights:
         yield why.OPTION_UNSUPPORTED, "it runs only weights that it has packed itself"
     if deployment.eplb_enabled and not can.supports_eplb:
-        yield why.EPLB_UNSUPPORTED, "it does not support load balancing"
+        yield why.EPLB_UNSUPPORTED, "it supports neither load balancing nor expert_memory"
     if unit.scheduler_kind is MoESchedulerKind.FUSED_COMM:
         if deployment.tp_size > 1:
             yield why.TOPOLOGY_UNSUPPORTED, "fused communication needs moe_tp_size = 1"
         if deployment.external_comm_required:
-            settings = "communication_method and use_low_precision_moe_combine"
+            settings = "communication_method, use_low_precision_moe_combine and expert_memory"
             yield why.OPTION_UNSUPPORTED, f"it does its own exchange, so {settings} cannot apply"

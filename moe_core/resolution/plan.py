@@ -80,6 +80,7 @@ def plan_strategy(
 def _deployment(spec: LayerSpec, num_local_slots: int, device: torch.device) -> MoEDeployment:
     config, mapping = spec.config, spec.config.mapping
     wants_strategy = spec.communication_method or config.use_low_precision_moe_combine
+    may_cache = config.expert_memory is not None  # which moves experts between slots, as EPLB does
     return MoEDeployment(
         env=config.environment
         if isinstance(config, SimulatedConfig)
@@ -89,8 +90,8 @@ def _deployment(spec: LayerSpec, num_local_slots: int, device: torch.device) -> 
         ep_size=mapping.moe_ep_size,
         tp_size=mapping.moe_tp_size,
         use_dp=mapping.dp_size > 1,
-        eplb_enabled=config.moe_load_balancer is not None,
-        external_comm_required=bool(wants_strategy) and mapping.tp_size > 1,
+        eplb_enabled=config.moe_load_balancer is not None or may_cache,
+        external_comm_required=may_cache or (bool(wants_strategy) and mapping.tp_size > 1),
         max_num_tokens=config.moe_max_num_tokens or MoEDeployment.max_num_tokens * mapping.dp_size,
     )
 

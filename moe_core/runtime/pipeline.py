@@ -49,6 +49,7 @@ class Pipeline:
         ranks: Ranks,
         ops: RowOps,
         reduce_results: bool,
+        is_cached: bool = False,
     ) -> None:
         problem, deployment, can = setup.problem, setup.deployment, unit_class.capabilities
         self.unit_class, self.setup, self.comm, self.ranks = unit_class, setup, comm, ranks
@@ -78,10 +79,10 @@ class Pipeline:
         is_plain = problem.dtype != torch.float16 and not problem.apply_router_weight_on_input
         self.sums_blocks = self.reduces and self._senders == 1 and is_plain
         # Whether a compiler may put any call into a CUDA graph.
-        self.capturable = self._senders == 1 and not (can.syncs_host or slots.syncs_host)
-        self.differentiable = (
-            ranks.size == 1 and can.supports_backward and not problem.borrowed_weights
-        )
+        syncs_host = can.syncs_host or slots.syncs_host or is_cached
+        self.capturable = self._senders == 1 and not syncs_host
+        keeps_weights = not (problem.borrowed_weights or is_cached)
+        self.differentiable = ranks.size == 1 and can.supports_backward and keeps_weights
 
     def run(self, store: Store, batch: Batch, method: BaseMoeRoutingMethod | None = None) -> Result:
         """Without `method`, the batch must be routed already."""

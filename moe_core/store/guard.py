@@ -65,6 +65,7 @@ class WriteGuard:
                 self._pending = None
 
     def _make_locks(self) -> None:
+        self.cache_lock = threading.RLock()  # for calls that refill slots, and so take turns
         self._writer = threading.RLock()
         self._committing: Any = threading.RLock()
         self._readers: dict[int, Any] = {}  # by thread

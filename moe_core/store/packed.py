@@ -2,13 +2,14 @@
 
 import secrets
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from moe_contracts import MoEImplBase, MoERunContext, RoutingSpec
-from moe_contracts.weight_owner import commit_weights, stage_weights, unpack_slot
+from moe_contracts import MoEImplBase, MoERunContext, MoEUnitSetup, RoutingSpec
+from moe_contracts.weight_owner import SlotReader, commit_weights, stage_weights, unpack_slot
 from moe_core.comm.ranks import Ranks
 from moe_core.row_ops import RowOps
 from moe_core.tensors import without_autocast
@@ -20,20 +21,35 @@ from .keys import ExpertReader, state_header
 from .slots import SlotTable
 
 
+class ExpertOrigin(NamedTuple):
+    """The files that experts come from, so that a cache can keep a packed copy for the next run."""
+
+    files: Sequence[Path]  # none if they come from memory
+    name: str  # tells them from other layers' experts in those files
+    bytes_to_come: int = 0  # what later layers' copies will take, so that none starts in vain
+
+
 class ExpertSource(NamedTuple):
     read: ExpertReader
     is_sharded: bool = False  # it gives this rank's part of the width, not whole experts
     load_routing: Callable[[], object] = lambda: None  # part of the same atomic write
+    origin: ExpertOrigin | None = None
 
 
 class PackedStore(Store):
     """Call `load` and `place` inside `guard.exclusively`, and the rest inside `guard.read`."""
 
     def __init__(
-        self, unit: MoEImplBase, slots: SlotTable, span: range, ranks: Ranks, guard: WriteGuard
+        self,
+        unit: MoEImplBase,
+        setup: MoEUnitSetup,
+        slots: SlotTable,
+        span: range,
+        ranks: Ranks,
+        guard: WriteGuard,
     ) -> None:
-        """`span` is this rank's part of the expert width."""
-        self.unit, self.slots, self.span, self.guard = unit, slots, span, guard
+        """`span` is this rank's part of the width. `setup` is the unit's, but for a cache."""
+        self.unit, self.setup, self.slots, self.span, self.guard = unit, setup, slots, span, guard
         self._ranks = ranks
         self._tensors = tuple(unit.weights.values())
         self._addresses = tuple(map(Tensor.data_ptr, self._tensors))
@@ -66,7 +82,7 @@ class PackedStore(Store):
 
     def load(self, open_source: Callable[[], ExpertSource]) -> None:
         """Fill every slot. A collective: if any rank fails, all keep the weights that they had."""
-        setup, ranks, experts = self.unit.setup, self._ranks, self.slots.local_experts
+        setup, ranks, experts = self.setup, self._ranks, self.slots.local_experts
         refusals: list[RuntimeError] = []
 
         def read_slot(slot: int) -> dict[str, Tensor] | None:
@@ -82,7 +98,7 @@ class PackedStore(Store):
                 refusals.append(error)
             else:
                 self.version = hash((token, *self.slots.placement))
-                commit_weights(self.unit, staged)
+                commit()
 
         with ranks.uninterrupted(), without_autocast(setup.device):
             with ranks.all_or_none("loading weights"):
@@ -91,11 +107,19 @@ class PackedStore(Store):
                     raise RuntimeError(
                         "the layer is on the meta device: call to_empty(device=...) first"
                     )
-                staged = stage_weights(self.unit, read_slot)
+                commit = self._stage(source, read_slot)
             token = ranks.gather("naming the new weights", secrets.randbits(60))[0]
             self.guard.commit(write)
         if refusals:
             raise refusals[0]
+
+    def _stage(self, source: ExpertSource, read_slot: SlotReader) -> Callable[[], None]:
+        """Pack everything, without disturbing what is loaded. The result commits it."""
+        staged = stage_weights(self.unit, read_slot)
+        return lambda: commit_weights(self.unit, staged)
+
+    def check_movable(self) -> None:
+        """Raise if `place` cannot be used."""
 
     def place(self, placement: Sequence[int], packed: Mapping[int, Mapping[str, Tensor]]) -> None:
         """Switch to `placement`. `packed` has the stored tensors of each expert that moves in."""
@@ -115,12 +139,15 @@ class PackedStore(Store):
 
     def read_expert(self, expert: int) -> dict[str, Tensor]:
         """A local expert's canonical tensors. They may be views of the slot."""
-        with without_autocast(self.unit.setup.device):
-            return unpack_slot(self.unit, self.slots.local_experts.index(expert))
+        with without_autocast(self.setup.device):
+            return self._unpack(self.slots.local_experts.index(expert))
+
+    def _unpack(self, slot: int) -> dict[str, Tensor]:
+        return unpack_slot(self.unit, slot)
 
     def state(self) -> dict[str, Tensor]:
         """Copies of this rank's canonical tensors. Before loading they are meta tensors."""
-        setup = self.unit.setup
+        setup = self.setup
         state, specs = state_header(setup.problem, self.span), setup.canonical_specs
         blank = {
             key: torch.empty(s.shape, dtype=s.dtype, device="meta") for key, s in specs.items()

@@ -54,13 +54,15 @@ class Versions:
 
 
 @contextlib.contextmanager
-def interrupt_at_line(count):
+def interrupt_at_line(count, modules=()):
     """Raises KeyboardInterrupt before the count-th line that the layer or its store runs."""
     left = itertools.count(count, -1)
 
     def trace(frame, event, argument):
         name = frame.f_globals["__name__"]
-        if not name.startswith(("moe_core.store.packed", "moe_core.store.slots", *WRITERS)):
+        if not name.startswith(
+            ("moe_core.store.packed", "moe_core.store.slots", *WRITERS, *modules)
+        ):
             return None
         if event == "line" and next(left) == 0:
             raise KeyboardInterrupt

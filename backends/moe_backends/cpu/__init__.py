@@ -47,6 +47,7 @@ class CpuFusedMoE(MoEImplBase):
         supports_eplb=True,
         supports_borrowed_weights=True,
         batch_invariant=True,
+        sums_in_order=True,
     )
     providers = (
         MoEProvider(

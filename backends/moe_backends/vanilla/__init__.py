@@ -83,7 +83,8 @@ def _weighted_sum_of_experts(
         return F.linear(rows, matrix, None if bias is None else bias.float())
 
     y = torch.zeros_like(ctx.x, dtype=torch.float32)
-    for slot in ctx.slot_ids[ctx.slot_ids >= 0].unique().tolist():
+    # In the order of first use, so that it does not matter which slot holds which expert.
+    for slot in dict.fromkeys(ctx.slot_ids[ctx.slot_ids >= 0].tolist()):
         chosen = ctx.slot_ids == slot
         tokens = chosen.any(dim=1).nonzero()[:, 0]
         # A token may name a slot twice. Adding its weights first keeps the sum in a fixed order.

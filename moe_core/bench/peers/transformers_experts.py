@@ -7,8 +7,8 @@ from importlib import import_module
 import torch
 from torch import nn
 
+from ...config.memory import free_memory
 from ..candidate import Batch, Call, Candidate, CannotRunError
-from ..machine import free_memory
 from .base import PeerInput, interleave
 
 

@@ -4,6 +4,7 @@ from . import (
     arithmetic,
     balancing,
     blocks,
+    caching,
     driving,
     graphs,
     isolation,
@@ -25,6 +26,7 @@ _MODULES = (
     driving,
     graphs,
     balancing,
+    caching,
     layouts,
 )
 CHECKS = {check.name: check for module in _MODULES for check in module.CHECKS}

@@ -171,12 +171,13 @@ void prepare_int8(const Inputs& inputs) {
   });
 }
 
-// The rows are padded to whole panels; `out` is not.
+// The rows are padded to whole panels; `out` is not. Each term is rounded, with no fma, so that
+// terms from separate calls add up to the same bits.
 inline void weighted_sum(const float* const* rows, const float* weights, Index count, Index size,
                          Scalar type, char* out) {
   for (Index at = 0; at < size; at += kLanes) {
     Floats sum = {};
-    for (Index i = 0; i < count; ++i) sum = fma(splat(weights[i]), load<Floats>(rows[i] + at), sum);
+    for (Index i = 0; i < count; ++i) sum += splat(weights[i]) * load<Floats>(rows[i] + at);
     store_floats(out + at * size_of(type), sum, type, size - at);
   }
 }

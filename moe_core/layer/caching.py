@@ -1,0 +1,72 @@
+"""`expert_memory`: how many slots a unit gets, and which store keeps the other experts."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from moe_contracts import MoEImplBase, MoEUnitSetup
+from moe_contracts.unit import build_unit
+from moe_core.config import ModelConfig
+from moe_core.config.memory import budget_bytes, show_bytes
+from moe_core.resolution.eligibility import judge
+from moe_core.resolution.environment import detect_environment
+from moe_core.resolution.resolve import Unit, resolve, winner_of
+from moe_core.store import PackedStore
+from moe_core.store.cache import DiskCachedStore, HostCachedStore
+
+
+def within_budget(unit: Unit, setup: MoEUnitSetup, config: ModelConfig) -> MoEUnitSetup:
+    """`setup` itself if all of the rank's experts fit, and otherwise one with fewer slots."""
+    if config.expert_memory is None or setup.device.type == "meta":
+        return setup
+    count = setup.deployment.num_local_slots
+
+    def accepts(slots: int) -> bool:
+        verdict = judge(unit, setup.problem, _with_slots(setup, slots).deployment)
+        return verdict.eligible and verdict.activation_format == setup.activation_format
+
+    least = next(filter(accepts, range(setup.problem.top_k, count)), count)
+    # Only a unit knows what an expert takes in its layout.
+    sample = build_unit(unit, _with_slots(setup, least))
+    each = sum(tensor[0].nbytes for tensor in sample.weights.values())
+    budget = budget_bytes(config.expert_memory, setup.device)
+    if budget >= count * each:
+        return setup
+    if budget < least * each:
+        more = f"{least * each / budget:.2f} times as much" if budget else "more"
+        raise ValueError(
+            f"expert_memory is too small: it leaves {show_bytes(budget)} for layer "
+            f"{setup.binding.layer_idx}, and one token needs {least} experts of "
+            f"{show_bytes(each)}. That takes {more}"
+        )
+    return _with_slots(setup, next(filter(accepts, range(budget // each, 0, -1))))
+
+
+def store_for(
+    config: ModelConfig, unit: MoEImplBase, setup: MoEUnitSetup, *rest: Any
+) -> PackedStore:
+    """The arguments after `config` are a store's."""
+    if unit.setup is setup:
+        return PackedStore(unit, setup, *rest)
+    if setup.device.type == "cpu":
+        return DiskCachedStore(config.expert_cache_dir, unit, setup, *rest)
+    deployment = replace(setup.deployment, env=detect_environment("cpu"))
+    report = resolve(setup.problem, deployment)
+    on_host = replace(
+        setup,
+        deployment=deployment,
+        device=torch.device("cpu"),
+        activation_format=report.activation_format,
+        tuning=(),
+    )
+    return HostCachedStore(build_unit(winner_of(report), on_host), unit, setup, *rest)
+
+
+def _with_slots(setup: MoEUnitSetup, count: int) -> MoEUnitSetup:
+    deployment = replace(setup.deployment, num_local_slots=count)
+    start = setup.binding.slot_start // setup.deployment.num_local_slots * count
+    binding = replace(
+        setup.binding, num_slots=deployment.num_slots, slot_start=start, slot_end=start + count
+    )
+    return replace(setup, deployment=deployment, binding=binding)

@@ -1,0 +1,170 @@
+"""Running a batch on a unit that holds only some of the experts. Shapes: T tokens, K choices."""
+
+import functools
+from abc import abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import astuple, dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from moe_contracts import MoERunContext
+
+from ..packed import PackedStore
+from .residency import HALF_LIFE, Residency, Slots
+
+_MOST_SPLIT_PAIRS = 128  # beyond that, a row for each pair costs more than waiting for the reads
+
+
+@dataclass(frozen=True)
+class CacheStats:
+    """Each expert that a call needs is one hit or one miss. Stats of layers can be added."""
+
+    hits: int = 0
+    misses: int = 0
+    bytes_read: int = 0  # from disk, or on a GPU from host memory
+
+    @property
+    def hit_rate(self) -> float:
+        return 1 - self.misses / max(self.hits + self.misses, 1)
+
+    def __add__(self, other: "CacheStats") -> "CacheStats":
+        return CacheStats(*map(sum, zip(astuple(self), astuple(other), strict=True)))
+
+
+class CachedStore(PackedStore):
+    """The pipeline sees all of the rank's slots, called experts here. Calls take turns."""
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.expert_bytes = sum(tensor[0].nbytes for tensor in self.unit.weights.values())
+        self._hits = self._misses = self._fetches = 0
+        self._empty()
+
+    @property
+    def stats(self) -> CacheStats:
+        return CacheStats(self._hits, self._misses, self._fetches * self.expert_bytes)
+
+    @abstractmethod
+    def _start_fetch(self, arrivals: Slots) -> Callable[[], None]:
+        """Begin to fill these slots. The result waits until they are full, or raises."""
+
+    @abstractmethod
+    def _run_counted(self, ctx: MoERunContext, rows: Mapping[int, int]) -> Tensor:
+        """`rows` is the number of rows of each expert that has any."""
+
+    def quantize(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
+        return x, None  # each wave does it for its own rows
+
+    def run(self, ctx: MoERunContext) -> Tensor:
+        ids = ctx.slot_ids.cpu().numpy().ravel()
+        rows = np.bincount(ids + 1, minlength=self.slots.num_local_slots + 1)[1:]
+        with self.guard.cache_lock:
+            self._residency.count(rows, len(ctx.x))
+            needed = {expert: count for expert, count in enumerate(rows.tolist()) if count}
+            misses = len(needed.keys() - self._residency.slots.keys())
+            self._hits, self._misses = self._hits + len(needed) - misses, self._misses + misses
+            return self._run_counted(ctx, needed)
+
+    def warm(self, loads: NDArray[np.float64]) -> None:
+        """Fetch the most used experts. `loads` has a number for each expert of the whole layer."""
+        self.check_ready()
+        own = np.append(loads, 0)[self.slots.local_experts]
+        with self.guard.cache_lock:
+            residency = self._residency
+            residency.uses = own * (HALF_LIFE * self.setup.problem.top_k / (loads.sum() or 1))
+            wanted = residency.coldest_first(np.flatnonzero(own).tolist())[-residency.num_slots :]
+            absent = [expert for expert in wanted if expert not in residency.slots]
+            self._fetch(dict(zip(absent, residency.spare_slots(wanted), strict=False)))()
+
+    def check_movable(self) -> None:
+        raise RuntimeError(
+            f"layer {self.setup.binding.layer_idx} caches its experts under expert_memory, so they "
+            "cannot be moved. Give the placement in moe_load_balancer when the model is loaded"
+        )
+
+    def _empty(self) -> None:
+        num_slots = self.unit.setup.deployment.num_local_slots
+        self._residency = Residency(self.slots.num_local_slots, num_slots)
+
+    def _fetch(self, arrivals: Slots) -> Callable[[], None]:
+        if not arrivals:
+            return lambda: None
+        self._residency.vacate({*arrivals.values()})
+        wait = self._start_fetch(arrivals)
+
+        def finish() -> None:
+            wait()
+            self._residency.slots.update(arrivals)
+            self._fetches += len(arrivals)
+
+        return finish
+
+    def _run_experts(self, ctx: MoERunContext, experts: Sequence[int]) -> Tensor:
+        """These experts' terms, on the unit. In one wave, they have a resident layer's bits."""
+        residency = self._residency
+        hits = {expert: residency.slots[expert] for expert in experts if expert in residency.slots}
+        misses = [expert for expert in experts if expert not in hits]
+        if len(experts) > residency.num_slots:
+            return self._run_waves(ctx, residency.waves(hits, misses))
+        if not misses:
+            return self._run_unit(ctx, hits)
+        arrivals = dict(zip(misses, residency.spare_slots(hits), strict=False))
+        finish = self._fetch(arrivals)
+        most_pairs = min(_MOST_SPLIT_PAIRS, self.setup.deployment.max_num_tokens)
+        if not (
+            hits and self.unit.capabilities.sums_in_order and ctx.slot_ids.numel() <= most_pairs
+        ):
+            finish()
+            return self._run_unit(ctx, hits | arrivals)
+        # A row for each pair, so that the hits need not wait, and the sum keeps the unit's order.
+        tokens, k = ctx.slot_ids.shape
+        pairs = MoERunContext(
+            x=ctx.x.repeat_interleave(k, dim=0),
+            x_sf=None,
+            slot_ids=ctx.slot_ids.view(-1, 1),
+            weights=ctx.weights.view(-1, 1),
+            output_dtype=torch.float32,
+        )
+        terms = self._run_unit(pairs, hits)
+        finish()
+        terms += self._run_unit(pairs, arrivals)
+        y: Tensor = functools.reduce(torch.add, terms.view(tokens, k, -1).unbind(1))
+        return y.to(ctx.output_dtype)
+
+    def _run_waves(self, ctx: MoERunContext, waves: Sequence[Slots]) -> Tensor:
+        def fetch(wave: Slots) -> Callable[[], None]:
+            return self._fetch({e: s for e, s in wave.items() if e not in self._residency.slots})
+
+        y, finish = ctx.x.new_zeros(ctx.x.shape, dtype=torch.float32), None
+        for wave, following in zip(waves, [*waves[1:], {}], strict=True):
+            (finish or fetch(wave))()
+            is_apart = {*wave.values()}.isdisjoint(following.values())
+            finish = fetch(following) if is_apart else None
+            tokens, part = self._select(ctx, wave)
+            y.index_add_(0, tokens, self._run_unit(part, wave))
+        return y.to(ctx.output_dtype)
+
+    def _select(self, ctx: MoERunContext, slots: Slots) -> tuple[Tensor, MoERunContext]:
+        """The tokens that have any of these experts, and a call with only those."""
+        tokens = (self._renumber(ctx.slot_ids, slots) >= 0).any(dim=1).nonzero()[:, 0]
+        return tokens, MoERunContext(
+            x=ctx.x[tokens],
+            x_sf=None,
+            slot_ids=ctx.slot_ids[tokens],
+            weights=ctx.weights[tokens],
+            output_dtype=torch.float32,
+        )
+
+    def _run_unit(self, ctx: MoERunContext, slots: Slots) -> Tensor:
+        x, x_sf = super().quantize(ctx.x)
+        ids = self._renumber(ctx.slot_ids, slots)
+        return self.unit.run_moe(replace(ctx, x=x, x_sf=x_sf, slot_ids=ids))
+
+    def _renumber(self, ids: Tensor, slots: Slots) -> Tensor:
+        table = np.full(self.slots.num_local_slots + 1, -1, np.int32)  # the last is for id -1
+        table[[*slots]] = [*slots.values()]
+        return torch.from_numpy(table).to(ids.device)[ids]
