@@ -2,7 +2,9 @@
 
 import contextlib
 import itertools
+import linecache
 import random
+import re
 import signal
 import sys
 import threading
@@ -64,7 +66,9 @@ def interrupt_at_line(count, modules=()):
             ("moe_core.store.packed", "moe_core.store.slots", *WRITERS, *modules)
         ):
             return None
-        if event == "line" and next(left) == 0:
+        # A tracer could come between a block and its lock's release, which a signal cannot.
+        line = linecache.getline(frame.f_code.co_filename, frame.f_lineno or 0).strip()
+        if event == "line" and not re.match(r"with \S*(lock|running):|pass", line) and next(left) == 0:
             raise KeyboardInterrupt
         return trace
 

@@ -57,7 +57,6 @@ class Int8Amx {
       const Index first_group = first / group, offset = first * kStoredLines * kLine;
       tables.read(product, m.groups(), first_group, (first + count - 1) / group - first_group + 1,
                   gain);
-      if (m.offsets) add_offsets<Vectors::kOperand>(product, first, count, gain, tables.scales);
       for (int p = 0; p < product.panels; ++p) {
         if (m.is_narrow) {
           widen_codes(m, product.slot, product.first_panel + p, first * kAmxInputs,
@@ -88,6 +87,7 @@ class Int8Amx {
                    lookahead);
         }
       }
+      if (m.offsets) add_offsets<Vectors::kOperand>(product, first, count, gain, tables.scales);
     }
     _tile_release();
   }

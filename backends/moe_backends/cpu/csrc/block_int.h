@@ -22,6 +22,10 @@ MOE_INLINE Words fields(const char* lines, int step) {
   return (down < 0 ? bits << -down : bits >> down) & ((1u << kWidth) - 1) * (0x01010101u << kUp);
 }
 
+MOE_INLINE Words nonlinear_levels(std::uint8_t bias) {
+  return (Words)((Bytes)repeat_quad(0xBFAD9881, 0xF6EADDCF, 0x26190D01, 0x71594535) + bias);
+}
+
 // Writes a panel's levels for some inputs, plus `bias`, as lines of bytes.
 template <int kBits = 2>
 MOE_INLINE void widen_codes(const Matrix& m, Index slot, Index panel, Index first, int inputs,
@@ -34,8 +38,7 @@ MOE_INLINE void widen_codes(const Matrix& m, Index slot, Index panel, Index firs
   const char* low = m.codes[slot] + unit * kLow * kLine;
   const char* high = kHigh ? m.high[slot] + unit * kHigh * kLine : low;
   const std::uint8_t shift = bias - (1 << (kBits - 1));
-  const Words levels =
-      (Words)((Bytes)repeat_quad(0xBFAD9881, 0xF6EADDCF, 0x26190D01, 0x71594535) + bias);
+  const Words levels = nonlinear_levels(bias);
   const bool is_nonlinear = kBits == 4 && m.is_nonlinear;
   for (int at = 0; at < inputs; at += 32, low += kLow * kLine, high += kHigh * kLine) {
     // A panel is followed by the next task's, so this always asks for what comes next.
@@ -80,13 +83,13 @@ MOE_INLINE void read_levels(const Product& product, PerSlot coarse, PerSlot fine
       Floats units[kPanelVectors];
       MOE_UNROLL
       for (int v = 0; v < kPanelVectors; ++v)
-        units[v] = load_scales<Scalar::f16>(halves, v) * (bytes ? gain * 0x1p-24f : gain);
+        units[v] = load_scales<Scalar::f16>(halves, v) * gain;
       for (const int end = least(count, g + m.subgroups - used); g < end; ++g) {
         if (bytes && g % 4 == 0) ask_for_next_task(bytes + g * kPanel, groups * kPanel);
         MOE_UNROLL
         for (int v = 0; v < kPanelVectors; ++v) {
           Floats values = units[v];
-          if (bytes) values *= to_floats(load_bytes(bytes + g * kPanel + v * kLanes) << 24);
+          if (bytes) values *= to_floats(load_signed_bytes(bytes + g * kPanel + v * kLanes));
           store(&table[g][p * kPanel + v * kLanes], values);
         }
       }
@@ -107,7 +110,7 @@ MOE_INLINE float input_sum(const char* row, Index g, Index group) {
   }
 }
 
-// Adds what the offsets of `count` groups contribute. Their `scales` are multiplied by `gain`.
+// Ends a stretch with what its groups' offsets add. Their `scales` are multiplied by `gain`.
 template <Operand kOperand>
 void add_offsets(const Product& product, Index first, int count, float gain,
                  const float (*scales)[kTaskColumns]) {

@@ -2,7 +2,7 @@
 // weights on their way from memory meanwhile.
 #pragma once
 
-#include "block_int.h"
+#include "block_int_row.h"
 #include "borrowed.h"
 #include "dots.h"
 #include "rows.h"
@@ -253,6 +253,10 @@ void multiply(const Product& product) {
   if constexpr (kDepth <= 2) {
     if (m.borrowed && m.k_step * kDepth == 4) return add_dots<T>(product, gain);
   }
+  if constexpr (inputs_per_block(T::kOperand) > 1) {
+    if (m.code_bits && rows == 1 && product.panels == kTaskPanels && m.is_banded(product.first_panel))
+      return add_block_int_row<inputs_per_block(T::kOperand)>(product);
+  }
   Index stretch = kStretch;
   if (T::kWidenOnce && rows > T::kTileRows) stretch = kLongestSum;
   if (m.borrowed) stretch = kLongestSum * kDepth;
@@ -275,14 +279,9 @@ void multiply(const Product& product) {
   for (Index k = 0, first_group = 0, stop; k < m.depth; k = stop) {
     const Index groups_end = least((first_group + most_groups) * group, m.depth);
     stop = least(k + stretch, groups_end);
-    if (m.scales && k == first_group * group) {
-      const int count = least(most_groups, groups - first_group);
+    const int count = least(most_groups, groups - first_group);
+    if (m.scales && k == first_group * group)
       tables.read(product, groups, first_group, count, gain);
-      if constexpr (T::kCodec == Codec::int8 || T::kCodec == Codec::int4) {
-        if (m.offsets) add_offsets<T::kOperand>(product, first_group, count, gain, tables.scales);
-      }
-    }
-    if (stop == groups_end) first_group += most_groups;
     tile.weights = reinterpret_cast<const char*>(origin + k * input_bytes);
     tile.row_offset = operand_bytes(T::kOperand, k), tile.lines = (stop - k) / kDepth;
     const std::uintptr_t next = stop < m.depth ? origin + stop * input_bytes : product.next;
@@ -293,6 +292,10 @@ void multiply(const Product& product) {
       if (m.is_narrow) run_narrow<T>(tile, product, k, staged);
     }
     if (!m.borrowed && !m.is_narrow) run_span<T>(tile, rows, product.panels, next, staged);
+    if constexpr (T::kCodec == Codec::int8 || T::kCodec == Codec::int4) {
+      if (m.offsets) add_offsets<T::kOperand>(product, first_group, count, gain, tables.scales);
+    }
+    if (stop == groups_end) first_group += most_groups;
   }
 }
 

@@ -105,6 +105,16 @@ MOE_INLINE Words load_bytes(const char* from) {
 #endif
 }
 
+MOE_INLINE Words load_signed_bytes(const char* from) {
+#if defined(MOE_AVX512)
+  return (Words)_mm512_cvtepi8_epi32(load<__m128i>(from));
+#elif defined(MOE_AVX2)
+  return (Words)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<std::int64_t>(from)));
+#else
+  return __builtin_convertvector(load<LaneBytes>(from), Words);
+#endif
+}
+
 MOE_INLINE Floats from_f16(LaneHalves halves) {
 #if defined(MOE_AVX512)
   return _mm512_cvtph_ps((__m256i)halves);
