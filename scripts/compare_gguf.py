@@ -9,6 +9,8 @@ import re
 from pathlib import Path
 
 from moe_core import ModelConfig, QuantConfig
+from moe_core.dense.packed_weight import PackedWeight
+from moe_core.eplb.layers import layers_of
 from moe_core.hf import load_model, load_tokenizer
 from scripts.compare_llama_cpp import our_perplexity, speed, their_perplexity, windows_of_text
 from scripts.measure_saving import alone
@@ -21,15 +23,21 @@ def mib(field):
     return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
 
+def weight_bytes(model):
+    tensors = [t for layer in layers_of(model).values() for t in layer.backend.weights.values()]
+    for tensor in model.parameters():
+        is_packed = isinstance(tensor, PackedWeight)
+        tensors += tensor.source.matrix._stored.values() if is_packed else [tensor]
+    return sum(tensor.nbytes for tensor in tensors)
+
+
 def memory(path):
-    """The growth of the process, once the model's code has been imported."""
+    """The weights, and the growth of the process once the model's code has been imported."""
     from transformers import GraniteMoeForCausalLM  # noqa: F401
 
     before = mib("VmRSS")
     model = load_model(path)
-    held, peak = mib("VmRSS") - before, mib("VmHWM") - before
-    del model
-    return held, peak
+    return weight_bytes(model) / 2**20, mib("VmHWM") - before
 
 
 def main():
@@ -53,7 +61,7 @@ def main():
             cells = " | ".join(f"{value / theirs - 1:+.2%}" for value in ours)
             print(f"| {name} | {theirs:.3f} | {cells} |", flush=True)
     if "memory" in args.what:
-        print("| File | MiB | Held | Peak |\n|---|---:|---:|---:|")
+        print("| File | MiB | Weights | Peak |\n|---|---:|---:|---:|")
         for name, path in paths.items():
             size = path.stat().st_size / 2**20
             cells = " | ".join(f"{value / size:.2f}x" for value in alone(memory, path))

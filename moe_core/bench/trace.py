@@ -52,8 +52,8 @@ class RoutingTrace:
         tensors: dict[str, Tensor] = {}
         for index, layer in self.layers.items():
             tensors |= {
-                f"{index}.ids": layer.ids,
-                f"{index}.weights": layer.weights,
+                f"{index}.ids": layer.ids.clone(),  # layers may share a tensor
+                f"{index}.weights": layer.weights.clone(),
                 f"{index}.call_sizes": torch.tensor(layer.call_sizes, dtype=torch.int64),
                 f"{index}.num_experts": torch.tensor(layer.num_experts),
             }

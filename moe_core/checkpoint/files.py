@@ -89,7 +89,7 @@ class ModelFiles:
             # A snapshot is named after its commit, so all files come from one revision.
             self.hub_options["revision"] = (self.folder / "_").parents[len(parts)].name
         self.config_path = self.folder / first
-        self.load_options = self.hub_options | {"gguf_file": gguf_file}
+        self.load_options: dict[str, Any] = self.hub_options | {"gguf_file": gguf_file}
         self.gguf = None
         if gguf_file or self._is_lone_file:
             beside = PurePosixPath(first).with_name

@@ -90,7 +90,7 @@ class Channel:
         self._errors = _channel
 
     def gather(self, data: bytes) -> list[bytes]:
-        return self.run(self.native.gather, data)  # type: ignore[no-any-return]
+        return self.run(self.native.gather, data)
 
     def run(self, exchange: Callable[[*_Arguments], _Result], *arguments: *_Arguments) -> _Result:
         """One of `native`'s methods."""

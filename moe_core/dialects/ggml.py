@@ -44,7 +44,7 @@ def block_of(ggml_type: str) -> tuple[int, int]:
 def _fields(data: Tensor, run: int, bits: int) -> Tensor:
     """In each `run` of bytes, the first values lie in the lowest bits, the next above them."""
     shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=data.device)[:, None]
-    return (data.unflatten(1, (-1, 1, run)) >> shifts).bitwise_and_(2**bits - 1).flatten(1)
+    return (data.reshape(len(data), -1, 1, run) >> shifts).bitwise_and_(2**bits - 1).flatten(1)
 
 
 def _half(data: Tensor, at: int) -> Tensor:

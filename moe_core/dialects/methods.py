@@ -336,7 +336,8 @@ def _compressed_tensors_rule(group: Settings, packing: str) -> Rule:
 
 def _block_int(weights: Settings) -> block_int.BlockIntTensors:
     sizes = [weights.integer(key, least=0) for key in ("bits", "group_size", "super_group")]
-    has_offset, is_nonlinear = (weights.get(key, bool) for key in ("has_offset", "is_nonlinear"))
+    has_offset: bool = weights.get("has_offset", bool)
+    is_nonlinear: bool = weights.get("is_nonlinear", bool)
     with errors_about(weights.origin):
         weight_format = BlockIntFormat(
             bits=sizes[0],

@@ -115,9 +115,9 @@ def _one_device(
     if len(named) != 1 or named & {"disk", "meta"}:
         raise ValueError(
             f"device_map={device_map!r} would spread or offload the model, and packed experts stay "
-            "on one device. Give one, as device=; to fit, add quantize=, or share the experts "
-            "between ranks with torchrun and ModelConfig(mapping=...). To offload, use "
-            'from_pretrained(..., experts_implementation="moe_core")'
+            "on one device. Give one, as device=; to fit, add quantize= or expert_memory=, or "
+            "share the experts between ranks with torchrun and ModelConfig(mapping=...). To "
+            'offload other layers, use from_pretrained(..., experts_implementation="moe_core")'
         )
     chosen = torch.device(named.pop())
     if device is not None and torch.device(device) != chosen:

@@ -48,6 +48,7 @@ class BorrowedConfig(NamedTuple):
             "quant_config": (config.quant_config or plain).formats() != plain.formats(),
             "moe_load_balancer": config.moe_load_balancer,
             "tuning_file": config.tuning_file,
+            "expert_memory": config.expert_memory is not None,
         }
         for name in filter(refused.__getitem__, refused):
             raise ValueError(f"{name} needs packed experts, and these stay the model's own")

@@ -47,8 +47,6 @@ def build(
                 if not spec.problem.borrowed_weights:
                     own = within_budget(unit_class, setup, spec.config)
                     unit = build_unit(unit_class, own, shared_memory=shared)
-                elif spec.config.expert_memory is not None:
-                    raise ValueError("expert_memory needs packed experts, and these are borrowed")
             if not should_probe:
                 break
             with ranks.all_or_none("probing the unit"):

@@ -89,7 +89,7 @@ def _block_integers(weight_format: BlockIntFormat, tensors: Mapping[str, Tensor]
         *([bits_of("weight_high", size - low)] if size > low else []),
     ]
     codes = np.concatenate(planes, axis=2) @ 2 ** np.arange(size)
-    levels: Array = codes - (0.0 if weight_format.has_offset else 2.0 ** (size - 1))
+    levels: Array = codes.astype(np.float64) - (0 if weight_format.has_offset else 2 ** (size - 1))
     if weight_format.is_nonlinear:
         levels = _NONLINEAR[codes]
     return levels * of_each("scale") + (of_each("offset") if weight_format.has_offset else 0)

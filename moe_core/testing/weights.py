@@ -145,7 +145,7 @@ class _Draw:
     def _block_integers(self, weight_format: BlockIntFormat, size: float) -> dict[str, Tensor]:
         levels = torch.tensor(weight_format.levels, dtype=torch.float32)
         step = size / float(levels.std())
-        drawn = {
+        drawn: dict[str, Tensor] = {
             s: self._below(256, s) for s in ("weight_codes", "weight_high") if s in self._specs
         }
         for term, typical in (("scale", step), ("offset", size)):

@@ -75,7 +75,9 @@ def test_auto_takes_four_fifths_of_what_is_free(folder, monkeypatch):
 
 def test_each_step_of_decoding_has_the_resident_models_bits(folder):
     options = {"max_new_tokens": 12, "output_logits": True, "return_dict_in_generate": True}
-    models = (load_model(folder, quantize="int4", expert_memory=size) for size in (None, "12kB"))
+    models = [load_model(folder, quantize="int4", expert_memory=size) for size in (None, "12kB")]
+    for moe in layers_of(models[0]).values():  # so that torch computes both models' routers
+        moe.register_routing_hook(lambda *_: None)
     theirs, ours = (model.generate(torch.tensor([[5]]), **options).logits for model in models)
     assert torch.equal(torch.stack(ours), torch.stack(theirs))
 

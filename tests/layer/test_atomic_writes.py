@@ -68,7 +68,11 @@ def interrupt_at_line(count, modules=()):
             return None
         # A tracer could come between a block and its lock's release, which a signal cannot.
         line = linecache.getline(frame.f_code.co_filename, frame.f_lineno or 0).strip()
-        if event == "line" and not re.match(r"with \S*(lock|running):|pass", line) and next(left) == 0:
+        if (
+            event == "line"
+            and not re.match(r"with \S*(lock|running):|pass", line)
+            and next(left) == 0
+        ):
             raise KeyboardInterrupt
         return trace
 

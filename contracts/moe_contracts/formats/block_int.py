@@ -86,7 +86,7 @@ class BlockIntFormat(WeightFormat):
         return codes
 
     def dequantize(self, tensors: Mapping[str, Tensor]) -> Tensor:
-        codes = self.join_codes(tensors).unflatten(1, (-1, self.group_size))
+        codes: Tensor = self.join_codes(tensors).unflatten(1, (-1, self.group_size))
         if self.is_nonlinear:
             values = codes.new_tensor(self.levels, dtype=torch.float32)[codes.int()]
         else:
@@ -98,7 +98,8 @@ class BlockIntFormat(WeightFormat):
 
     def quantize(self, weight: Tensor, projection: str) -> dict[str, Tensor]:
         weight, size = weight.float(), self.group_size
-        levels, tensors = weight.new_tensor(self.levels), {}
+        levels = weight.new_tensor(self.levels)
+        tensors: dict[str, Tensor] = {}
         if self.has_offset:
             tensors |= self._stored(-block_max(-weight, 1, size), "offset")
             weight = weight - spread(self._per_group(tensors, "offset"), 1, size, weight.shape)

@@ -88,7 +88,7 @@ def _parse(path: Path, reader: _Reader, size: int) -> Header:
         raise ValueError(f"{path} has GGUF version {version}; little-endian 2 and 3 are read")
     count, keys = (reader.count("Q", what, _MAX_ENTRIES) for what in ("tensors", "metadata keys"))
     metadata = {reader.text(): reader.value() for _ in range(keys)}
-    entries = []
+    entries: list[tuple[Any, ...]] = []
     for _ in range(count):
         name, axes = reader.text(), reader.count("I", "axes", 4)
         shape = reader.numbers("Q", axes)[::-1]

@@ -119,7 +119,8 @@ class PackedCopy:
 
 
 def _pieces(buffers: Sequence[memoryview]) -> Iterator[list[memoryview]]:
-    piece, room = [], _PIECE
+    piece: list[memoryview] = []
+    room = _PIECE
     for buffer in buffers:
         while len(buffer) >= room:
             yield [*piece, buffer[:room]]

@@ -1,5 +1,7 @@
 """Weights that are packed badly, or kept twice."""
 
+from dataclasses import replace
+
 import torch
 
 from moe_contracts import (
@@ -8,7 +10,7 @@ from moe_contracts import (
 )
 from tests.kit.sound import Steps
 
-from .register import caught_by
+from .register import WRONG, caught_by
 
 
 class _CachesMatrices(Steps):
@@ -84,3 +86,18 @@ class HasAParameter(Steps, MoEImplBase):
     def __init__(self, setup):
         super().__init__(setup)
         self.scale = torch.nn.Parameter(torch.ones(1), requires_grad=False)
+
+
+@caught_by("cache", WRONG)
+class KeepsEachSlotsFirstMatrices(Steps, MoEImplBase):
+    def matrix(self, slot, name):
+        kept = self.__dict__.setdefault("kept", {})
+        return kept.setdefault((slot, name), super().matrix(slot, name).clone())
+
+
+@caught_by("sum_order", "other bits")
+class SumsItsChoicesBackwards(Steps, MoEImplBase):
+    capabilities = replace(Steps.capabilities, sums_in_order=True)
+
+    def run_moe(self, ctx):
+        return sum(reversed(self.weighted_rows(ctx).unbind(1))).to(ctx.output_dtype)
