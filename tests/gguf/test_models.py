@@ -1,10 +1,12 @@
 """What can be done with a model from a GGUF file."""
 
 import json
+from pathlib import Path
 
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 
 from moe_backends.cpu.dense import format_of
 from moe_contracts import MixedFormat
@@ -61,6 +63,13 @@ def test_transformers_refuses_saved_block_integers_and_we_refuse_a_later_layout(
     config.write_text(config.read_text().replace("block-int-1", "block-int-2"))
     with pytest.raises(ValueError, match="block-int-2"):
         load_model(folder)
+
+
+def test_block_integers_that_version_1_saved_still_open():
+    """The logits are transformers', on the dequantized weights."""
+    stored = Path(__file__).parents[1] / "stored"
+    expected = load_file(stored / "block_int_v1_logits.safetensors")["logits"]
+    torch.testing.assert_close(logits(load_model(stored / "block_int_v1"))[0, -1], expected)
 
 
 def logits_on_ranks(path, ep, slots):
