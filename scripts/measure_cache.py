@@ -95,9 +95,8 @@ def memory(folder):
 def speed(folder):
     ids = prompt_ids()
     model = granite(folder / "packed", HALF)
-    cold, warm = decode(model, ids, 64, folder), decode(model, ids, 64)
-    print(f"Half resident: {cold:.2f} tokens/s, or {warm:.2f} with the page cache", end="; ")
-    print(f"{stats_of(model).hit_rate:.1%} hits")
+    cold = decode(model, ids, 64, folder)
+    print(f"Half resident: {cold:.2f} tokens/s, {stats_of(model).hit_rate:.1%} hits")
     # accelerate gets the same memory: all but the experts of half of the layers.
     places = dict.fromkeys(dict(model.named_parameters(remove_duplicate=False)), "cpu")
     places = {name.removesuffix(".weight"): "cpu" for name in places if ".experts." not in name}
@@ -144,9 +143,13 @@ def disk(folder):
         before, start = stats_of(model).bytes_read, time.perf_counter()
         for moe in layers:
             moe.forward_routed(x, ids, weights)
-        ours.append((stats_of(model).bytes_read - before) / (time.perf_counter() - start))
+        middle = time.perf_counter()
+        for moe in layers:  # now they hit, so this is the products' time
+            moe.forward_routed(x, ids, weights)
+        seconds = (middle - start) - (time.perf_counter() - middle)
+        ours.append((stats_of(model).bytes_read - before) / seconds)
     ours, best = statistics.median(ours), statistics.median(best)
-    print(f"Misses: {ours / 1e9:.2f} GB/s, with their products. Disk: {best / 1e9:.2f} GB/s")
+    print(f"Misses: {ours / 1e9:.2f} GB/s. Disk: {best / 1e9:.2f} GB/s")
 
 
 def write_large(folder):

@@ -148,7 +148,7 @@ def test_tokenizers_give_llama_cpps_own_test_vectors(name, tmp_path):
 def test_granites_tokenizer_and_template_are_the_published_ones():
     ours = load_tokenizer(FOLDER / "granite-Q8_0.gguf")
     theirs = transformers.AutoTokenizer.from_pretrained(GRANITE)
-    chat = [{"role": "user", "content": Path(__file__).read_text() + " 12345 naïve 你好 🙂"}]
+    chat = [{"role": "user", "content": Path(__file__).read_text() + "x 12345 naïve 你好 🙂"}]
     ids = theirs.apply_chat_template(chat, add_generation_prompt=True).input_ids
     assert ours.apply_chat_template(chat, add_generation_prompt=True).input_ids == ids
     assert ours.decode(ids, skip_special_tokens=True) == theirs.decode(

@@ -123,7 +123,7 @@ class CachedStore(PackedStore):
         # A row for each pair, so that the hits need not wait, and the sum keeps the unit's order.
         tokens, k = ctx.slot_ids.shape
         pairs = MoERunContext(
-            x=ctx.x.repeat_interleave(k, dim=0),
+            x=torch.cat([ctx.x] * k, dim=1).view(tokens * k, -1),  # repeat_interleave is threaded
             x_sf=None,
             slot_ids=ctx.slot_ids.view(-1, 1),
             weights=ctx.weights.view(-1, 1),
@@ -167,4 +167,4 @@ class CachedStore(PackedStore):
     def _renumber(self, ids: Tensor, slots: Slots) -> Tensor:
         table = np.full(self.slots.num_local_slots + 1, -1, np.int32)  # the last is for id -1
         table[[*slots]] = [*slots.values()]
-        return torch.from_numpy(table).to(ids.device)[ids]
+        return torch.from_numpy(table[ids.cpu().numpy()]).to(ids.device)

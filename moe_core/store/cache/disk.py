@@ -13,7 +13,7 @@ from moe_core.config.files import FilePath
 from ..packed import ExpertSource
 from .base import CachedStore
 from .packed_copy import PackedCopy, bytes_of
-from .readers import Reads
+from .readers import Bytes, Reads
 from .residency import Slots
 
 
@@ -29,7 +29,7 @@ class DiskCachedStore(CachedStore):
     def _stage(self, source: ExpertSource, read_slot: SlotReader) -> Callable[[], None]:
         unit, setup, experts = self.unit, self.setup, self.slots.local_experts
 
-        def pack(index: int) -> list[memoryview]:
+        def pack(index: int) -> list[Bytes]:
             packed = pack_expert(unit, read_slot(index) or {})
             return [bytes_of(packed[name].contiguous()) for name in unit.weights]
 

@@ -24,15 +24,14 @@ from moe_core.config.files import FilePath
 from moe_core.config.memory import show_bytes
 
 from ..packed import ExpertOrigin
-from .readers import Job
+from .readers import PAGE, PIECE, Bytes, Job, read_at
 
 VERSION = "experts-v1"  # the folder that the files are in
-_PAGE, _PIECE = 2**12, 2**20  # records start on a page, and are read in pieces, in parallel
-_Pack = Callable[[int], Sequence[memoryview]]
+_Pack = Callable[[int], Sequence[Bytes]]
 
 
-def bytes_of(tensor: Tensor) -> memoryview:
-    return tensor.view(-1).view(torch.uint8).numpy().data
+def bytes_of(tensor: Tensor) -> Bytes:
+    return tensor.view(-1).view(torch.uint8).numpy()
 
 
 class PackedCopy:
@@ -55,14 +54,14 @@ class PackedCopy:
             Path(folder or cached_assets_path("moe-core", "cache")).expanduser().resolve() / VERSION
         )
         folder.mkdir(parents=True, exist_ok=True)
-        stride = record_bytes + -record_bytes % _PAGE
+        stride = record_bytes + -record_bytes % PAGE
         size = stride * (max(records, default=-1) + 1)
 
         def write(file: IO[bytes], seconds: int) -> None:
             _check_room(folder, size + (origin.bytes_to_come if origin else 0))
             for index in records:
                 file.seek(index * stride)
-                file.writelines(pack(index))
+                file.writelines(part.data for part in pack(index))
             file.truncate(size)
             file.flush()
             os.utime(file.fileno(), (seconds, seconds))
@@ -95,21 +94,21 @@ class PackedCopy:
                     draft.unlink(missing_ok=True)
         return cls(path, stride, stamp)
 
-    def jobs(self, index: int, buffers: Sequence[memoryview]) -> Iterator[Job]:
+    def jobs(self, index: int, buffers: Sequence[Bytes]) -> Iterator[Job]:
         """Together they read one record into `buffers`."""
         start = index * self._stride
         for number, piece in enumerate(_pieces(buffers)):
-            yield functools.partial(self._read, start + number * _PIECE, piece)
+            yield functools.partial(self._read, start + number * PIECE, piece)
 
-    def _read(self, offset: int, buffers: Sequence[memoryview]) -> None:
+    def _read(self, offset: int, buffers: Sequence[Bytes]) -> None:
         try:
             with self._open() as file:
-                count = os.preadv(file.fileno(), buffers, offset)
+                is_whole = read_at(file.fileno(), offset, buffers)
                 is_intact = _stamp(os.fstat(file.fileno())) == self._stamp
         except OSError as error:
             cause = f"an expert could not be read from {self._file}: {error.strerror}"
             raise OSError(error.errno, f"{cause}. Loading again writes a new copy") from None
-        if not is_intact or count != sum(map(len, buffers)):
+        if not (is_intact and is_whole):
             cause = "ended early" if is_intact else "has changed since the experts were packed"
             raise OSError(f"{self._file} {cause}. Loading again writes a new copy")
 
@@ -118,13 +117,13 @@ class PackedCopy:
         return file.open("rb", buffering=0) if isinstance(file, Path) else nullcontext(file)
 
 
-def _pieces(buffers: Sequence[memoryview]) -> Iterator[list[memoryview]]:
-    piece: list[memoryview] = []
-    room = _PIECE
+def _pieces(buffers: Sequence[Bytes]) -> Iterator[list[Bytes]]:
+    piece: list[Bytes] = []
+    room = PIECE
     for buffer in buffers:
         while len(buffer) >= room:
             yield [*piece, buffer[:room]]
-            piece, room, buffer = [], _PIECE, buffer[room:]
+            piece, room, buffer = [], PIECE, buffer[room:]
         if len(buffer):
             piece, room = [*piece, buffer], room - len(buffer)
     if piece:
@@ -147,5 +146,5 @@ def _stamp(status: os.stat_result) -> tuple[int, int]:
     return status.st_size, status.st_mtime_ns
 
 
-def _digest(*parts: bytes | memoryview) -> str:
-    return hashlib.sha256(b"".join(parts)).hexdigest()[:32]
+def _digest(*parts: bytes | Bytes) -> str:
+    return hashlib.sha256(b"".join(map(bytes, parts))).hexdigest()[:32]

@@ -4,15 +4,49 @@ An executor's futures take locks in Python code, where Ctrl-C can leave one held
 in C.
 """
 
+import contextlib
+import fcntl
 import functools
+import mmap
 import os
+import sys
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from queue import SimpleQueue
 from typing import Self
 
+import numpy as np
+from numpy.typing import NDArray
+
+Bytes = NDArray[np.uint8]
 Job = Callable[[], None]
-_THREADS = 8
+PAGE, PIECE = 2**12, 2**22  # a read starts on a page, and is at most a piece long
+_THREADS = 4
+
+
+class _Landing(threading.local):
+    """A direct read needs memory that starts on a page, which a slot's need not."""
+
+    def __init__(self) -> None:
+        self.data = np.frombuffer(mmap.mmap(-1, PIECE, mmap.MAP_PRIVATE), np.uint8)
+
+
+_landing = _Landing()
+
+
+def read_at(descriptor: int, offset: int, buffers: Sequence[Bytes]) -> bool:
+    """False if the file ends early. It passes the page cache by, which would be a second cache
+    of the same experts, and whose upkeep takes the cores from the kernel."""
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):  # some file systems cannot
+            fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_DIRECT)
+    size = sum(map(len, buffers))
+    data = _landing.data[: size + -size % PAGE]
+    if os.preadv(descriptor, [data.data], offset) < size:
+        return False
+    for buffer in buffers:
+        buffer[:], data = data[: len(buffer)], data[len(buffer) :]
+    return True
 
 
 @functools.cache
