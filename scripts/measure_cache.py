@@ -58,10 +58,10 @@ def stats_of(model):
 
 
 @torch.inference_mode()
-def decode(model, ids, count, folder=None):
+def decode(model, ids, count, folder=None, **sampling):
     """Tokens a second, after the prompt."""
     settings = {"max_new_tokens": count + 1, "eos_token_id": None, "do_sample": False}
-    model.generate(ids, streamer=(clock := ColdClock(folder)), **settings)
+    model.generate(ids, streamer=(clock := ColdClock(folder)), **settings | sampling)
     return count / sum(clock.steps[1:])
 
 
@@ -199,8 +199,9 @@ def large(folder):
     config = ModelConfig(expert_memory="12GiB", expert_cache_dir=folder / "large-packed")
     model = load_model(source, model_config=config)
     print(f"{size / 2**30:.1f} GiB loaded in {time.perf_counter() - start:.0f} s")
-    decode(model, torch.randint(1000, (1, 32)), 8)  # fills the cache
-    before, rate = stats_of(model), decode(model, torch.tensor([[5]]), 32)
+    sampling = {"do_sample": True, "top_k": 0}  # greedy text would repeat itself, and its experts
+    decode(model, torch.randint(1000, (1, 32)), 8, **sampling)  # fills the cache
+    before, rate = stats_of(model), decode(model, torch.tensor([[5]]), 32, **sampling)
     after = stats_of(model)
     hit_rate = CacheStats(after.hits - before.hits, after.misses - before.misses).hit_rate
     print(f"{rate:.2f} tokens/s, {hit_rate:.0%} hits, peak {mib('VmHWM') / 1024:.1f} GiB")
