@@ -1,4 +1,4 @@
-"""A Mixture-of-Experts inference layer that needs no serving engine."""
+"""A Mixture-of-Experts layer that needs no serving engine."""
 
 from moe_contracts import (
     ActivationType,
@@ -10,7 +10,7 @@ from moe_contracts import (
 
 from .checkpoint import load_moe_block
 from .comm.errors import MoERankError
-from .config import Mapping, ModelConfig, QuantConfig
+from .config import Mapping, ModelConfig, MoeLoraConfig, QuantConfig
 from .factory import create_moe
 from .layer import ConfigurableMoE
 from .resolution import MoEResolutionError
@@ -22,6 +22,7 @@ __all__ = [
     "MoERankError",
     "MoEResolutionError",
     "ModelConfig",
+    "MoeLoraConfig",
     "QuantConfig",
     "SiTuActivation",
     "SimpleActivation",

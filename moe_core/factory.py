@@ -7,6 +7,7 @@ import torch
 from moe_contracts import Activation, MoEProblem, SwigluActivation
 from moe_core.config import ModelConfig, QuantConfig
 from moe_core.layer import ConfigurableMoE
+from moe_core.layer.trainable import TrainableMoE
 from moe_core.routing import BaseMoeRoutingMethod
 
 
@@ -26,14 +27,17 @@ def create_moe(
     override_quant_config: QuantConfig | None = None,
     communication_method: str | None = None,
     reduce_results: bool | None = None,
+    trainable: bool = False,
 ) -> ConfigurableMoE:
     """A layer on the fastest unit that is right for these arguments. Load its weights next.
 
     Sizes and dtype that are left out come from `model_config.pretrained_config`; failing that,
     dtype and device are torch's defaults. With several ranks, all must call this together, and
-    `reduce_results` must be stated unless each has its own tokens.
+    `reduce_results` must be stated unless each has its own tokens. With `trainable`, the experts
+    are initialized parameters.
     """
-    return ConfigurableMoE(**locals())
+    arguments = {name: value for name, value in locals().items() if name != "trainable"}
+    return (TrainableMoE if trainable else ConfigurableMoE)(**arguments)
 
 
 def arguments_of(problem: MoEProblem) -> dict[str, Any]:

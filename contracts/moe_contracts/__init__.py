@@ -9,6 +9,7 @@ from .activations import (
     SwigluActivation,
     SwigluBiasActivation,
 )
+from .adapters import MoEAdapters, MoELoraFactors
 from .block import MoEBlockSpec, MoELinear
 from .context import MoEBorrowedWeights, MoEEplbBinding, MoERunContext, MoEUnitSetup
 from .eligibility import MoEEligibility, MoERejectReason
@@ -47,6 +48,7 @@ __all__ = [
     "Int8Format",
     "IntFormat",
     "MixedFormat",
+    "MoEAdapters",
     "MoEBlockSpec",
     "MoEBorrowedWeights",
     "MoEDeployment",
@@ -57,6 +59,7 @@ __all__ = [
     "MoEImplBase",
     "MoEInputRequirement",
     "MoELinear",
+    "MoELoraFactors",
     "MoEProblem",
     "MoEProvider",
     "MoEQuantMethod",

@@ -5,6 +5,7 @@ from typing import Any, ClassVar, NoReturn
 
 from torch import Tensor
 
+from .adapters import GroupedProduct, MoEAdapters
 from .block import BlockCall, MoEBlockSpec
 from .context import MoEBorrowedWeights, MoEEplbBinding, MoERunContext, MoEUnitSetup
 from .eligibility import MoEEligibility
@@ -78,6 +79,14 @@ class MoEImplBase(MoEExecutionContractMixin, MoEWeightOwnerMixin, metaclass=_Bui
         `max_num_tokens` rows. It returns a new tensor like x, and the chosen ids if asked.
         Slot s holds expert `binding.slot_start + s`. Those of other ranks add nothing.
         """
+        return None
+
+    def bind_products(self) -> GroupedProduct | None:
+        """The unit's own products for backward passes and adapters; None leaves them to torch."""
+        return None
+
+    def run_with_adapters(self, ctx: MoERunContext, adapters: MoEAdapters) -> Tensor | None:
+        """As `run_moe`, with LoRA and with x not quantized; None leaves it to the products."""
         return None
 
     @classmethod

@@ -13,7 +13,7 @@ class AllGatherReduceScatter(Communication):
 
     name = "ALLGATHER"
     auto_priority = 0
-    supports_low_precision_combine = True
+    supports_low_precision_combine = supports_adapter_ids = True
 
     def dispatch(
         self, batch: TokenBatch, counts: list[int], fixed_shape: bool

@@ -26,7 +26,7 @@ class AllToAll(Communication):
 
     name = "ALLTOALL"
     auto_priority = 10
-    supports_low_precision_combine = True
+    supports_low_precision_combine = supports_adapter_ids = True
 
     @classmethod
     def can_implement(cls, problem: MoEProblem, deployment: MoEDeployment) -> MoEEligibility:

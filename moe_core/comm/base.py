@@ -32,6 +32,7 @@ class TokenBatch:
     x_sf: Tensor | None
     slot_ids: Tensor  # int32 [T, K], global; -1 for none
     weights: Tensor  # fp32 [T, K]
+    adapter_ids: Tensor | None = None  # int32 [T, 1], only with `supports_adapter_ids`
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -72,6 +73,8 @@ class Communication(ABC):
     supports_capture: ClassVar[bool] = True
     # Whether it is for ranks that have the same tokens too. It then only sums their results.
     supports_shared_tokens: ClassVar[bool] = False
+    # Whether each row's `adapter_ids` arrives with it.
+    supports_adapter_ids: ClassVar[bool] = False
     # Whether its exchanges raise when a rank sends its error instead, so no message need precede.
     _hears_errors: ClassVar[bool] = False
 
@@ -127,6 +130,7 @@ class LocalCommunication(Communication):
     """Tokens stay where they are: there is one rank, or every rank has them all already."""
 
     name = "LOCAL"
+    supports_adapter_ids = True
 
     def dispatch(
         self, batch: TokenBatch, counts: list[int], fixed_shape: bool

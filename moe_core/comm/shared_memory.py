@@ -31,7 +31,7 @@ class SharedMemory(Communication):
             install="on Linux, reinstall moe-core with a C++ compiler: pip install .",
         ),
     )
-    supports_low_precision_combine = True
+    supports_low_precision_combine = supports_adapter_ids = True
     supports_overlap = supports_capture = False
     supports_shared_tokens = _hears_errors = True
 

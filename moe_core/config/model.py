@@ -7,6 +7,7 @@ from typing import Annotated
 
 from .balancer import MoeLoadBalancerConfig, read_balancer
 from .files import FilePath
+from .lora import MoeLoraConfig
 from .mapping import Mapping
 from .memory import checked_amount
 from .model_file import read_model_settings
@@ -38,6 +39,7 @@ class ModelConfig:
     # The most that the experts may take on the layer's device: bytes, "12GiB" or "auto".
     expert_memory: Annotated[int | str, checked_amount] | None = None
     expert_cache_dir: FilePath | None = None  # where a CPU's other experts lie, packed
+    lora: MoeLoraConfig | None = None  # lets the layer `load_adapter`
 
     def __post_init__(self) -> None:
         balancer: object = self.moe_load_balancer

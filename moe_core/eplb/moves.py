@@ -54,7 +54,7 @@ class Snapshot:
         self.version, self.placement = self.store.guard.read(
             lambda: (self.store.version, self.store.slots.placement)
         )
-        self.weights, self.device = self.store.unit.weights, self.store.unit.setup.device
+        self.weights, self.device = self.store.slot_tensors, self.store.unit.setup.device
         self.mapping = layer.model_config.mapping
         self.num_experts = layer.problem.num_experts
 

@@ -11,13 +11,14 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from moe_contracts import UnquantizedFormat, WeightFormat
-from moe_core.checkpoint.files import ModelFiles, ModelName, read_settings
+from moe_core.checkpoint.files import ModelName, read_settings
 from moe_core.comm.ranks import Ranks
 from moe_core.config import ModelConfig, QuantConfig
 from moe_core.config.dtypes import checked_dtype
 from moe_core.config.quant import QUANTIZE_FORMATS
 from moe_core.resolution.discovery import dense_kernels
 
+from .adapters import files_of_base, load_adapter
 from .budget import ModelBudget
 from .conversion import check_model_config, install, progress
 from .dense_layers import formats_of_linears, quantize_linears, use_cpu_kernel
@@ -54,7 +55,11 @@ def load_model(
     does so for the other linear layers, but always with int8 for the output head and
     for queries, keys and values. `expert_memory` is the most that all experts may take on the
     device, as bytes, "12GiB" or "auto". The arguments after it are `from_pretrained`'s.
+
+    For a LoRA adapter's folder or name, it loads the adapter's base, and returns a `PeftModel`.
     """
+    hub: dict[str, Any] = {"revision": revision, "subfolder": subfolder, "token": token}
+    hub |= {"cache_dir": cache_dir, "local_files_only": local_files_only}
     model_config = check_model_config(model_config)
     if quantize is not None:
         model_config = _with_quantization(model_config, quantize)
@@ -69,15 +74,7 @@ def load_model(
     _, activations = (model_config.quant_config or QuantConfig()).formats()
     pack = None if kernels is None else partial(kernels.pack, activation_format=activations)
     with Ranks(model_config.mapping, device).all_or_none("reading the checkpoint"):
-        files = ModelFiles(
-            name,
-            gguf_file=gguf_file,
-            revision=revision,
-            subfolder=subfolder,
-            token=token,
-            cache_dir=cache_dir,
-            local_files_only=local_files_only,
-        )
+        files, is_adapter = files_of_base(name, gguf_file, hub)
         source = StoredArchitecture(files)
         dtype = source.default_dtype() if dtype in (None, "auto") else checked_dtype(dtype)
         pending = [(site, source.experts(site, dtype)) for site in source.sites]
@@ -91,7 +88,7 @@ def load_model(
         install(model, site, experts, device, budget)
     model.to(device)
     use_cpu_kernel(model, source.sites)
-    return model
+    return load_adapter(model, name, **hub) if is_adapter else model
 
 
 def _bytes_to_move(model: nn.Module, device: torch.device) -> int:

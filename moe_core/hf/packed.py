@@ -1,6 +1,6 @@
 """The modules that take the place of transformers' experts."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, cast
 
@@ -12,14 +12,16 @@ from moe_core.dialects.encoding import PLAIN
 from moe_core.dialects.experts import FusedLayout, StoredExperts
 from moe_core.dialects.stored import in_memory
 from moe_core.layer import ConfigurableMoE
+from moe_core.layer.module import forward_with_own_adapters
+from moe_core.store.adapters import Adapter
 from moe_core.tensors import without_autocast
 
-from .plugin import run_with_norm, uses_interface
+from .plugin import Run, run_with_norm, uses_interface
 from .routers import is_idle_hook
 
 _IS_PACKED = (
-    "has been packed by moe_core, so no LoRA adapter can target it, and nothing can shard, offload "
-    "or replace it. Merge any adapter before moe_core.hf.convert, or pass pack=False"
+    "has been packed by moe_core, so nothing can read, shard, offload or replace it. PEFT's LoRA "
+    "can target it; for anything else, use moe_core.hf.convert with pack=False"
 )
 
 
@@ -42,7 +44,9 @@ class PackedExperts(nn.Module):
             self._buffers.update(original._buffers)
             settings = vars(original).items()
             vars(self).update({k: v for k, v in settings if not k.startswith(("_", "has_"))})
-        # PEFT silently skips a missing target. These placeholders make it raise, in __getattr__.
+        # By this PEFT tells a parameter's inputs from its outputs.
+        self.is_transposed = uses_interface(original) and bool(original.is_transposed)
+        # PEFT finds its targets by these placeholders. Any other tool raises, in __getattr__.
         for name, _ in original.named_parameters(recurse=False):
             marker = torch.empty(0, dtype=layer.dtype, device=layer.device)
             self._parameters[name] = nn.Parameter(marker, requires_grad=False)
@@ -52,14 +56,26 @@ class PackedExperts(nn.Module):
             raise _PackedParameterError(f"{name} {_IS_PACKED}")
         return super().__getattr__(name)
 
-    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    def forward(
+        self,
+        hidden_states: Tensor,
+        top_k_index: Tensor,
+        top_k_weights: Tensor,
+        adapters: Sequence[Adapter] = (),
+        adapter_ids: Tensor | None = None,
+    ) -> Tensor:
         for name, marker in self._parameters.items():
             if marker is None or marker.numel():  # as functional_call leaves it
                 raise RuntimeError(f"{name} {_IS_PACKED}")
         routed = hidden_states, top_k_index, top_k_weights
+        if self._norm is not None and adapter_ids is not None:  # each route is then a token
+            adapter_ids = adapter_ids.repeat_interleave(top_k_index.shape[1])
+        run: Run = self.layer.forward_routed
+        if adapters:
+            run = partial(forward_with_own_adapters, self.layer, adapters, adapter_ids)
         if self._norm is None:
-            return self.layer.forward_routed(*routed)
-        return run_with_norm(self.layer.forward_routed, partial(self._norm, self), *routed)
+            return run(*routed)
+        return run_with_norm(run, partial(self._norm, self), *routed)
 
     @property
     def num_parameters(self) -> int:

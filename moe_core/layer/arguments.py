@@ -90,6 +90,7 @@ def shared_settings(
         "reduce_results": spec.reduce_results and not mapping.enable_attention_dp,
         "use_low_precision_moe_combine": config.use_low_precision_moe_combine,
         "probe_backends": config.probe_backends,
+        "lora": repr(config.lora),
         "placement": placement,
         "moe_load_balancer": balancer and repr(replace(balancer, initial_global_assignments=None)),
     }

@@ -28,7 +28,14 @@ from moe_core.store.slots import SlotTable
 from moe_core.tensors import autocast_type
 
 from .build import build
-from .ops import check_all_or_none_meta, define_op, is_traced
+from .ops import (
+    HOST_WAITS,
+    blank_gradients,
+    check_all_or_none_meta,
+    in_places,
+    is_traced,
+    replayed_gradients,
+)
 
 
 class BorrowedConfig(NamedTuple):
@@ -47,6 +54,7 @@ class BorrowedConfig(NamedTuple):
             "mapping": config.mapping.world_size > 1,
             "quant_config": (config.quant_config or plain).formats() != plain.formats(),
             "moe_load_balancer": config.moe_load_balancer,
+            "lora": config.lora,
             "tuning_file": config.tuning_file,
             "expert_memory": config.expert_memory is not None,
         }
@@ -67,7 +75,7 @@ def run_borrowed(
 ) -> Tensor:
     """As `forward_routed` on one rank."""
     if not (is_traced() or x.is_meta):
-        batch = Batch(x, expert_ids=expert_ids, weights=expert_weights)
+        batch = Batch(x, expert_ids=expert_ids, weights=expert_weights, borrowed=weights)
         return _run(batch, weights, activation, config)
     c, w = activation.constants, weights
     rows = x.to(w.w1.dtype) if torch.is_autocast_enabled(autocast_type(x.device)) else x
@@ -140,22 +148,30 @@ def _run_op(
     may_degrade: bool = False,
     probes: bool = True,
 ) -> Tensor:
-    activation: Activation
+    tensors = [x, ids, scores, w1, w3, w2, b1, b3, b2]
+    config = BorrowedConfig(backend, max_num_tokens, may_degrade, probes)
+    return _run_flat(tensors, kind, alpha, beta, limit, output_dtype, *config)
+
+
+def _run_flat(tensors: list[Any], *settings: Any, is_replay: bool = False) -> Tensor:
+    (x, ids, scores, w1, w3, w2, b1, b3, b2), activation = tensors, _activation(*settings[:4])
+    weights = MoEBorrowedWeights(w1=w1, w3=w3, w2=w2, b1=b1, b3=b3, b2=b2)
+    batch = Batch(x, expert_ids=ids, weights=scores, output_dtype=settings[4], borrowed=weights)
+    return _run(batch.but(is_replay=is_replay), weights, activation, BorrowedConfig(*settings[5:]))
+
+
+def _activation(kind: str, alpha: float, beta: float, limit: float) -> Activation:
     match ActivationType(kind):
         case ActivationType.Swiglu:
-            activation = SwigluActivation(limit)
+            return SwigluActivation(limit)
         case ActivationType.SwigluClampAfter:
-            activation = SwigluActivation(limit, clamp_after_silu=True)
+            return SwigluActivation(limit, clamp_after_silu=True)
         case ActivationType.SwigluBias:
-            activation = SwigluBiasActivation(alpha, beta, limit)
+            return SwigluBiasActivation(alpha, beta, limit)
         case ActivationType.SiTu:
-            activation = SiTuActivation(alpha, beta)
+            return SiTuActivation(alpha, beta)
         case simple:
-            activation = SimpleActivation(simple)
-    batch = Batch(x, expert_ids=ids, weights=scores, output_dtype=output_dtype)
-    config = BorrowedConfig(backend, max_num_tokens, may_degrade, probes)
-    weights = MoEBorrowedWeights(w1=w1, w3=w3, w2=w2, b1=b1, b3=b3, b2=b2)
-    return _run(batch, weights, activation, config)
+            return SimpleActivation(simple)
 
 
 def _fake(x: Tensor, *arguments: Any) -> Tensor:
@@ -164,4 +180,48 @@ def _fake(x: Tensor, *arguments: Any) -> Tensor:
     return x.new_empty(x.shape, dtype=output_dtype or x.dtype)
 
 
-_op = define_op("borrowed", _run_op, _fake, capturable=True)
+@torch.library.custom_op("moe_core::borrowed_backward", mutates_args=(), tags=HOST_WAITS)
+def _backward_op(
+    tensors: list[Tensor],
+    is_given: list[bool],
+    needs: list[bool],
+    dy: Tensor,
+    kind: str,
+    alpha: float,
+    beta: float,
+    limit: float,
+    output_dtype: torch.dtype | None,
+    backend: str,
+    max_num_tokens: int | None,
+    may_degrade: bool,
+    probes: bool,
+) -> list[Tensor]:
+    settings = kind, alpha, beta, limit, output_dtype, backend, max_num_tokens, may_degrade, probes
+
+    def replay(leaves: list[Tensor]) -> list[Tensor]:
+        return [_run_flat(in_places(leaves, is_given), *settings, is_replay=True)]
+
+    return replayed_gradients(replay, tensors, needs, [dy])
+
+
+@_backward_op.register_fake
+def _(tensors: list[Tensor], is_given: list[bool], needs: list[bool], *_: Any) -> list[Tensor]:
+    return blank_gradients(tensors, needs)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.settings = inputs[9:]
+    ctx.save_for_backward(*inputs[:9])
+
+
+def _backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+    saved, needs = ctx.saved_tensors, ctx.needs_input_grad
+    given = {place: tensor for place, tensor in enumerate(saved) if tensor is not None}
+    is_given = [tensor is not None for tensor in saved]
+    found = _backward_op([*given.values()], is_given, [needs[i] for i in given], dy, *ctx.settings)
+    return tuple(in_places(found, needs))
+
+
+_op = torch.library.custom_op("moe_core::borrowed", _run_op, mutates_args=())
+_op.register_fake(_fake)
+_op.register_autograd(_backward, setup_context=_save)

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import math
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -18,12 +19,14 @@ from moe_core.comm.ranks import Ranks
 from moe_core.config import ModelConfig, QuantConfig
 from moe_core.config.dtypes import checked_dtype
 from moe_core.config.limits import MAX_LAYERS, check_size
+from moe_core.config.schema import check
 from moe_core.resolution import MoEResolutionReport
 from moe_core.resolution.plan import LayerSpec
 from moe_core.routing.base import BaseMoeRoutingMethod, tensors_of
 from moe_core.runtime.batch import Batch, PhaseHook
 from moe_core.runtime.pipeline import Pipeline, Result
-from moe_core.store import ExpertOrigin, ExpertSource, PackedStore
+from moe_core.store import ExpertOrigin, ExpertSource, PackedStore, Store
+from moe_core.store.adapters import Adapter, merged_expert, read_adapter, shard_adapter
 from moe_core.store.cache import CachedStore, CacheStats
 from moe_core.store.guard import WriteGuard
 from moe_core.store.keys import ExpertReader, read_weights
@@ -46,14 +49,15 @@ _ROUTING_PREFIX = "routing_method."
 _MARKER = "packed_experts"
 
 
-class _Parts(NamedTuple):
+class Parts(NamedTuple):
     """What a move or a cast replaces."""
 
     pipeline: Pipeline
-    store: PackedStore
+    slots: SlotTable
+    store: PackedStore | None  # None, like the marker, if the experts are parameters
     report: MoEResolutionReport
     handle: Tensor
-    marker: Tensor
+    marker: Tensor | None
 
 
 class ConfigurableMoE(nn.Module):
@@ -66,7 +70,7 @@ class ConfigurableMoE(nn.Module):
     routing_method: BaseMoeRoutingMethod
     backend: MoEImplBase
     _spec: LayerSpec
-    _parts: _Parts
+    _parts: Parts
 
     def __init__(
         self,
@@ -163,7 +167,7 @@ class ConfigurableMoE(nn.Module):
     @property
     def placement(self) -> list[int]:
         """The expert of each slot, over all ranks; -1 where a slot is empty."""
-        return list(self._parts.store.slots.placement)
+        return list(self._parts.slots.placement)
 
     @property
     def cache_stats(self) -> CacheStats | None:
@@ -180,10 +184,11 @@ class ConfigurableMoE(nn.Module):
         all_rank_num_tokens: Sequence[int] | None = None,
         use_dp_padding: bool | None = None,
         output_dtype: torch.dtype | None = None,
+        adapter_ids: Tensor | None = None,
     ) -> Tensor:
         """x [..., H] and logits [..., E] to the weighted sum of the chosen experts, [..., H]."""
         options = all_rank_num_tokens, use_dp_padding, output_dtype
-        return self._call(Batch(x, *options, router_logits, input_ids))[0]
+        return self._call(Batch(x, *options, router_logits, input_ids, adapter_ids=adapter_ids))[0]
 
     def forward_routed(
         self,
@@ -194,10 +199,14 @@ class ConfigurableMoE(nn.Module):
         all_rank_num_tokens: Sequence[int] | None = None,
         use_dp_padding: bool | None = None,
         output_dtype: torch.dtype | None = None,
+        adapter_ids: Tensor | None = None,
     ) -> Tensor:
         """As `forward`, for a caller that has routed. Ids may repeat; -1 is "no expert"."""
         options = all_rank_num_tokens, use_dp_padding, output_dtype
-        return self._call(Batch(x, *options, expert_ids=expert_ids, weights=expert_weights))[0]
+        batch = Batch(
+            x, *options, expert_ids=expert_ids, weights=expert_weights, adapter_ids=adapter_ids
+        )
+        return self._call(batch)[0]
 
     def forward_unfinalized(
         self,
@@ -208,10 +217,13 @@ class ConfigurableMoE(nn.Module):
         all_rank_num_tokens: Sequence[int] | None = None,
         use_dp_padding: bool | None = None,
         output_dtype: torch.dtype | None = None,
+        adapter_ids: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         """Rows [..., K, H] and fp32 weights [..., K], whose weighted sum is `forward`'s result."""
         options = all_rank_num_tokens, use_dp_padding, output_dtype
-        batch = Batch(x, *options, router_logits, input_ids, unfinalized=True)
+        batch = Batch(
+            x, *options, router_logits, input_ids, unfinalized=True, adapter_ids=adapter_ids
+        )
         return cast(tuple[Tensor, Tensor], self._call(batch))
 
     def load_weights(self, weights: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
@@ -224,6 +236,26 @@ class ConfigurableMoE(nn.Module):
     def load_experts(self, read: ExpertReader) -> None:
         """As `load_weights`, asking `read` for the whole canonical tensors of each local expert."""
         self._load(lambda: ExpertSource(read))
+
+    def load_adapter(self, index: int, weights: Mapping[str, Tensor], scale: float = 1.0) -> None:
+        """Load LoRA factors such as "0.w1.lora_A" for `adapter_ids` to name; none unloads them.
+
+        With several ranks it is a collective, and each is given the whole adapter.
+        """
+
+        def read() -> Adapter:
+            if (limits := self.model_config.lora) is None:
+                raise ValueError("load_adapter needs ModelConfig(lora=MoeLoraConfig(...))")
+            check_size("the adapter's index", index, limits.max_adapters - 1, least=0)
+            if not math.isfinite(check("scale", scale, float)):
+                raise ValueError(f"scale must be finite, got {scale}")
+            if not isinstance(weights, Mapping):
+                raise TypeError(f"weights must be a dict of tensors, got {type(weights).__name__}")
+            experts = self._parts.slots.local_experts
+            whole = read_adapter(self.problem, weights, float(scale), experts, limits.max_rank)
+            return shard_adapter(whole, self._spec.span)
+
+        self._guard.exclusively(lambda: self._packed_store().load_adapter(index, read))
 
     def register_routing_hook(self, hook: RoutingHook) -> RemovableHandle:
         """`hook(layer, ids, weights)` sees each call's [T, K] routing, and may return another."""
@@ -249,7 +281,7 @@ class ConfigurableMoE(nn.Module):
             y, weights = call_op(parts.handle, parts.pipeline, batch, learned)
         else:
             y, weights = self._guard.read(self._run, batch)
-        if self._buffers[_MARKER] is not parts.marker:
+        if self._buffers.get(_MARKER) is not parts.marker:
             self._guard.read(self._check_marker)
         if batch.padded and batch.counts is not None and min(batch.counts) != max(batch.counts):
             real, leading = batch.counts[self._ranks.index], batch.x.ndim - 2
@@ -258,14 +290,22 @@ class ConfigurableMoE(nn.Module):
         return y, weights
 
     def _run(self, batch: Batch) -> Result:
-        if self._routing_hooks or self._phase_hooks:  # copied: another thread may add or remove one
+        # The hooks are copied, since another thread may add or remove one.
+        if (self._routing_hooks or self._phase_hooks) and not batch.is_replay:
             bound = [functools.partial(hook, self) for hook in tuple(self._routing_hooks.values())]
+            bound += batch.routing_hooks  # type: ignore[arg-type]
             batch = batch.but(routing_hooks=bound, phase_hooks=tuple(self._phase_hooks.values()))
         method: Any = self._modules["routing_method"]  # far quicker than nn.Module's lookup
-        return self._parts.pipeline.run(self._parts.store, batch, method)
+        return self._parts.pipeline.run(self._store_for(batch), batch, method)
+
+    def _store_for(self, batch: Batch) -> Store:
+        return self._parts.store  # type: ignore[return-value]
+
+    def _packed_store(self) -> PackedStore:
+        return self._parts.store  # type: ignore[return-value]
 
     def _check_marker(self) -> None:
-        marker, own = self._buffers[_MARKER], self._parts.marker
+        marker, own = self._buffers[_MARKER], cast(Tensor, self._parts.marker)
         if marker is None or marker.device != own.device or not marker.is_set_to(own):
             raise RuntimeError(
                 f"the buffer {_MARKER} was replaced, as functional_call, DataParallel and "
@@ -273,7 +313,7 @@ class ConfigurableMoE(nn.Module):
             )
 
     def _load(self, open_source: Callable[[], ExpertSource]) -> None:
-        self._guard.exclusively(lambda: self._parts.store.load(open_source))
+        self._guard.exclusively(lambda: self._packed_store().load(open_source))
         self._buffers[_MARKER] = self._parts.marker
 
     def _source_of(self, weights: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> ExpertSource:
@@ -302,7 +342,7 @@ class ConfigurableMoE(nn.Module):
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        destination.update({prefix + key: t for key, t in self._parts.store.state().items()})
+        destination.update({prefix + key: t for key, t in self._packed_store().state().items()})
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         local_metadata, _, missing_keys, *_ = args
@@ -313,8 +353,8 @@ class ConfigurableMoE(nn.Module):
         rest = {prefix + key: t for key, t in local.items() if key not in own}
         super()._load_from_state_dict(rest, prefix, *args)
         experts = [t for key, t in own.items() if not key.startswith(_ROUTING_PREFIX)]
-        if not experts and self._ranks.size == 1:
-            missing_keys += [prefix + key for key in self._parts.store.state()]
+        if not any(self._ranks.gather("looking for weights", bool(experts))):
+            missing_keys += [prefix + key for key in self._packed_store().state(blank=True)]
             return
         assigns = local_metadata.get("assign_to_params_buffers")
         if self.device.type == "meta" and assigns and experts:
@@ -327,7 +367,7 @@ class ConfigurableMoE(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         target = fn(torch.empty(1, dtype=self.dtype, device=self.device))
-        shared = is_shared(target) and not self._parts.store.is_shared
+        shared = is_shared(target) and not self._packed_store().is_shared
         if shared or (target.device, target.dtype) != (self.device, self.dtype):
             dtype = checked_dtype(target.dtype)
             self._guard.exclusively(self._rebuild, target.device, dtype, shared)
@@ -347,42 +387,52 @@ class ConfigurableMoE(nn.Module):
             )
         if shared and self.cache_stats is not None:
             raise RuntimeError("a cache of experts cannot be shared: each process refills its own")
-        spec, old = replace(self._spec, problem=replace(self.problem, dtype=dtype)), self._parts
+        spec, old = (
+            replace(self._spec, problem=replace(self.problem, dtype=dtype)),
+            self._packed_store(),
+        )
+        handle = self._parts.handle
         with self._ranks.uninterrupted():
-            parts = self._build(spec, old.store.slots.on(device), device, shared)
-            if old.store.unit.weights_loaded and device.type != "meta":
-                parts.store.load(lambda: ExpertSource(old.store.read_expert, is_sharded=True))
+            parts = self._build(spec, old.slots.on(device), device, shared)
+            store = cast(PackedStore, parts.store)
+            if old.unit.weights_loaded and device.type != "meta":
+                store.load(lambda: ExpertSource(old.read_expert, is_sharded=True))
+                _copy_adapters(old.adapters, store)
             self._guard.commit(lambda: self._install(spec, parts))
-        drop_handle(old.handle)  # its graphs may hold the old addresses
+        drop_handle(handle)  # its graphs may hold the old addresses
 
     def _build(
         self, spec: LayerSpec, slots: SlotTable, device: torch.device, shared: bool = False
-    ) -> _Parts:
+    ) -> Parts:
         pipeline, report, unit = build(spec, self._ranks, slots, device, shared)
         parts = pipeline.setup, slots, spec.span, self._ranks, self._guard
         with self._ranks.all_or_none("building the store"):
             store = store_for(spec.config, cast(MoEImplBase, unit), *parts)
         with torch.inference_mode(False):  # DistributedDataParallel writes to every buffer
             marker = torch.empty(0, dtype=torch.uint8, device=device)
-        return _Parts(pipeline, store, report, new_handle(self, device), marker)
+        return Parts(pipeline, slots, store, report, new_handle(self, device), marker)
 
-    def _install(self, spec: LayerSpec, parts: _Parts) -> None:
-        self._spec, self._parts, self.backend = spec, parts, parts.store.unit
+    def _install(self, spec: LayerSpec, parts: Parts) -> None:
+        self._spec, self._parts, self.backend = spec, parts, cast(PackedStore, parts.store).unit
         self._buffers[_MARKER] = parts.marker
         self._non_persistent_buffers_set.add(_MARKER)
 
-    def __getstate__(self) -> dict[str, Any]:
-        # A unit may have bound addresses, so a copy gets a new one, from canonical tensors.
+    def _check_copyable(self) -> None:
         if self._ranks.size > 1:
             raise TypeError(
                 "a layer that spans ranks cannot be copied by one of them: build another on "
                 "every rank, and load this one's state_dict into it"
             )
 
-        def contents() -> tuple[Tensor, SlotTable, dict[str, Tensor] | None]:
-            store = self._parts.store
+    def __getstate__(self) -> dict[str, Any]:
+        # A unit may have bound addresses, so a copy gets a new one, from canonical tensors.
+        self._check_copyable()
+
+        def contents() -> tuple[Any, ...]:
+            store = self._packed_store()
             saved = store.state() if store.unit.weights_loaded else None
-            return self._parts.marker, copy.copy(store.slots), saved  # torch.load may move a marker
+            # torch.load may move the marker.
+            return self._parts.marker, copy.copy(store.slots), saved, store.adapters
 
         return {
             **super().__getstate__(),  # type: ignore[no-untyped-call]
@@ -393,11 +443,12 @@ class ConfigurableMoE(nn.Module):
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        marker, slots, saved = state["_parts"]
+        marker, slots, saved, adapters = state["_parts"]
         super().__setstate__(state | {"_guard": WriteGuard()})  # type: ignore[no-untyped-call]
         self._install(self._spec, self._build(self._spec, slots.on(marker.device), marker.device))
         if saved is not None:
             self.load_weights(saved)
+        _copy_adapters(adapters, self._packed_store())
 
     def extra_repr(self) -> str:
         problem = self.problem
@@ -408,9 +459,14 @@ class ConfigurableMoE(nn.Module):
         )
 
 
+def _copy_adapters(adapters: Sequence[Adapter], store: PackedStore) -> None:
+    for index, adapter in enumerate(adapters):
+        store.load_adapter(index, functools.partial(dict, adapter))
+
+
 def store_of(layer: ConfigurableMoE) -> PackedStore:
     """The layer's present store, with no write left half done. A move or a cast makes a new one."""
-    return layer._guard.read(lambda: layer._parts.store)
+    return layer._guard.read(layer._packed_store)
 
 
 def load_from(layer: ConfigurableMoE, read: ExpertReader, origin: ExpertOrigin) -> None:
@@ -418,9 +474,30 @@ def load_from(layer: ConfigurableMoE, read: ExpertReader, origin: ExpertOrigin) 
     layer._load(lambda: ExpertSource(read, origin=origin))
 
 
+def forward_with_own_adapters(
+    layer: ConfigurableMoE, adapters: Sequence[Adapter], ids: Tensor | None, *routed: Tensor
+) -> Tensor:
+    """As `forward_routed(*routed)`, with factors that stay the caller's, and get gradients."""
+    x, expert_ids, weights = routed
+    batch = Batch(x, expert_ids=expert_ids, weights=weights, adapters=adapters, adapter_ids=ids)
+    return layer._call(batch)[0]
+
+
+def merge_adapter(layer: ConfigurableMoE, adapter: Adapter) -> None:
+    """Add whole factors, with an entry for each expert, to the stored weights."""
+    own = shard_adapter(adapter, layer._spec.span)
+
+    def read(expert: int) -> dict[str, Tensor]:
+        return merged_expert(layer.problem, layer._packed_store().read_expert(expert), own, expert)
+
+    layer._load(lambda: ExpertSource(read, is_sharded=True))
+
+
 def bind_block(layer: ConfigurableMoE, spec: MoEBlockSpec) -> BoundBlock | None:
     """The unit's one call for a block round this layer, if the pipeline has nothing to add."""
-    (pipeline, store, _, _, marker), guard = layer._parts, layer._guard
+    (pipeline, _, store, _, _, marker), guard = layer._parts, layer._guard
+    if store is None:
+        return None
     is_watched = layer._routing_hooks or layer._phase_hooks or layer._buffers[_MARKER] is not marker
     sums = pipeline.sums_blocks and not spec.shared  # which would count once for each rank
     if is_watched or not ((pipeline.is_local or sums) and store.slots.is_identity):

@@ -52,11 +52,14 @@ def judge_strategy(
     problem: MoEProblem,
     deployment: MoEDeployment,
     low_precision: bool,
+    has_adapters: bool = False,
 ) -> MoEEligibility:
     def undeclared() -> _Refusals:
         yield from _other_device(strategy.device_types, deployment.env)
         if low_precision and not strategy.supports_low_precision_combine:
             yield MoERejectReason.OPTION_UNSUPPORTED, "it has no use_low_precision_moe_combine"
+        if has_adapters and not strategy.supports_adapter_ids:
+            yield MoERejectReason.OPTION_UNSUPPORTED, "it does not carry adapter_ids, for lora"
 
     return _judge(strategy, undeclared(), problem, deployment)
 
@@ -114,5 +117,5 @@ def _undeclared(
         if deployment.tp_size > 1:
             yield why.TOPOLOGY_UNSUPPORTED, "fused communication needs moe_tp_size = 1"
         if deployment.external_comm_required:
-            settings = "communication_method, use_low_precision_moe_combine and expert_memory"
+            settings = "communication_method, use_low_precision_moe_combine, lora or expert_memory"
             yield why.OPTION_UNSUPPORTED, f"it does its own exchange, so {settings} cannot apply"

@@ -68,6 +68,7 @@ def plan_strategy(
             report.deployment,
             spec.communication_method,
             low_precision=spec.config.use_low_precision_moe_combine,
+            has_adapters=spec.config.lora is not None,
             reduce_results=spec.reduce_results,
             failed=failed,
         )
@@ -80,6 +81,7 @@ def plan_strategy(
 def _deployment(spec: LayerSpec, num_local_slots: int, device: torch.device) -> MoEDeployment:
     config, mapping = spec.config, spec.config.mapping
     wants_strategy = spec.communication_method or config.use_low_precision_moe_combine
+    wants_strategy = wants_strategy or config.lora is not None
     may_cache = config.expert_memory is not None  # which moves experts between slots, as EPLB does
     return MoEDeployment(
         env=config.environment

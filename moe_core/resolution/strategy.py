@@ -19,6 +19,7 @@ def choose_strategy(
     requested: str | None,
     *,
     low_precision: bool,
+    has_adapters: bool,
     reduce_results: bool,
     failed: Mapping[Strategy, str],
 ) -> tuple[Strategy | None, CommunicationReport]:
@@ -35,7 +36,7 @@ def choose_strategy(
         candidates = [s for s in candidates if reduce_results and s.supports_shared_tokens]
 
     for strategy in candidates:
-        verdict = judge_strategy(strategy, problem, deployment, low_precision)
+        verdict = judge_strategy(strategy, problem, deployment, low_precision, has_adapters)
         if verdict and strategy in failed:
             verdict = MoEEligibility.refuse(MoERejectReason.PROBE_FAILED, failed[strategy])
         elif verdict and verdict.by_name_only and requested is None:

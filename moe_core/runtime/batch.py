@@ -1,21 +1,25 @@
 """The one record that goes through the pipeline, and the one place that cuts it into chunks."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch.nn.functional as F
 from torch import Tensor
 
+from moe_contracts import MoEBorrowedWeights, MoELoraFactors
+from moe_core.store.adapters import Adapter
+
 PhaseHook = Callable[[str, int], None]
 
+_PROJECTIONS = ("w1", "w3", "w2")
 _UNSET: Any = None  # typed as present, since it is from the stage that sets it onward
 
 
 class Batch(NamedTuple):
     """One call on one rank.
 
-    Every tensor has a row for each token. Chunking, repeating and the custom op treat them all
-    alike, so a new per-token input needs only a field here, and the code that uses it.
+    Every tensor field has a row for each token. Chunking, repeating and the custom op treat them
+    all alike, so a new per-token input needs only a field here, and the code that uses it.
     """
 
     x: Tensor  # [..., H] from the caller, and [T, H] once it is checked
@@ -31,6 +35,46 @@ class Batch(NamedTuple):
     unfinalized: bool = False  # the result is each expert's row, not their weighted sum
     routing_hooks: Sequence[Callable[[Tensor, Tensor], tuple[Tensor, Tensor] | None]] = ()
     phase_hooks: Sequence[PhaseHook] = ()
+    adapter_ids: Tensor | None = None  # int32 [T, 1] once it is checked
+    # The call's own, in place of the loaded ones, with an entry for each expert. Without
+    # `adapter_ids`, every token takes the first.
+    adapters: Sequence[Adapter] = ()
+    borrowed: MoEBorrowedWeights | None = None
+    dy: Tensor = _UNSET  # the result's gradient, in a backward pass
+    routes_in_torch: bool = False  # so that a backward op finds the same bits
+    is_replay: bool = False  # a backward op wants only the call's graph
+
+    def has_adapters(self) -> bool:
+        return self.adapter_ids is not None or len(self.adapters) > 0
+
+    def flatten(self) -> tuple[dict[str, Tensor], list[float]]:
+        """All of its tensors by name, and three scales for each adapter."""
+        tensors, scales = self.tensors(), []
+        if self.borrowed is not None:
+            w = self.borrowed
+            own = {"w1": w.w1, "w3": w.w3, "w2": w.w2, "b1": w.b1, "b3": w.b3, "b2": w.b2}
+            tensors |= {f"borrowed.{name}": t for name, t in own.items() if t is not None}
+        for index, adapter in enumerate(self.adapters):
+            scales += [adapter[name].scale if name in adapter else 0 for name in _PROJECTIONS]
+            for name, f in adapter.items():
+                tensors |= {f"adapter.{index}.{name}.a": f.a, f"adapter.{index}.{name}.b": f.b}
+        return tensors, scales
+
+    @staticmethod
+    def unflatten(tensors: Mapping[str, Tensor], scales: Sequence[float]) -> "Batch":
+        fields: dict[str, Any] = {name: t for name, t in tensors.items() if "." not in name}
+        if "borrowed.w1" in tensors:
+            names = "w1", "w3", "w2", "b1", "b3", "b2"
+            weights: dict[str, Any] = {name: tensors.get(f"borrowed.{name}") for name in names}
+            fields["borrowed"] = MoEBorrowedWeights(**weights)
+        adapters: list[dict[str, MoELoraFactors]] = [{} for _ in scales[::3]]
+        for place, scale in enumerate(scales):
+            index, name = place // 3, _PROJECTIONS[place % 3]
+            if (a := tensors.get(f"adapter.{index}.{name}.a")) is not None:
+                adapters[index][name] = MoELoraFactors(
+                    a, tensors[f"adapter.{index}.{name}.b"], scale
+                )
+        return Batch(**fields, adapters=adapters)
 
     def but(self, **changes: Any) -> "Batch":
         return self._replace(**changes)

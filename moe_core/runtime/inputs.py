@@ -1,11 +1,14 @@
 """The checks on a call's tensors. Nothing unchecked reaches a kernel."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from moe_contracts import MoEProblem
 from moe_core.config.dtypes import FLOAT_DTYPES
 from moe_core.row_ops import TORCH_ROW_OPS, RowOps
+from moe_core.store.adapters import Adapter
 from moe_core.tensors import plain
 
 from .gradients import differentiated
@@ -73,6 +76,24 @@ def checked_routing(
             bad = highest if highest >= num_experts else lowest
             raise ValueError(f"expert id {bad} is out of range for {num_experts} experts")
     return ids.int(), weights if weights.dtype is torch.float32 else weights.float()
+
+
+def checked_adapter_ids(
+    ids: Tensor, x_shape: torch.Size, device: torch.device, known: Sequence[Adapter | None]
+) -> Tensor:
+    """Contiguous int32 [T, 1]. `known` has None where no adapter is loaded."""
+    ids = _dense("adapter_ids", ids, device)
+    if ids.dtype not in _ID_DTYPES or ids.shape not in (x_shape[:-1], (x_shape[:-1].numel(),)):
+        raise ValueError(
+            f"adapter_ids is {ids.dtype} {list(ids.shape)}, expected an integer for each token "
+            f"of x {list(x_shape)}"
+        )
+    for index in set(ids.view(-1).tolist()) - {-1}:
+        if not 0 <= index < len(known) or known[index] is None:
+            raise ValueError(
+                f"adapter {index} is not loaded: call load_adapter, or use -1 for none"
+            )
+    return ids.int().view(-1, 1)
 
 
 def per_token(

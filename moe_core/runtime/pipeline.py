@@ -1,9 +1,10 @@
 """route > slots > chunks > dispatch > compute > combine."""
 
+import functools
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import fields
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.nn.functional as F
@@ -24,17 +25,23 @@ from moe_core.store import Store
 from moe_core.store.slots import SlotTable
 from moe_core.tensors import as_current, autocast_type, plain, without_autocast
 
-from . import top_k
+from . import top_k, waves
+from .backward import BackwardPass
 from .batch import Batch, in_chunks
-from .gradients import differentiated, without_derivative
-from .inputs import checked_logits, checked_routing, checked_rows
+from .gradients import differentiated, is_recording, with_backward, without_derivative
+from .inputs import checked_adapter_ids, checked_logits, checked_routing, checked_rows
 
 Result = tuple[Tensor, Tensor | None]  # the rows and, if they are unfinalized, their weights
+_Pending = Callable[[], Result]  # joins a result to autograd
 _Value = TypeVar("_Value")
 
 # Strategies and units see the batch through these records, whose fields it has by the same names.
 _SENT = [field.name for field in fields(TokenBatch)]
 _COMPUTED = [field.name for field in fields(MoERunContext)]
+_HOOKED = (
+    "a routing hook replaced the weights, and it is given them without their gradient. Return the "
+    "weights that it is given, or change them before forward_routed"
+)
 
 
 class Pipeline:
@@ -83,6 +90,8 @@ class Pipeline:
         self.capturable = self._senders == 1 and not syncs_host
         keeps_weights = not (problem.borrowed_weights or is_cached)
         self.differentiable = ranks.size == 1 and can.supports_backward and keeps_weights
+        self._backward = BackwardPass(setup, comm, self.reduces)
+        self._carries_adapter_ids = not self.is_fused and self._row_carrier.supports_adapter_ids
 
     def run(self, store: Store, batch: Batch, method: BaseMoeRoutingMethod | None = None) -> Result:
         """Without `method`, the batch must be routed already."""
@@ -97,9 +106,12 @@ class Pipeline:
             raise RuntimeError(f"a CUDA graph cannot capture the strategy {self.comm.name}")
         # On a GPU a message would make the host wait, so counts that are known are trusted.
         is_unknown = self._use_dp and not batch.padded and batch.counts is None
-        if not (self._communicates and (self._on_host or is_unknown)):
-            return self._run(store, self._no_sync, batch, method)
-        return self._in_step(lambda sync: self._run(store, sync, batch, method))
+        if self._communicates and (self._on_host or is_unknown) and not batch.is_replay:
+            result = self._in_step(lambda sync: self._run(store, sync, batch, method))
+        else:
+            result = self._run(store, self._no_sync, batch, method)
+        # Outside the step, since activation checkpointing ends a call by raising from it.
+        return result if isinstance(result, tuple) else result()
 
     def sum_blocks(self, store: Store, call: BlockCall, x: Tensor) -> Tensor | None:
         """A unit's one call, if `sums_blocks`. None if another rank is taking the usual steps."""
@@ -125,28 +137,92 @@ class Pipeline:
 
     def _run(
         self, store: Store, sync: CallSync, batch: Batch, method: BaseMoeRoutingMethod | None
-    ) -> Result:
+    ) -> Result | _Pending:
         setup, dtype = self.setup, batch.output_dtype or self.setup.problem.dtype
         store.check_ready()
         x, shape = checked_rows(batch.x, setup.problem, setup.device)
         if dtype not in FLOAT_DTYPES:
             raise ValueError(f"output_dtype must be float32, bfloat16 or float16, got {dtype}")
-        if not self.differentiable and torch._C._are_functorch_transforms_active():
+        is_followed = self.differentiable and not batch.is_replay
+        if batch.adapter_ids is not None or batch.adapters or store.adapters:
+            batch = self._checked_adapters(store, batch, shape)
+            is_followed = is_followed and not batch.has_adapters()
+        if not is_followed and torch._C._are_functorch_transforms_active():
             raise RuntimeError(f"torch.func's transforms cannot follow {self.unit_class.__name__}")
         ids, weights = self._route(store, batch, shape, method)
-        inputs = [x, weights, batch.router_logits, *store.parameters]
         for hook in batch.routing_hooks:
-            if (new := hook(ids, weights if self.differentiable else weights.detach())) is not None:
-                ids, weights = new
-                ids, weights = checked_routing(ids, weights, shape, *self._id_rules)
-                inputs.append(weights)
-        if self.differentiable or not (sources := differentiated(inputs)):
+            given = weights if is_followed else weights.detach()  # which a hook may keep
+            if (new := hook(ids, given)) is not None:
+                ids, changed = checked_routing(*new, shape, *self._id_rules)
+                if not is_followed and new[1] is not given and differentiated([weights]):
+                    cut = without_derivative(torch.zeros_like(changed), [weights], _HOOKED)
+                    changed = changed + cut
+                weights = weights if new[1] is given else changed
+        if is_followed or not is_recording():
+            return self._run_routed(store, sync, batch, x, ids, weights, dtype)
+
+        routed = Batch(x, expert_ids=ids, weights=weights, adapter_ids=batch.adapter_ids)
+        routed = routed.but(adapters=batch.adapters, borrowed=batch.borrowed)
+        if not differentiated(routed.flatten()[0].values()):
             return self._run_routed(store, sync, batch, x, ids, weights, dtype)
         with torch.no_grad():
-            x, weights = x.detach(), weights.detach()
-            y, unapplied = self._run_routed(store, sync, batch, x, ids, weights, dtype)
-        unapplied = None if unapplied is None else without_derivative(unapplied, sources)
-        return without_derivative(y, sources), unapplied
+            if batch.is_replay:
+                k = ids.shape[1:] if batch.unfinalized else ()
+                y = x.new_empty((*shape[:-1], *k, shape[-1]), dtype=dtype)
+            else:
+                y, _ = self._run_routed(
+                    store, sync, batch, x.detach(), ids, weights.detach(), dtype
+                )
+        routed = routed.but(expert_ids=self._without_padding(batch, ids).clone())
+        return functools.partial(self._attach, store, routed, y, batch.unfinalized)
+
+    def _checked_adapters(self, store: Store, batch: Batch, shape: torch.Size) -> Batch:
+        ids, device = batch.adapter_ids, self.setup.device
+        if ids is not None:
+            known = batch.adapters or [adapter or None for adapter in store.adapters]
+            batch = batch.but(adapter_ids=checked_adapter_ids(ids, shape, device, known))
+        elif (
+            self._use_dp and any(store.adapters) and not batch.adapters
+        ):  # other ranks may have some
+            none = torch.full((shape[:-1].numel(), 1), -1, dtype=torch.int32, device=device)
+            batch = batch.but(adapter_ids=none)
+        is_refused = self.is_fused or (ids is not None and not self._carries_adapter_ids)
+        if batch.has_adapters() and self._senders > 1 and is_refused:
+            name = self.unit_class.__name__ if self.is_fused else self.comm.name
+            raise RuntimeError(
+                f"{name} does not carry adapters: give communication_method=ALLTOALL"
+            )
+        return batch
+
+    def _attach(self, store: Store, routed: Batch, y: Tensor, unfinalized: bool) -> Result:
+        """Only x, the routing and the trained tensors are kept. Backward recomputes the rest."""
+        tensors, scales = routed.flatten()
+        names, reopen, contents = [*tensors], store.reopener(), store.contents
+
+        def backward(saved: Sequence[Tensor], needs: Sequence[bool], dy: Tensor) -> list[Any]:
+            batch = Batch.unflatten(dict(zip(names, saved, strict=True)), scales)
+            rows = plain(dy).contiguous().view(len(batch.x), dy.shape[-1] * columns)
+            batch, own = batch.but(dy=rows, unfinalized=unfinalized), reopen(batch.borrowed)
+            wanted = dict(zip(names, needs, strict=True))
+
+            def run(sync: CallSync) -> dict[str, Tensor]:
+                if own.contents != contents:
+                    raise RuntimeError("the layer was loaded between its forward and backward pass")
+                return self._backward.run(own, sync, batch, wanted)
+
+            with as_current(self.setup.device), without_autocast(self.setup.device):
+                is_alone = self.ranks.size == 1
+                found = own.read(lambda: run(self._no_sync) if is_alone else self._in_step(run))
+            return [found[name] if wanted[name] else None for name in names]
+
+        columns = routed.weights.shape[1] if unfinalized else 1
+        y = with_backward(y, tensors.values(), backward)
+        if not unfinalized:
+            return y, None
+        weights = top_k.unapplied_weights(
+            routed.but(slot_ids=routed.expert_ids), self.setup.problem
+        )
+        return y, weights.view(y.shape[:-1])
 
     def _route(
         self, store: Store, batch: Batch, shape: torch.Size, method: BaseMoeRoutingMethod | None
@@ -162,7 +238,7 @@ class Pipeline:
             return checked_routing(ids, weights, shape, *self._id_rules)
         if spec.selection_bias is not None:
             check_bias_size(spec.selection_bias, num_experts)
-        needs_torch = 0 in shape or (self.differentiable and differentiated([logits]))
+        needs_torch = 0 in shape or batch.routes_in_torch or differentiated([logits])
         in_kernel = None if needs_torch else store.route(spec, logits)
         return in_kernel or route_in_torch(spec, logits.float())
 
@@ -178,6 +254,7 @@ class Pipeline:
     ) -> Result:
         (tokens, k), problem = ids.shape, self.setup.problem
         is_plain_call = k == problem.top_k and not (batch.unfinalized or batch.phase_hooks)
+        is_plain_call = is_plain_call and batch.adapter_ids is None and not batch.adapters
         if is_plain_call and 0 < tokens <= self._fast_rows:
             # The fast path: nothing is cut or sent, and Python's overhead matters at batch 1.
             if batch.counts is not None:
@@ -202,9 +279,11 @@ class Pipeline:
 
     def _begin(self, store: Store, sync: CallSync, batch: Batch, ids: Tensor) -> list[int]:
         same = {
+            "the pass": "forward",
             "the version of its weights and placement": store.version,
             "experts per token": ids.shape[1],
             "forward_unfinalized": batch.unfinalized,
+            "its adapters": [len(batch.adapters), batch.adapter_ids is not None],
             "output_dtype": None if self._use_dp else str(batch.output_dtype),
         }
         padded, has_hooks = bool(batch.padded), bool(batch.phase_hooks)
@@ -213,16 +292,20 @@ class Pipeline:
     def _find_slots(self, store: Store, sync: CallSync, batch: Batch, ids: Tensor) -> Batch:
         """The batch with its slots and every rank's count, and without what only routing needed."""
         counts = self._begin(store, sync, batch, ids)
-        if batch.padded and batch.counts is not None:
-            real = int(batch.counts[self.ranks.index if self._use_dp else 0])
-            if real < len(ids):
-                ids = self._row_ops.keep_ids(ids, 0, self.setup.problem.num_experts, real)
+        ids = self._without_padding(batch, ids)
         find = sync.collective if self._slots_are_collective else operator.call
         slot_ids = find(store.to_slots, ids, self._row_ops)
         batch.run_phase_hooks("route")
         return batch.but(
             router_logits=None, input_ids=None, expert_ids=None, slot_ids=slot_ids, counts=counts
         )
+
+    def _without_padding(self, batch: Batch, ids: Tensor) -> Tensor:
+        if batch.padded and batch.counts is not None:
+            real = int(batch.counts[self.ranks.index if self._use_dp else 0])
+            if real < len(ids):
+                return self._row_ops.keep_ids(ids, 0, self.setup.problem.num_experts, real)
+        return ids
 
     def _scatter(self, batch: Batch) -> tuple[Batch, tuple[int, int]]:
         """The rows that this rank answers for, and how many lie before and after them.
@@ -261,8 +344,9 @@ class Pipeline:
         start = sync.exchange if self._sends_rows else operator.call
 
         def dispatch() -> tuple[Batch, Transfer[TokenBatch]]:
-            x, x_sf = store.quantize((chunk := next(chunks)).x)
-            chunk = chunk.but(x=x, x_sf=x_sf)
+            if not (chunk := next(chunks)).has_adapters():
+                x, x_sf = store.quantize(chunk.x)
+                chunk = chunk.but(x=x, x_sf=x_sf)
             sent = TokenBatch(**{name: getattr(chunk, name) for name in _SENT})
             return chunk, start(comm.dispatch, sent, chunk.counts, bool(chunk.padded))
 
@@ -306,6 +390,8 @@ class Pipeline:
         launch = sync.collective if self.is_fused else operator.call
 
         def run(chunk: Batch) -> Tensor:
+            if chunk.has_adapters():
+                return waves.forward_with_adapters(store, setup.problem, chunk)
             ctx = MoERunContext(**{name: getattr(chunk, name) for name in _COMPUTED})
             return launch(self._run_unit, store, ctx, len(chunk.x))
 

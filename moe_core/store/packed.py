@@ -3,22 +3,35 @@
 import secrets
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-from moe_contracts import MoEImplBase, MoERunContext, MoEUnitSetup, RoutingSpec
+from moe_contracts import (
+    MoEAdapters,
+    MoEImplBase,
+    MoERunContext,
+    MoEUnitSetup,
+    RoutingSpec,
+    projection_tensors,
+)
 from moe_contracts.weight_owner import SlotReader, commit_weights, stage_weights, unpack_slot
 from moe_core.comm.ranks import Ranks
 from moe_core.row_ops import RowOps
 from moe_core.tensors import without_autocast
 
-from .base import Store
+from .adapters import Adapter, map_factors
+from .base import Reopener, Store, WaveRunner, product_of_one_expert
 from .canonical import checked_expert
 from .guard import WriteGuard
 from .keys import ExpertReader, state_header
 from .slots import SlotTable
+
+_Result = TypeVar("_Result")
+# The values in a wave's widest rows. On a CPU, these then stay in its cache.
+_WAVE_VALUES = {"cpu": 2**19}
+_GPU_WAVE_VALUES = 2**25
 
 
 class ExpertOrigin(NamedTuple):
@@ -55,6 +68,19 @@ class PackedStore(Store):
         self._addresses = tuple(map(Tensor.data_ptr, self._tensors))
         self.is_shared = all(map(Tensor.is_shared, self._tensors))
 
+    @property
+    def local_experts(self) -> Sequence[int]:
+        return self.slots.local_experts
+
+    @property
+    def slot_tensors(self) -> dict[str, Tensor]:
+        """All that moves with an expert: the unit's tensors, and the adapters'."""
+        tensors = dict(self.unit.weights)
+        for index, adapter in enumerate(self.adapters):
+            for name, f in adapter.items():
+                tensors |= {f"lora {index} {name} a": f.a, f"lora {index} {name} b": f.b}
+        return tensors
+
     def check_ready(self) -> None:
         if not self.unit.weights_loaded:
             raise RuntimeError("the layer has no weights yet: call load_weights first")
@@ -67,8 +93,8 @@ class PackedStore(Store):
     def route(self, spec: RoutingSpec, logits: Tensor) -> tuple[Tensor, Tensor] | None:
         return self.unit.route(spec, logits)
 
-    def to_slots(self, expert_ids: Tensor, ops: RowOps) -> Tensor:
-        return self.slots.to_slots(expert_ids, ops)
+    def to_slots(self, expert_ids: Tensor, ops: RowOps, is_counted: bool = True) -> Tensor:
+        return self.slots.to_slots(expert_ids, ops, is_counted)
 
     def quantize(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
         rows, scales = self.unit.quantize_input(x)
@@ -79,6 +105,68 @@ class PackedStore(Store):
 
     def run(self, ctx: MoERunContext) -> Tensor:
         return self.unit.run_moe(ctx)
+
+    def run_with_adapters(self, ctx: MoERunContext, adapters: MoEAdapters) -> Tensor | None:
+        return self.unit.run_with_adapters(ctx, adapters)
+
+    def in_waves(self, rows: Mapping[int, int], run: WaveRunner) -> None:
+        if (product := self.unit.bind_products()) is None:
+            return self._one_by_one(rows, run)
+        for slots in self._cut_into_waves(rows):
+            run(slots, product)
+
+    def _one_by_one(self, rows: Mapping[int, int], run: WaveRunner) -> None:
+        problem = self.setup.problem
+        for slot in rows:
+            canonical, linears = self._unpack(slot), {}
+            for name in problem.projections(len(self.span)):
+                own = projection_tensors(canonical, name)
+                own = {suffix: tensor.to(self.setup.device) for suffix, tensor in own.items()}
+                linears[name] = problem.weight_format.of(name).dequantize(own), own.get("bias")
+            run([slot], product_of_one_expert(linears, problem.dtype))
+
+    def _cut_into_waves(self, rows: Mapping[int, int]) -> list[list[int]]:
+        values = _WAVE_VALUES.get(self.setup.device.type, _GPU_WAVE_VALUES)
+        most = values // max(self.setup.problem.hidden_size, len(self.span))
+        waves: list[list[int]] = []
+        filled = most
+        for slot, count in rows.items():
+            if (filled := filled + count) > most:
+                waves.append([])
+                filled = count
+            waves[-1].append(slot)
+        return waves
+
+    def reopener(self) -> Reopener:
+        return lambda _: self
+
+    def read(self, run: Callable[[], _Result]) -> _Result:
+        return self.guard.read(run)
+
+    def load_adapter(self, index: int, read: Callable[[], Adapter]) -> None:
+        """As `load`. `read` gives factors at this rank's width, with an entry for each slot."""
+        setup, ranks = self.setup, self._ranks
+
+        def own(factor: Tensor) -> Tensor:
+            with torch.inference_mode(False):  # the balancer will write to it
+                return factor.to(setup.device, setup.problem.dtype, copy=True).contiguous()
+
+        with ranks.uninterrupted():
+            with ranks.all_or_none("loading an adapter") as same:
+                adapter = map_factors(read(), own)
+                same["adapter"] = (
+                    index,
+                    {name: (f.a.shape[1], f.scale) for name, f in adapter.items()},
+                )
+            token = ranks.gather("naming the new adapter", secrets.randbits(60))[0]
+            adapters = [*self.adapters, *[{}] * (index + 1 - len(self.adapters))]
+            adapters[index] = adapter
+
+            def write() -> None:
+                self.adapters, self.contents = adapters, token
+                self.version = hash((token, *self.slots.placement))
+
+            self.guard.commit(write)
 
     def load(self, open_source: Callable[[], ExpertSource]) -> None:
         """Fill every slot. A collective: if any rank fails, all keep the weights that they had."""
@@ -97,7 +185,7 @@ class PackedStore(Store):
             except RuntimeError as error:  # it would fail again, so the write is given up
                 refusals.append(error)
             else:
-                self.version = hash((token, *self.slots.placement))
+                self.version, self.contents = hash((token, *self.slots.placement)), token
                 commit()
 
         with ranks.uninterrupted(), without_autocast(setup.device):
@@ -131,7 +219,7 @@ class PackedStore(Store):
         def write() -> None:
             self.version = version
             for slot, expert in arrivals.items():
-                for name, tensor in self.unit.weights.items():
+                for name, tensor in self.slot_tensors.items():
                     tensor[slot].copy_(packed[expert][name])
             self.slots.place(placement)
 
@@ -145,15 +233,15 @@ class PackedStore(Store):
     def _unpack(self, slot: int) -> dict[str, Tensor]:
         return unpack_slot(self.unit, slot)
 
-    def state(self) -> dict[str, Tensor]:
-        """Copies of this rank's canonical tensors. Before loading they are meta tensors."""
+    def state(self, blank: bool = False) -> dict[str, Tensor]:
+        """Copies of this rank's canonical tensors; meta tensors if `blank`, or before loading."""
         setup = self.setup
         state, specs = state_header(setup.problem, self.span), setup.canonical_specs
-        blank = {
+        metas = {
             key: torch.empty(s.shape, dtype=s.dtype, device="meta") for key, s in specs.items()
         }
         for expert in dict.fromkeys(e for e in self.slots.local_experts if e >= 0):
-            tensors = self.read_expert(expert) if self.unit.weights_loaded else blank
+            tensors = self.read_expert(expert) if self.unit.weights_loaded and not blank else metas
             for key in specs:
                 state[f"{expert}.{key}"] = tensors[key].clone(memory_format=torch.contiguous_format)
         return state

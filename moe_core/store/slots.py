@@ -75,13 +75,15 @@ class SlotTable:
         self._counts.zero_()
         return counts
 
-    def to_slots(self, expert_ids: Tensor, ops: RowOps = TORCH_ROW_OPS) -> Tensor:
+    def to_slots(
+        self, expert_ids: Tensor, ops: RowOps = TORCH_ROW_OPS, is_counted: bool = True
+    ) -> Tensor:
         """Count int32 [T, K] ids in [-1, E), and turn them into global slots; -1 stays -1."""
         if self.is_identity and not self.counting:
             return expert_ids
-        if not self.syncs_host:
+        if not (self.syncs_host and is_counted):
             table = self._slots, self._first, self._replicas
-            counts = self._counts if self.counting else None
+            counts = self._counts if self.counting and is_counted else None
             return ops.deal_slots(expert_ids, table, counts, self._dp_rank)
         entries, order = (expert_ids.view(-1) + 1).sort(stable=True)
         slots = self._split_by_load(entries)

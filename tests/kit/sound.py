@@ -1,5 +1,7 @@
 """A correct unit in small steps. Each defective unit replaces one of them."""
 
+from dataclasses import replace
+
 import torch
 import torch.nn.functional as F
 
@@ -135,6 +137,42 @@ class RoutingSteps(Steps):
             total = weights.sum(1, keepdim=True) + spec.norm_epsilon
             weights = weights / total.clamp(min=spec.norm_floor)
         return ids.int(), weights * spec.scaling_factor
+
+
+class TrainingSteps(Steps):
+    capabilities = replace(Steps.capabilities, supports_backward=False)
+
+    def product(self, rows, slot, name, transposed):
+        return rows @ self.matrix(slot, name) if transposed else self.linear(rows, slot, name)
+
+    def bind_products(self):
+        def multiply(name, rows, counts, transposed):
+            parts = zip(rows.float().split([*counts.values()]), counts, strict=True)
+            return torch.cat([self.product(part, slot, name, transposed) for part, slot in parts])
+
+        return multiply
+
+    def update(self, rows, factors, entry):
+        return factors.scale * rows @ factors.a[entry].float().T @ factors.b[entry].float()
+
+    def run_with_adapters(self, ctx, adapters):
+        def linear(row, name):
+            update = self.update(row, own[name], adapters.entries[slot]) if name in own else 0
+            return self.linear(row, slot, name) + update
+
+        y = torch.zeros(ctx.x.shape)
+        for token, column in (ctx.slot_ids >= 0).nonzero().tolist():
+            slot, index = int(ctx.slot_ids[token, column]), int(adapters.ids[token])
+            row, own = ctx.x[token].float(), adapters.factors[index] if index >= 0 else {}
+            up = linear(row, "w3") if self.setup.problem.activation.is_gated else None
+            hidden = self.activate(linear(row, "w1"), up)
+            y[token] += ctx.weights[token, column] * linear(hidden, "w2")
+        return y.to(ctx.output_dtype)
+
+
+@unlisted
+class SoundInTraining(TrainingSteps, MoEImplBase):
+    pass
 
 
 class BlockSteps(RoutingSteps):

@@ -4,7 +4,7 @@ import pytest
 
 from moe_core.testing import check_unit
 from tests.kit.defects import DEFECTS
-from tests.kit.sound import RoundsEverything, Sound, SoundQuantizing
+from tests.kit.sound import RoundsEverything, Sound, SoundInTraining, SoundQuantizing
 
 
 @pytest.mark.parametrize(
@@ -23,6 +23,12 @@ def test_the_unit_that_the_defects_start_from_passes_their_checks():
     checks = {check for _, check, *_ in DEFECTS}
     report = check_unit(Sound, checks=checks, formats=["unquantized"], dtypes=["bf16", "fp32"])
     assert report.passed, report.describe()
+
+
+def test_so_does_the_one_with_products_and_adapters_of_its_own():
+    checks, formats = ["backward", "products", "adapters"], ["unquantized", "int4"]
+    report = check_unit(SoundInTraining, checks=checks, formats=formats)
+    assert {result.status for result in report.results} == {"passed"}, report.describe()
 
 
 def test_rounding_every_intermediate_is_within_tolerance():

@@ -4,6 +4,7 @@ from torch import Tensor
 
 from moe_contracts import (
     ActivationType,
+    MoEAdapters,
     MoEBlockSpec,
     MoEBorrowedWeights,
     MoEDeployment,
@@ -18,6 +19,7 @@ from moe_contracts import (
     MoEUnitSetup,
     RoutingSpec,
 )
+from moe_contracts.adapters import GroupedProduct
 from moe_contracts.block import BlockCall
 
 from .encoding import FLOAT_CODECS, WEIGHT_FORMATS, encodings_of
@@ -97,6 +99,16 @@ class CpuFusedMoE(MoEImplBase):
         if type(self) is not CpuFusedMoE:  # the call would go round a subclass's methods
             return None
         return bind_block(self._experts, self.setup, block)
+
+    def bind_products(self) -> GroupedProduct:
+        from .training import bind_products
+
+        return bind_products(self._experts, self.setup)
+
+    def run_with_adapters(self, ctx: MoERunContext, adapters: MoEAdapters) -> Tensor | None:
+        from .training import run_with_adapters
+
+        return run_with_adapters(self._experts, self.setup, ctx, adapters)
 
     @classmethod
     def run_borrowed(

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from enum import Enum
-from typing import TypeAlias
+from typing import TypeAlias, overload
 
 _Stack: TypeAlias = tuple[int, int]  # an address, and the stride from slot to slot
 
@@ -97,6 +97,32 @@ class Experts:
         threads: int,
         /,
     ) -> None: ...
+    def run_with_adapters(
+        self,
+        adapters: list[Adapter],
+        adapter_ids: int,
+        factors_of_slot: list[int],
+        *as_for_run: int | Scalar,
+    ) -> None: ...
+
+class LowRank:
+    @overload
+    def __init__(self) -> None: ...
+    @overload
+    def __init__(
+        self,
+        rank: int,
+        scale: float,
+        dtype: Scalar,
+        a: int,
+        a_strides: tuple[int, ...],
+        b: int,
+        b_strides: tuple[int, ...],
+        /,
+    ) -> None: ...
+
+class Adapter:
+    def __init__(self, gate: LowRank, up: LowRank, down: LowRank, /) -> None: ...
 
 class Routing:
     def __init__(
@@ -121,6 +147,16 @@ class Routing:
 class Linear:
     def __init__(self, path: str, codec: Codec, operand: Operand, matrix: Matrix, /) -> None: ...
     def run(self, x: int, y: int, dtype: Scalar, rows: int, threads: int, /) -> None: ...
+    def run_grouped(
+        self,
+        x: int,
+        dtype: Scalar,
+        y: int,
+        counts: list[tuple[int, int]],
+        transposed: bool,
+        threads: int,
+        /,
+    ) -> None: ...
 
 class Block:
     def __init__(

@@ -1,7 +1,7 @@
 """Tensors to addresses. The extension trusts what it is given, so the checks are here."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor
@@ -41,14 +41,14 @@ class PackedExperts:
             matrix = packed_matrix(projection_tensors(weights, name), n, k, encodings[name])
             linears[name] = linear_of(path, matrix, encodings[name], problem.dtype)
         self.native = bind_experts(problem.activation, deployment.num_local_slots, linears)
-        self._hidden_size = problem.hidden_size
+        self.path, self.linears, self._hidden_size = path, linears, problem.hidden_size
         self._kept_alive = tuple(weights.values())
         for tensor in weights.values():
             if tensor.is_cpu:
                 _kernels.prefer_huge_pages(tensor.data_ptr(), tensor.nbytes)
 
     def run(self, ctx: MoERunContext) -> Tensor:
-        return _run(self.native, self._hidden_size, ctx)
+        return run_native(self.native.run, self._hidden_size, ctx)
 
 
 def run_borrowed(
@@ -76,7 +76,7 @@ def run_borrowed(
         matrix = Matrix.borrowed(n, k, encoding.depth(k), _stack(stack), n_step, k_step)
         set_bias(matrix, bias)
         linears[name] = linear_of(path, matrix, encoding, ctx.x.dtype)
-    return _run(bind_experts(problem.activation, slots, linears), hidden_size, ctx)
+    return run_native(bind_experts(problem.activation, slots, linears).run, hidden_size, ctx)
 
 
 def route(spec: RoutingSpec, logits: Tensor) -> tuple[Tensor, Tensor] | None:
@@ -117,7 +117,7 @@ def operand_of(path: str, encoding: PanelLayout, input_dtype: torch.dtype) -> Op
     return next(offered, Operand.f32)
 
 
-def _run(experts: _kernels.Experts, hidden_size: int, ctx: MoERunContext) -> Tensor:
+def run_native(run: Callable[..., None], hidden_size: int, ctx: MoERunContext) -> Tensor:
     x, ids, weights = ctx.x, ctx.slot_ids, ctx.weights
     tokens, top_k = ids.shape
     if not (
@@ -133,7 +133,7 @@ def _run(experts: _kernels.Experts, hidden_size: int, ctx: MoERunContext) -> Ten
             f"weights [T, K]; got {_show(x)}, {_show(ids)} and {_show(weights)}"
         )
     y = x.new_empty(tokens, hidden_size, dtype=ctx.output_dtype)
-    experts.run(
+    run(
         x.data_ptr(), FLOATS[x.dtype], ids.data_ptr(), weights.data_ptr(),
         y.data_ptr(), FLOATS[ctx.output_dtype],
         tokens, top_k, torch.get_num_threads(),

@@ -11,8 +11,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from moe_contracts import MoERunContext
+from moe_contracts import MoEAdapters, MoERunContext
 
+from ..base import WaveRunner
 from ..packed import PackedStore
 from .residency import HALF_LIFE, Residency, Slots
 
@@ -62,12 +63,38 @@ class CachedStore(PackedStore):
     def run(self, ctx: MoERunContext) -> Tensor:
         ids = ctx.slot_ids.cpu().numpy().ravel()
         rows = np.bincount(ids + 1, minlength=self.slots.num_local_slots + 1)[1:]
+        needed = {expert: count for expert, count in enumerate(rows.tolist()) if count}
         with self.guard.cache_lock:
-            self._residency.count(rows, len(ctx.x))
-            needed = {expert: count for expert, count in enumerate(rows.tolist()) if count}
-            misses = len(needed.keys() - self._residency.slots.keys())
-            self._hits, self._misses = self._hits + len(needed) - misses, self._misses + misses
+            self._count(needed, len(ctx.x))
             return self._run_counted(ctx, needed)
+
+    def run_with_adapters(self, ctx: MoERunContext, adapters: MoEAdapters) -> Tensor | None:
+        return None
+
+    def in_waves(self, rows: Mapping[int, int], run: WaveRunner) -> None:
+        if not rows or (product := self.unit.bind_products()) is None:
+            return self._one_by_one(rows, run)
+
+        def run_resident(wave: Slots) -> None:
+            def multiply(name: str, x: Tensor, counts: Mapping[int, int], back: bool) -> Tensor:
+                return product(name, x, {wave[e]: count for e, count in counts.items()}, back)
+
+            for experts in self._cut_into_waves({expert: rows[expert] for expert in wave}):
+                run(experts, multiply)
+
+        with self.guard.cache_lock:
+            self._count(rows, -(-sum(rows.values()) // self.setup.problem.top_k))
+            hits, misses = self._residency.split([*rows])
+            if len(rows) > self._residency.num_slots:
+                return self._each_wave(self._residency.waves(hits, misses), run_resident)
+            arrivals = dict(zip(misses, self._residency.spare_slots(hits), strict=False))
+            self._fetch(arrivals)()
+            run_resident({expert: (hits | arrivals)[expert] for expert in rows})
+
+    def _count(self, rows: Mapping[int, int], tokens: int) -> None:
+        self._residency.count(rows, tokens)
+        misses = len(rows.keys() - self._residency.slots.keys())
+        self._hits, self._misses = self._hits + len(rows) - misses, self._misses + misses
 
     def warm(self, loads: NDArray[np.float64]) -> None:
         """Fetch the most used experts. `loads` has a number for each expert of the whole layer."""
@@ -106,8 +133,7 @@ class CachedStore(PackedStore):
     def _run_experts(self, ctx: MoERunContext, experts: Sequence[int]) -> Tensor:
         """These experts' terms, on the unit. In one wave, they have a resident layer's bits."""
         residency = self._residency
-        hits = {expert: residency.slots[expert] for expert in experts if expert in residency.slots}
-        misses = [expert for expert in experts if expert not in hits]
+        hits, misses = residency.split(experts)
         if len(experts) > residency.num_slots:
             return self._run_waves(ctx, residency.waves(hits, misses))
         if not misses:
@@ -136,17 +162,27 @@ class CachedStore(PackedStore):
         return y.to(ctx.output_dtype)
 
     def _run_waves(self, ctx: MoERunContext, waves: Sequence[Slots]) -> Tensor:
+        y = ctx.x.new_zeros(ctx.x.shape, dtype=torch.float32)
+
+        def run(wave: Slots) -> None:
+            tokens, part = self._select(ctx, wave)
+            y.index_add_(0, tokens, self._run_unit(part, wave))
+
+        self._each_wave(waves, run)
+        return y.to(ctx.output_dtype)
+
+    def _each_wave(self, waves: Sequence[Slots], run: Callable[[Slots], None]) -> None:
+        """One is fetched while the one before it runs, if they have different slots."""
+
         def fetch(wave: Slots) -> Callable[[], None]:
             return self._fetch({e: s for e, s in wave.items() if e not in self._residency.slots})
 
-        y, finish = ctx.x.new_zeros(ctx.x.shape, dtype=torch.float32), None
+        finish = None
         for wave, following in zip(waves, [*waves[1:], {}], strict=True):
             (finish or fetch(wave))()
             is_apart = {*wave.values()}.isdisjoint(following.values())
             finish = fetch(following) if is_apart else None
-            tokens, part = self._select(ctx, wave)
-            y.index_add_(0, tokens, self._run_unit(part, wave))
-        return y.to(ctx.output_dtype)
+            run(wave)
 
     def _select(self, ctx: MoERunContext, slots: Slots) -> tuple[Tensor, MoERunContext]:
         """The tokens that have any of these experts, and a call with only those."""

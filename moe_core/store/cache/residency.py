@@ -1,6 +1,6 @@
 """Which expert is in which slot, and which to evict. Experts are numbered within their rank."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,10 +24,16 @@ class Residency:
         self.slots: Slots = {}
         self.uses: NDArray[np.float64] = np.zeros(num_experts)
 
-    def count(self, rows: NDArray[np.int64], tokens: int) -> None:
+    def count(self, rows: Mapping[int, int], tokens: int) -> None:
         """`rows` is each expert's number of rows in a batch."""
         weight = min(tokens, _MOST_TOKENS)
-        self.uses = self.uses * 0.5 ** (weight / HALF_LIFE) + rows * (weight / tokens)
+        self.uses *= 0.5 ** (weight / HALF_LIFE)
+        self.uses[[*rows]] += np.fromiter(rows.values(), float) * (weight / tokens)
+
+    def split(self, experts: Sequence[int]) -> tuple[Slots, list[int]]:
+        """The hits, and the misses."""
+        hits = {expert: self.slots[expert] for expert in experts if expert in self.slots}
+        return hits, [expert for expert in experts if expert not in hits]
 
     def coldest_first(self, experts: Collection[int]) -> list[int]:
         return sorted(experts, key=self.uses.__getitem__)

@@ -13,6 +13,7 @@ from . import (
     sizes,
     storage,
     structure,
+    training,
 )
 
 _MODULES = (
@@ -24,6 +25,7 @@ _MODULES = (
     blocks,
     storage,
     driving,
+    training,
     graphs,
     balancing,
     caching,

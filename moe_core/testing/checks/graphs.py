@@ -1,64 +1,18 @@
-"""Rules 9 and 10: autograd, torch.compile and CUDA graphs."""
+"""Rule 9: torch.compile and CUDA graphs."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from moe_core.layer import ConfigurableMoE
 
-from .. import tolerance
 from ..case import Case
-from ..decoding import to_float64
-from ..inputs import Batch, make_batch, make_logits
+from ..inputs import make_batch, make_logits
 from ..subject import Subject
-from ..trial import Broken, Refused, Skipped, Trial, check, must_raise, require, same_bits
+from ..trial import Refused, Skipped, Trial, check, require, same_bits
 from .routing import routed_expectation
-
-
-def _backward_cases(subject: Subject) -> Iterator[Case]:
-    kernels = subject.each_kernel if subject.unit.capabilities.supports_backward else []
-    return (case.but(tokens=5) for case in subject.each_dtype[:2] + kernels)
-
-
-@check("backward", _backward_cases)
-def _backward(trial: Trial) -> None:
-    """rule 10: a backward pass gives the right gradient or raises"""
-    batch = trial.batch
-    x, ids, weights = batch.on(trial.device)
-    with torch.enable_grad():
-        result = trial.layer.forward_routed(x.requires_grad_(), ids, weights.requires_grad_())
-    trial.verify(result, trial.expected, "with autograd on")
-    require(
-        result.requires_grad, "the result is cut off from autograd, so a gradient would be lost"
-    )
-    other, direction = (make_batch(trial.case.but(seed=trial.case.seed + i)) for i in (1, 2))
-    upstream = other.x.to(trial.device)
-    if not trial.subject.unit.capabilities.supports_backward:
-        with must_raise(RuntimeError, "a backward pass"):
-            result.backward(upstream)
-        return
-
-    result.backward(upstream)
-    if x.grad is None or weights.grad is None:
-        raise Broken("x or the routing weights got no gradient")
-    step = 1e-6
-    along_x, along_weights = step * direction.x.double(), step * direction.weights.double()
-    ahead, behind = (
-        trial.expect(
-            Batch(batch.x + sign * along_x, batch.ids, batch.weights + sign * along_weights)
-        )
-        for sign in (1, -1)
-    )
-    right = ((ahead.values - behind.values) / (2 * step) * to_float64(upstream)).sum(axis=1)
-    gradient = to_float64(torch.cat((x.grad, weights.grad), dim=1))
-    terms = gradient * to_float64(torch.cat((direction.x, direction.weights), dim=1))
-    roundoff = tolerance.dtype_rounding(x.dtype, trial.case.width).roundoff
-    allowed = tolerance.GRADIENT_MARGIN * roundoff * np.linalg.norm(terms, axis=1)
-    got = terms.sum(axis=1)
-    require((np.abs(got - right) <= allowed).all(), f"the slopes are {got}, expected {right}")
 
 
 def _residual(layer: ConfigurableMoE, x: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
@@ -146,4 +100,4 @@ def _capture(trial: Trial) -> None:
     require(all((guard == 1).all() for guard in guards), "the replay wrote to freed memory")
 
 
-CHECKS = (_backward, _compile, _capture)
+CHECKS = (_compile, _capture)

@@ -1,6 +1,17 @@
 """Units that each have one realistic defect, beside the check that has to catch it."""
 
-from . import arithmetic, blocks, caches, driving, formats, isolation, routing, state, structure
+from . import (
+    arithmetic,
+    blocks,
+    caches,
+    driving,
+    formats,
+    isolation,
+    routing,
+    state,
+    structure,
+    training,
+)
 from .register import DEFECTS
 
 __all__ = [
@@ -14,4 +25,5 @@ __all__ = [
     "routing",
     "state",
     "structure",
+    "training",
 ]

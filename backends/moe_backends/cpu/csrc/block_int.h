@@ -110,19 +110,26 @@ MOE_INLINE float input_sum(const char* row, Index g, Index group) {
   }
 }
 
-// Ends a stretch with what its groups' offsets add. Their `scales` are multiplied by `gain`.
+// What `count` groups add to their centred codes. Their `scales` are multiplied by `gain`.
+MOE_INLINE void read_offsets(const Product& product, Index first, int count, float gain,
+                             const float (*scales)[kTaskColumns], float (*offsets)[kTaskColumns]) {
+  const Matrix& m = *product.matrix;
+  read_levels(product, m.offsets, m.suboffsets, first, count, 1, offsets);
+  const Floats middle = splat((1 << (m.code_bits - 1)) / gain);
+  for (int g = 0; g < count; ++g) {
+    for (int c = 0; c < product.panels * kPanel; c += kLanes)
+      store(&offsets[g][c], fma(load<Floats>(&scales[g][c]), middle, load<Floats>(&offsets[g][c])));
+  }
+}
+
+// Ends a stretch with what its groups' offsets add.
 template <Operand kOperand>
 void add_offsets(const Product& product, Index first, int count, float gain,
                  const float (*scales)[kTaskColumns]) {
   const Matrix& m = *product.matrix;
   const int columns = product.panels * kPanel;
   alignas(kLine) float offsets[kBlockIntGroups][kTaskColumns];
-  read_levels(product, m.offsets, m.suboffsets, first, count, 1, offsets);
-  const Floats middle = splat((1 << (m.code_bits - 1)) / gain);
-  for (int g = 0; g < count; ++g) {
-    for (int c = 0; c < columns; c += kLanes)
-      store(&offsets[g][c], fma(load<Floats>(&scales[g][c]), middle, load<Floats>(&offsets[g][c])));
-  }
+  read_offsets(product, first, count, gain, scales, offsets);
   for (int row = 0; row < product.num_rows; ++row) {
     float sums[kBlockIntGroups], *out = product.out + row * product.out_stride;
     for (int g = 0; g < count; ++g)

@@ -1,10 +1,12 @@
 // Compiled once for each instruction set. A dot-product extension supplies only the kernels that
 // it improves, over those of the set that it extends.
 #include "activations.h"
+#include "low_rank.h"
 #include "multiply.h"
 #include "peaks.h"
 #include "pointwise.h"
 #include "quantize.h"
+#include "transpose.h"
 #if defined(MOE_AMX)
 #include "amx_bf16.h"
 #include "amx_int8.h"
@@ -15,6 +17,12 @@ namespace moe::MOE_PATH {
 template <class... Tiles>
 void offer(Kernels& kernels) {
   ((kernels.multiply[int(Tiles::kOperand)][int(Tiles::kCodec)] = multiply<Tiles>), ...);
+}
+
+template <class... Codecs>
+void offer_floats(Kernels& kernels) {
+  offer<FloatTile<Codecs>...>(kernels);
+  ((kernels.transpose[int(Codecs::kCodec)] = transpose<Codecs>), ...);
 }
 
 #if defined(MOE_AMX)
@@ -54,9 +62,9 @@ void install(Kernels& kernels) {
 #endif
 
 #if !defined(MOE_BF16_DOT) && !defined(MOE_INT8_DOT)
-  offer<FloatTile<F32>, FloatTile<Bf16>, FloatTile<F16>, FloatTile<E4m3>, FloatTile<Int8>,
-        FloatTile<Int8Zero>, FloatTile<LookedUp<Int4>>, FloatTile<Int4Zero>,
-        FloatTile<LookedUp<E2m1>>>(kernels);
+  offer_floats<F32, Bf16, F16, E4m3, Int8, Int8Zero, LookedUp<Int4>, Int4Zero, LookedUp<E2m1>>(
+      kernels);
+  kernels.add_low_rank = add_low_rank<>;
   kernels.prepare[int(Operand::f32)] = prepare_floats<Scalar::f32>;
   kernels.prepare[int(Operand::int8x32)] = prepare_int8<Operand::int8x32>;
   kernels.prepare[int(Operand::int8x16)] = prepare_int8<Operand::int8x16>;

@@ -138,6 +138,34 @@ struct Inputs {
   Index rows = 1, from_stride = 0, to_stride = 0;
 };
 
+// kTaskColumns inputs of one expert's matrix, on their way to four panels of its transpose.
+struct Transposition {
+  const Matrix* matrix;
+  Index slot, first;
+  Scalar type;  // f32 or bf16
+  char* to;
+  Index panel_stride;
+};
+
+// One projection of a LoRA adapter: a is [slots, rank, inputs], and b [slots, rank, outputs].
+struct LowRank {
+  Index rank = 0;
+  float scale = 0;
+  Scalar type = Scalar::f32;
+  PerSlot a, b;
+  Index a_rank_step = 0, a_step = 0, b_rank_step = 0, b_step = 0;  // bytes
+};
+
+// out += scale * (a x) b
+struct LowRankProduct {
+  const LowRank* factors;
+  Index index;  // along their first axis
+  const char* x;
+  Scalar x_type;
+  float* out;  // padded to whole panels
+  Index inputs, outputs;
+};
+
 // y = x / rms(x) * (offset + weight)
 struct Norm {
   const char* weight;
@@ -166,6 +194,8 @@ struct Kernels {
   void (*multiply[kOperands][kCodecs])(const Product&);  // null where there is no such pairing
   bool uses_amx[kOperands][kCodecs];
   void (*prepare[kOperands])(const Inputs&);
+  void (*transpose[kCodecs])(const Transposition&);
+  void (*add_low_rank)(const LowRankProduct&);
   // The result replaces `gate`. Rows are kTaskColumns apart.
   void (*activate)(const Activation&, float* gate, const float* up, int rows, int columns);
   void (*weighted_sum)(const float* const* rows, const float* weights, Index count, Index size,

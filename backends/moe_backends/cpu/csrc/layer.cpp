@@ -6,12 +6,6 @@
 namespace moe {
 namespace {
 
-// The input may be bf16 already. The hidden rows are not, and rounding them would cost accuracy.
-Operand hidden_operand(Operand input) {
-  if (input == Operand::bf16x32) return Operand::split_f32x32;
-  return input == Operand::bf16 ? Operand::f32 : input;
-}
-
 // A run of tokens small enough for the scratch memory.
 class Chunk {
  public:
@@ -23,7 +17,7 @@ class Chunk {
         top_k_(call.top_k),
         first_(*e_.gate.kernels, e_.gate.codec, e_.gate.operand),
         for_up_(*e_.up.kernels, e_.up.codec, e_.up.operand),
-        second_(*e_.down.kernels, e_.down.codec, hidden_operand(e_.down.operand)),
+        second_(*e_.down.kernels, e_.down.codec, for_fp32(e_.down.operand)),
         inputs_per_row_(gate_.transforms_input() || up_.transforms_input() ||
                         first_.operand != for_up_.operand || gate_.depth != up_.depth ||
                         first_.uses_amx != for_up_.uses_amx) {
@@ -31,18 +25,19 @@ class Chunk {
     if (inputs_per_row_ && e_.activation.is_gated()) up_input_.stride = for_up_.input_stride(up_);
     hidden_.stride = second_.input_stride(down_);
     output_.stride = row_stride(down_.panels() * kLine);
+    if (call.adapters) update_.stride = row_stride(2 * gate_.panels() * kLine);
     if (first_.uses_amx && !inputs_per_row_)
       gathered_.stride = least(kAmxTaskRows, call.tokens * top_k_) * gate_input_.stride;
   }
 
   Index bytes_per_thread() const { return gathered_.stride; }
   Index bytes_per_token() const {
-    const Index per_row = up_input_.stride + hidden_.stride + output_.stride;
+    const Index per_row = up_input_.stride + hidden_.stride + output_.stride + update_.stride;
     return gate_input_.stride * (inputs_per_row_ ? top_k_ : 1) + per_row * top_k_;
   }
 
   void place(char* scratch, Index tokens) {
-    for (Rows* rows : {&gate_input_, &up_input_, &hidden_, &output_}) {
+    for (Rows* rows : {&gate_input_, &up_input_, &hidden_, &output_, &update_}) {
       rows->data = scratch;
       scratch += rows->stride * tokens * (rows != &gate_input_ || inputs_per_row_ ? top_k_ : 1);
     }
@@ -60,6 +55,7 @@ class Chunk {
 
     in_parallel(call.threads, [&](Worker worker) {
       prepare_inputs(call, w.pairs, worker);
+      if (call.adapters) update_gate_and_up(call, w.pairs, worker);
       worker.wait_for_all();
       BlockInputs inputs;
       w.first_product.work(worker.index, [&](const Task& task) {
@@ -69,6 +65,7 @@ class Chunk {
       worker.wait_for_all();
       w.second_product.work(worker.index, [&](const Task& task) { down(w.pairs, task); });
       worker.wait_for_all();
+      if (call.adapters) update_down(call, w.pairs, worker), worker.wait_for_all();
       const Index list = worker.index * list_size;
       sum(call, w.pairs, worker, &w.summed_rows[list], &w.summed_weights[list]);
     });
@@ -89,6 +86,33 @@ class Chunk {
       first_.prepare({&gate_, slot, 0, gate_.depth, x, call.x_type, gate_input_[i]});
       if (up_input_.stride)
         for_up_.prepare({&up_, slot, 0, up_.depth, x, call.x_type, up_input_[i]});
+    }
+  }
+
+  void update_gate_and_up(const Call& call, const SortedPairs& pairs, Worker worker) const {
+    const Index rows = pairs.token_of_row.size();
+    for (Index row = worker.first(rows); row < worker.last(rows); ++row) {
+      const Index token = pairs.token_of_row[row], id = call.adapter_ids[token];
+      std::memset(update_[row], 0, update_.stride);
+      if (id < 0) continue;
+      const Index index = call.factors_of_slot[pairs.slot_of_row[row]];
+      const char* x = call.x + token * gate_.k * size_of(call.x_type);
+      float* out = update_.floats(row);
+      for (const LowRank* factors : {&call.adapters[id].gate, &call.adapters[id].up}) {
+        e_.gate.kernels->add_low_rank({factors, index, x, call.x_type, out, gate_.k, gate_.n});
+        out += gate_.panels() * kPanel;
+      }
+    }
+  }
+
+  void update_down(const Call& call, const SortedPairs& pairs, Worker worker) const {
+    const Index rows = pairs.token_of_row.size();
+    for (Index row = worker.first(rows); row < worker.last(rows); ++row) {
+      const Index id = call.adapter_ids[pairs.token_of_row[row]];
+      if (id < 0) continue;
+      e_.gate.kernels->add_low_rank({&call.adapters[id].down,
+                                     call.factors_of_slot[pairs.slot_of_row[row]], update_[row],
+                                     Scalar::f32, output_.floats(row), down_.k, down_.n});
     }
   }
 
@@ -119,7 +143,16 @@ class Chunk {
             is_gated ? up_.address(block.slot, task.first_panel) : next);
     if (is_gated) project(for_up_, up_, inputs.up, up, next);
     const Index first = task.first_panel * kPanel, columns = task.panels * kPanel;
+    const int updated = update_.stride ? block.rows : 0;
+    for (int i = 0; i < updated; ++i) {
+      const float* update = update_.floats(block.first + i) + first;
+      for (int c = 0; c < columns; ++c) gate[i * kTaskColumns + c] += update[c];
+      update += gate_.panels() * kPanel;
+      for (int c = 0; is_gated && c < columns; ++c) up[i * kTaskColumns + c] += update[c];
+    }
     e_.gate.kernels->activate(e_.activation, gate, is_gated ? up : gate, block.rows, columns);
+    for (int i = 0; i < updated; ++i)
+      std::memcpy(update_.floats(block.first + i) + first, gate + i * kTaskColumns, 4 * columns);
     second_.prepare({&down_, block.slot, first, first + columns, reinterpret_cast<char*>(gate),
                      Scalar::f32, hidden_[block.first], block.rows, 4 * kTaskColumns,
                      hidden_.stride});
@@ -164,6 +197,7 @@ class Chunk {
   const bool inputs_per_row_;
   // A stride of 0 marks a stage that this layer does not need.
   Rows gate_input_, up_input_, hidden_, output_;
+  Rows update_;    // what adapters add to gate and to up; then the hidden rows in fp32
   Rows gathered_;  // for each thread, one block's inputs, evenly spaced for AMX
 };
 
@@ -183,6 +217,7 @@ void run(const Experts& experts, const Call& call) {
     part.y += first * experts.down.matrix.n * size_of(call.y_type);
     part.ids += first * call.top_k, part.weights += first * call.top_k;
     if (call.addend) part.addend += first * experts.down.matrix.n;
+    if (call.adapters) part.adapter_ids += first;
     chunk.run(part, w);
   }
 }

@@ -12,6 +12,7 @@
 #include <stdexcept>
 
 #include "block.h"
+#include "grouped.h"
 #include "paths.h"
 #include "threads.h"
 #include "workspace.h"
@@ -23,6 +24,7 @@ namespace {
 
 using Address = std::uintptr_t;
 using Stack = std::pair<Address, Index>;  // a tensor's address, and the bytes from slot to slot
+using Strides = std::tuple<Index, Index, Index>;  // in elements
 using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
 template <class T>
@@ -150,7 +152,31 @@ void bind_experts(nb::module_& m) {
             run(self, {at<const char>(x), x_type, at<const std::int32_t>(ids),
                        at<const float>(weights), at<char>(y), y_type, tokens, top_k, threads});
           },
+          WithoutGil())
+      .def(
+          "run_with_adapters",
+          [](const Experts& self, const std::vector<Adapter>& adapters, Address adapter_ids,
+             const std::vector<Index>& factors_of_slot, Address x, Scalar x_type, Address ids,
+             Address weights, Address y, Scalar y_type, Index tokens, Index top_k, int threads) {
+            run(self, {at<const char>(x), x_type, at<const std::int32_t>(ids),
+                       at<const float>(weights), at<char>(y), y_type, tokens, top_k, threads, nullptr,
+                       adapters.data(), at<const std::int32_t>(adapter_ids), factors_of_slot.data()});
+          },
           WithoutGil());
+  nb::class_<LowRank>(m, "LowRank")
+      .def(nb::init<>())
+      .def("__init__", [](LowRank* self, Index rank, float scale, Scalar type, Address a,
+                          Strides a_steps, Address b, Strides b_steps) {
+        const Index size = size_of(type);
+        const auto [a_slot, a_rank, a_step] = a_steps;
+        const auto [b_slot, b_rank, b_step] = b_steps;
+        new (self) LowRank{rank,          scale,         type,
+                           per_slot({a, a_slot * size}), per_slot({b, b_slot * size}),
+                           a_rank * size, a_step * size, b_rank * size, b_step * size};
+      });
+  nb::class_<Adapter>(m, "Adapter")
+      .def("__init__", [](Adapter* self, const LowRank& gate, const LowRank& up,
+                          const LowRank& down) { new (self) Adapter{gate, up, down}; });
   nb::class_<Routing>(m, "Routing")
       .def("__init__",
            [](Routing* self, Index experts, Index top_k, Scoring scoring, bool renormalize,
@@ -181,6 +207,14 @@ void bind_dense(nb::module_& m) {
           "run",
           [](const Linear& self, Address x, Address y, Scalar type, Index rows, int threads) {
             run(self, {at<const char>(x), type, at<char>(y), type, rows, threads});
+          },
+          WithoutGil())
+      .def(
+          "run_grouped",
+          [](const Linear& self, Address x, Scalar type, Address y,
+             const std::vector<std::pair<Index, Index>>& counts, bool transposed, int threads) {
+            const GroupedCall call = {at<const char>(x), type, at<float>(y), counts, threads};
+            transposed ? run_transposed(self, call) : run(self, call);
           },
           WithoutGil());
   // One call, where building a Matrix and a Linear would take three.

@@ -35,6 +35,12 @@ struct Rows {
 // An odd number of lines, so that the rows of a tile fall into different cache sets.
 inline Index row_stride(Index bytes) { return (ceil_div(bytes, kLine) | 1) * kLine; }
 
+// The form for fp32 rows, such as the hidden ones, since rounding those would cost accuracy.
+inline Operand for_fp32(Operand input) {
+  if (input == Operand::bf16x32) return Operand::split_f32x32;
+  return input == Operand::bf16 ? Operand::f32 : input;
+}
+
 // The kernels of one product.
 struct Arithmetic {
   Arithmetic(const Kernels& kernels, Codec codec, Operand form)

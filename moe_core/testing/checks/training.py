@@ -1,0 +1,140 @@
+"""Rule 10: gradients and adapters, on the unit's own products or on the framework's."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from moe_contracts import MoELoraFactors, UnquantizedFormat, projection_tensors
+from moe_core.layer.module import forward_with_own_adapters
+
+from .. import tolerance
+from ..case import Case
+from ..decoding import decode, to_float64
+from ..inputs import Batch, make_batch
+from ..oracle import Oracle
+from ..subject import Subject
+from ..trial import Broken, Refused, Trial, check, require
+
+_RANK = 11
+
+
+def _roundoff(case: Case) -> float:
+    own = tolerance.dtype_rounding(case.problem.dtype, max(case.hidden, case.width)).roundoff
+    if case.activation_format:  # the unit may compute its rows again as it did at first
+        own += tolerance.quantized_rounding(case.activation_format).roundoff
+    return own
+
+
+def _backward_cases(subject: Subject) -> Iterator[Case]:
+    yield from subject.biased(subject.each_dtype[:2] + subject.each_kernel, tokens=5)
+
+
+@check("backward", _backward_cases)
+def _backward(trial: Trial) -> None:
+    """rule 10: a backward pass gives the gradients of x and of the routing weights"""
+    batch = trial.batch
+    x, ids, weights = batch.on(trial.device)
+    with torch.enable_grad():
+        result = trial.layer.forward_routed(x.requires_grad_(), ids, weights.requires_grad_())
+    trial.verify(result, trial.expected, "with autograd on")
+    require(
+        result.requires_grad, "the result is cut off from autograd, so a gradient would be lost"
+    )
+    other, direction = (make_batch(trial.case.but(seed=trial.case.seed + i)) for i in (1, 2))
+    result.backward(upstream := other.x.to(trial.device))
+    if x.grad is None or weights.grad is None:
+        raise Broken("x or the routing weights got no gradient")
+    step = 1e-6
+    along_x, along_weights = step * direction.x.double(), step * direction.weights.double()
+    ahead, behind = (
+        trial.expect(
+            Batch(batch.x + sign * along_x, batch.ids, batch.weights + sign * along_weights)
+        )
+        for sign in (1, -1)
+    )
+    right = ((ahead.values - behind.values) / (2 * step) * to_float64(upstream)).sum(axis=1)
+    gradient = to_float64(torch.cat((x.grad, weights.grad), dim=1))
+    terms = gradient * to_float64(torch.cat((direction.x, direction.weights), dim=1))
+    allowed = tolerance.GRADIENT_MARGIN * _roundoff(trial.case) * np.linalg.norm(terms, axis=1)
+    got = terms.sum(axis=1)
+    require((np.abs(got - right) <= allowed).all(), f"the slopes are {got}, expected {right}")
+
+
+def _product_cases(subject: Subject) -> list[Case]:
+    cases = subject.each_kernel if subject.is_small else subject.each_format
+    return subject.biased(subject.each_dtype + cases)
+
+
+@check("products", _product_cases)
+def _products(trial: Trial) -> None:
+    """bind_products: rows times their slots' matrices, as they are and transposed"""
+    if (multiply := trial.layer.backend.bind_products()) is None:
+        raise Refused("it leaves the products to the framework")
+    problem, generator = trial.problem, torch.Generator().manual_seed(trial.case.seed)
+    counts = {problem.num_experts - 1: 3, 0: 1 if trial.subject.is_small else 131}
+    experts = trial.load(trial.layer, seed_offset=1)  # after binding
+    for name in problem.projections(problem.intermediate_size):
+        own = [projection_tensors(experts.read(slot), name) for slot in counts]
+        matrices = [decode(problem.weight_format.of(name), tensors) for tensors in own]
+        for transposed, dtype in ((False, problem.dtype), (True, torch.float32)) + (
+            ((False, torch.float32), (True, problem.dtype)) if name == "w2" else ()
+        ):
+            parts, right = [], []
+            for count, matrix, tensors in zip(counts.values(), matrices, own, strict=True):
+                matrix = matrix if transposed else matrix.T
+                parts.append(torch.randn(count, len(matrix), generator=generator).to(dtype))
+                bias = to_float64(tensors["bias"]) if problem.bias and not transposed else 0
+                right.append(to_float64(parts[-1]) @ matrix + bias)
+            found = multiply(name, torch.cat(parts).to(trial.device), counts, transposed)
+            expected, what = np.concatenate(right), f"{name}{', transposed' * transposed}"
+            fits = (found.dtype, found.shape) == (torch.float32, expected.shape)
+            require(fits, f"{what}: the result is {found.dtype} {list(found.shape)}")
+            errors, sizes = np.linalg.norm([to_float64(found) - expected, expected], axis=2)
+            is_right = errors <= tolerance.DTYPE_MARGIN * _roundoff(trial.case) * sizes
+            require(is_right.all(), f"{what}: {(~is_right).sum()} rows are wrong")
+
+
+@check("adapters", lambda subject: subject.biased(subject.each_kernel, tokens=7, ids="holes"))
+def _adapters(trial: Trial) -> None:
+    """each token's result is that of its own adapter, merged into the weights"""
+    problem, batch = trial.problem, trial.batch
+    shapes, generator = problem.projections(problem.intermediate_size), torch.Generator()
+    generator.manual_seed(trial.case.seed)
+
+    def factor(size: int, scale: float) -> Tensor:
+        values = torch.randn(problem.num_experts, size, _RANK, generator=generator) * scale
+        return values.to(trial.device, problem.dtype).mT
+
+    def draw(name: str, scale: float) -> MoELoraFactors:
+        outputs, inputs = shapes[name]
+        return MoELoraFactors(
+            factor(inputs, inputs**-0.5).contiguous(), factor(outputs, 0.2), scale
+        )
+
+    adapters = [{name: draw(name, 2.0) for name in shapes}, {"w2": draw("w2", -1.5)}]
+    ids = torch.arange(len(batch.x)) % 3 - 1
+    routed = batch.on(trial.device)
+    result = forward_with_own_adapters(trial.layer, adapters, ids.to(trial.device), *routed)
+    for index, adapter in enumerate([{}, *adapters], start=-1):
+
+        def merged(expert: int, adapter: dict[str, MoELoraFactors] = adapter) -> dict[str, Tensor]:
+            tensors = trial.experts.read(expert)
+            whole = {key: tensor for key, tensor in tensors.items() if key.endswith(".bias")}
+            for name in shapes:
+                matrix = decode(problem.weight_format.of(name), projection_tensors(tensors, name))
+                if f := adapter.get(name):
+                    matrix = matrix + f.scale * to_float64(f.b[expert]).T @ to_float64(f.a[expert])
+                whole[f"{name}.weight"] = torch.from_numpy(matrix)
+            return whole
+
+        rows = (ids == index).nonzero()[:, 0]
+        oracle = Oracle(replace(problem, weight_format=UnquantizedFormat()), merged)
+        own = batch.x[rows], batch.ids[rows], batch.weights[rows]
+        expected = oracle(*own, activation_format=trial.case.activation_format)
+        trial.verify(result.cpu()[rows], expected, f"with adapter {index}")
+
+
+CHECKS = (_backward, _products, _adapters)
