@@ -359,6 +359,8 @@ class Pipeline:
         for left in reversed(range(count)):
             chunk, dispatched = following or dispatch()
             arrived = dispatched.wait()
+            if chunk.adapter_ids is not None and arrived.adapter_ids is None:  # a subclass may
+                raise RuntimeError(f"{comm.name} declares supports_adapter_ids, and lost them")
             following = dispatch() if left and comm.supports_overlap else None
             chunk.run_phase_hooks("dispatch", dispatched.bytes_sent)
             here = chunk.but(**{name: getattr(arrived, name) for name in _SENT})

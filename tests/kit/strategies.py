@@ -73,7 +73,7 @@ class SendsHolesToSlotZero(Spoiling):
         return replace(batch, slot_ids=batch.slot_ids.clamp(min=0))
 
 
-@defect("values", "x_sf was lost")
+@defect("values", "x_sf or adapter_ids was lost")
 class ForgetsScales(Spoiling):
     def spoil(self, batch):
         return replace(batch, x_sf=None)
@@ -146,6 +146,11 @@ class ClaimsFp8ButClips(Broadcast):
         if self.setup.low_precision_combine:
             rows = rows.clamp(-0.01, 0.01)
         return super().combine(dispatched, rows, output_dtype)
+
+
+@defect("values", "adapter_ids was lost")
+class ClaimsToCarryAdapters(Broadcast):
+    supports_adapter_ids = True
 
 
 OURS = [Broadcast, Spoiling, *(strategy for strategy, *_ in DEFECTS)]

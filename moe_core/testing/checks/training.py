@@ -12,7 +12,7 @@ from moe_core.layer.module import forward_with_own_adapters
 
 from .. import tolerance
 from ..case import Case
-from ..decoding import decode, to_float64
+from ..decoding import Array, decode, to_float64
 from ..inputs import Batch, make_batch
 from ..oracle import Oracle
 from ..subject import Subject
@@ -68,6 +68,15 @@ def _product_cases(subject: Subject) -> list[Case]:
     return subject.biased(subject.each_dtype + cases)
 
 
+def _noise(case: Case, row: Array, matrix: Array, bias: Array | int) -> float:
+    """Of rounding the row, the weights and the result once each."""
+    own = tolerance.dtype_rounding(case.problem.dtype, len(row))
+    per_input = 2 * own.noise(row) ** 2
+    if case.activation_format:
+        per_input += tolerance.quantized_rounding(case.activation_format).noise(row) ** 2
+    return float(np.sqrt((per_input @ matrix**2 + own.noise(row @ matrix + bias) ** 2).sum()))
+
+
 @check("products", _product_cases)
 def _products(trial: Trial) -> None:
     """bind_products: rows times their slots' matrices, as they are and transposed"""
@@ -82,18 +91,19 @@ def _products(trial: Trial) -> None:
         for transposed, dtype in ((False, problem.dtype), (True, torch.float32)) + (
             ((False, torch.float32), (True, problem.dtype)) if name == "w2" else ()
         ):
-            parts, right = [], []
+            parts, right, noise = [], [], []
             for count, matrix, tensors in zip(counts.values(), matrices, own, strict=True):
                 matrix = matrix if transposed else matrix.T
                 parts.append(torch.randn(count, len(matrix), generator=generator).to(dtype))
                 bias = to_float64(tensors["bias"]) if problem.bias and not transposed else 0
                 right.append(to_float64(parts[-1]) @ matrix + bias)
+                noise += [_noise(trial.case, row, matrix, bias) for row in to_float64(parts[-1])]
             found = multiply(name, torch.cat(parts).to(trial.device), counts, transposed)
             expected, what = np.concatenate(right), f"{name}{', transposed' * transposed}"
             fits = (found.dtype, found.shape) == (torch.float32, expected.shape)
             require(fits, f"{what}: the result is {found.dtype} {list(found.shape)}")
-            errors, sizes = np.linalg.norm([to_float64(found) - expected, expected], axis=2)
-            is_right = errors <= tolerance.DTYPE_MARGIN * _roundoff(trial.case) * sizes
+            errors = np.linalg.norm(to_float64(found) - expected, axis=1)
+            is_right = errors <= tolerance.DTYPE_MARGIN * np.array(noise)
             require(is_right.all(), f"{what}: {(~is_right).sum()} rows are wrong")
 
 

@@ -44,6 +44,11 @@ class Exchange:
         self._batches = [
             _batch(case.but(tokens=n, seed=s)) for n, s in zip(counts, seeds, strict=True)
         ]
+        if comm.supports_adapter_ids and call % 2:
+            self._batches = [
+                replace(one, adapter_ids=torch.arange(len(one.x), dtype=torch.int32)[:, None] - 1)
+                for one in self._batches
+            ]
         self._sent = _copy(self._batches[self._rank])
         self._output_dtype = DTYPES[case.output_dtype or case.dtype]
 
@@ -81,7 +86,7 @@ class Exchange:
     def verify(self) -> None:
         own, when = self._batches[self._rank], f"with token counts {self._counts}"
         sent, arrived = parts_of(self._sent), parts_of(self._arrived)
-        require(arrived.keys() == sent.keys(), f"{when}, x_sf was lost or invented")
+        require(arrived.keys() == sent.keys(), f"{when}, x_sf or adapter_ids was lost or invented")
         for name, part in parts_of(own).items():
             require(same_bits(sent[name], part), f"{when}, dispatch changed the caller's {name}")
             require(arrived[name].dtype == part.dtype, f"{name} arrived as {arrived[name].dtype}")
@@ -108,7 +113,8 @@ class Exchange:
 
     def _choices(self, batch: TokenBatch) -> Counter[tuple[object, ...]]:
         """Each choice of one of this rank's slots, with all that must come with it."""
-        payload = [as_bytes(part).numpy() for part in (batch.x, batch.x_sf) if part is not None]
+        parts = batch.x, batch.x_sf, batch.adapter_ids
+        payload = [as_bytes(part).numpy() for part in parts if part is not None]
         ids, weights = batch.slot_ids.tolist(), batch.weights.tolist()
         sums = defaultdict[tuple[int, int], float](float)  # a token's repeats of a slot may merge
         for row, k in self._is_here(batch).nonzero().tolist():
