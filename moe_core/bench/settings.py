@@ -81,6 +81,7 @@ class BenchSettings:
     use_low_precision_moe_combine: bool = False
     cuda_graph: bool = False
     compile: bool = False
+    backward: bool = False
     peers: Sequence[_Peer] | None = None
     vllm_library: _InputFile | None = None
     ggml_library: _InputFile | None = None
@@ -117,7 +118,7 @@ class BenchSettings:
         has_layout = self.moe_ep_size or self.moe_tp_size or self.communication_method
         plots = (path.suffix.lower() in PLOT_SUFFIXES for path in self.output)
         not_replayed = self.scaled_from, self.peers, self.eplb, self.profile, *plots
-        not_replayed += self.cuda_graph, self.compile
+        not_replayed += self.cuda_graph, self.compile, self.backward
         conflicts = {
             "give tokens, or batch_size and seq_len, not both": (
                 self.tokens and (self.batch_size or self.seq_len)
@@ -131,7 +132,13 @@ class BenchSettings:
             "replay_file replaces the model's run, so text_file and record_file do not apply": (
                 self.replay_file and (self.text_file or self.record_file)
             ),
-            "expert_memory replays one eager rank, with no peers, EPLB, plot or profile": (
+            "a backward pass waits for the device, so cuda_graph cannot capture it": (
+                self.backward and self.cuda_graph
+            ),
+            "scaled_from projects a forward pass, so backward does not apply": (
+                self.backward and self.scaled_from
+            ),
+            "expert_memory replays one eager rank, with no peers, EPLB, plot, profile or backward": (
                 self.expert_memory is not None and (has_layout or any(not_replayed))
             ),
             "link_speed needs scaled_from": self.link_speed and not self.scaled_from,

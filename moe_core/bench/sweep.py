@@ -166,7 +166,9 @@ class _Sweep:
         layers = tuple(dict.fromkeys(batch.layer for batch in every_batch))
         self._layer_lists[" ".join(map(str, layers))] = None
         self.report.conditions["layers"] = "; ".join(self._layer_lists)
-        if not self._settings.scaled_from:
+        if self._settings.backward:
+            self.report.conditions["method"] = "routed already; forward and backward together"
+        elif not self._settings.scaled_from:
             self._note_method(every_batch)
         timer = Timer(self._plan, cases.values(), self._settings.max_seconds)
         with ExitStack() as built:

@@ -49,6 +49,11 @@ class Timer:
         if self._cuda_graph and not candidate.capturable:
             raise CannotRunError("it waits for the device, so a CUDA graph cannot capture it")
         calls = candidate.prepare(batches)
+        if batches[0].x.requires_grad:
+            calls = [
+                functools.partial(_with_backward, *pair)
+                for pair in zip(calls, batches, strict=True)
+            ]
         first, peak_bytes = with_peak_memory(calls[0], self._device)
         outputs = [first, *(call() for call in calls[1:])]
         run_pass = _captured(calls) if self._cuda_graph else lambda: [call() for call in calls]
@@ -99,6 +104,14 @@ class Timer:
         for _ in range(measurement.repeats):
             measurement.run_pass()
         return max(self._ranks.gather(now(self._device) - start)) / measurement.repeats
+
+
+def _with_backward(call: Call, batch: Batch) -> Tensor:
+    with torch.enable_grad():
+        if not (y := call()).requires_grad:
+            raise CannotRunError("it has no backward pass")
+    torch.autograd.grad(y, (batch.x, batch.weights), batch.x.detach())
+    return y.detach()
 
 
 def _captured(calls: Sequence[Call]) -> Callable[[], list[Tensor]]:

@@ -41,7 +41,12 @@ def make_batches(plan: Plan, group: Group, case: Case) -> list[Batch]:
             experts=len(ids.unique()) / mapping.world_size,
         )
         method = plan.model.routing_method(layer)
-        batches.append(_with_logits(batch, method, problem.num_experts, seed=call))
+        if plan.settings.backward:  # which needs twice the arithmetic, at the least
+            x.requires_grad_()
+            batch.weights.requires_grad_()
+            batches.append(replace(batch, pairs=2 * batch.pairs))
+        else:
+            batches.append(_with_logits(batch, method, problem.num_experts, seed=call))
         read = sum(batch.experts for batch in batches) * expert_bytes(problem)
         is_enough = read >= plan.cache_flush and len(batches) >= len(layers)
         if is_enough or len(batches) * case.tokens >= _MOST_TOKENS_IN_PASS:

@@ -57,6 +57,7 @@ def bench(
     expert_memory: str | None = _flag("SIZE", "Replay the routing in order within this budget."),
     cuda_graph: bool | None = _flag(None, "Time replays of a CUDA graph."),
     compile: bool | None = _flag(None, "Put our layers through torch.compile."),
+    backward: bool | None = _flag(None, "Time forward and backward together."),
     peers: str | None = _flag(
         "LIST",
         "none, or of plugin, eager, grouped_mm, batched_mm, vllm, ggml, ggml_repacked, "

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
-from transformers.utils import cached_file
+from transformers.utils.hub import cached_file
 
 from moe_core.checkpoint.files import ModelFiles, ModelName, read_settings
 

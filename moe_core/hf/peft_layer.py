@@ -95,7 +95,7 @@ class ParamWrapper(lora.ParamWrapper):
 
     def state_dict(
         self, *, destination: Any = None, prefix: str = "", keep_vars: bool = False
-    ) -> Any:  # type: ignore[override]
+    ) -> Any:
         """Without the packed weights: to save an adapter, PEFT would have them all copied."""
         destination = {} if destination is None else destination
         children = {f"{name}.": child for name, child in self.named_children()}

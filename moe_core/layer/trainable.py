@@ -88,7 +88,7 @@ class TrainableMoE(ConfigurableMoE):
         return super()._call(batch.but(borrowed=weights))
 
     def _refuse_averaging(self) -> None:
-        ddp = nn.parallel.DistributedDataParallel._get_active_ddp_module()  # type: ignore[no-untyped-call]
+        ddp = nn.parallel.DistributedDataParallel._get_active_ddp_module()
         if ddp is not None and any(p is self.down_proj for p in ddp._module_parameters):
             ranks_of = torch.distributed.get_process_group_ranks
             if len({*ranks_of(ddp.process_group)} & {*ranks_of(self.group)}) > 1:
@@ -156,17 +156,17 @@ class TrainableMoE(ConfigurableMoE):
             spec = replace(self._spec, problem=problem)
             self._install(spec, self._build(spec, old.slots.on(target.device), target.device))
             drop_handle(old.handle)
-        return nn.Module._apply(self, fn, recurse)  # type: ignore[no-untyped-call, no-any-return]
+        return nn.Module._apply(self, fn, recurse)  # type: ignore[no-any-return]
 
-    _save_to_state_dict = nn.Module._save_to_state_dict  # type: ignore[assignment]
-    _load_from_state_dict = nn.Module._load_from_state_dict  # type: ignore[assignment]
+    _save_to_state_dict = nn.Module._save_to_state_dict
+    _load_from_state_dict = nn.Module._load_from_state_dict
 
     def __getstate__(self) -> dict[str, Any]:
         self._check_copyable()
-        state: dict[str, Any] = nn.Module.__getstate__(self)  # type: ignore[no-untyped-call]
+        state: dict[str, Any] = nn.Module.__getstate__(self)
         return state | {"_guard": None, "_parts": copy.copy(self._parts.slots)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        nn.Module.__setstate__(self, state | {"_guard": WriteGuard()})  # type: ignore[no-untyped-call]
+        nn.Module.__setstate__(self, state | {"_guard": WriteGuard()})
         device = self.down_proj.device
         self._install(self._spec, self._build(self._spec, state["_parts"].on(device), device))

@@ -153,7 +153,7 @@ class Pipeline:
         for hook in batch.routing_hooks:
             given = weights if is_followed else weights.detach()  # which a hook may keep
             if (new := hook(ids, given)) is not None:
-                ids, changed = checked_routing(*new, shape, *self._id_rules)
+                ids, changed = checked_routing(new[0], new[1], shape, *self._id_rules)
                 if not is_followed and new[1] is not given and differentiated([weights]):
                     cut = without_derivative(torch.zeros_like(changed), [weights], _HOOKED)
                     changed = changed + cut
@@ -179,8 +179,9 @@ class Pipeline:
     def _checked_adapters(self, store: Store, batch: Batch, shape: torch.Size) -> Batch:
         ids, device = batch.adapter_ids, self.setup.device
         if ids is not None:
-            known = batch.adapters or [adapter or None for adapter in store.adapters]
-            batch = batch.but(adapter_ids=checked_adapter_ids(ids, shape, device, known))
+            loaded = [adapter or None for adapter in store.adapters]
+            ids = checked_adapter_ids(ids, shape, device, batch.adapters or loaded)
+            batch = batch.but(adapter_ids=ids)
         elif (
             self._use_dp and any(store.adapters) and not batch.adapters
         ):  # other ranks may have some

@@ -150,7 +150,7 @@ class _Wave:
 
     def project(self, name: str, x: Tensor) -> Tensor:
         y = self._product(name, x, self._counts, False)
-        for f, _, entry, rows, out in self._adapted(name, x, y):
+        for f, _, entry, (rows, out) in self._adapted(name, x, y):
             out.addmm_(rows.float() @ f.a[entry].float().T, f.b[entry].float(), alpha=f.scale)
         return y
 
@@ -172,7 +172,7 @@ class _Wave:
             self._add_to_borrowed(
                 vars(borrowed)[name], vars(borrowed)[f"b{name[1]}"], x, dy, weights
             )
-        for f, sums, entry, rows, dout, drows in self._adapted(name, x, dy, dx):
+        for f, sums, entry, (rows, dout, drows) in self._adapted(name, x, dy, dx):
             a, b, dout = f.a[entry].float(), f.b[entry].float(), dout.float()
             dlow = (dout @ b.T).mul_(f.scale)
             drows.addmm_(dlow, a)
@@ -196,7 +196,7 @@ class _Wave:
 
     def _adapted(
         self, name: str, *rows: Tensor
-    ) -> Iterator[tuple[MoELoraFactors, MoELoraFactors | None, int, *tuple[Tensor, ...]]]:
+    ) -> Iterator[tuple[MoELoraFactors, MoELoraFactors | None, int, list[Tensor]]]:
         """For each group with factors: those, their sums, its entry, and its part of `rows`."""
         adapters, sums = self._adapters, self._sums.adapters
         if not adapters.factors:
@@ -204,4 +204,4 @@ class _Wave:
         for group, *parts in zip(self._groups, *(t.split(self._sizes) for t in rows), strict=True):
             if group.adapter >= 0 and (f := adapters.factors[group.adapter].get(name)):
                 own = sums[group.adapter][name] if sums else None
-                yield f, own, adapters.entries[group.slot], *parts
+                yield f, own, adapters.entries[group.slot], parts

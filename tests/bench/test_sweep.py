@@ -4,6 +4,7 @@ import re
 from dataclasses import replace
 from pathlib import Path
 from statistics import median
+from unittest import mock
 
 import pytest
 import torch
@@ -194,3 +195,10 @@ def test_each_case_is_held_to_the_median_of_its_own_readings(bench, monkeypatch)
     first, second = bench(tokens=(256, 512), balance_method="Balanced").rows
     assert first.limit_ms == pytest.approx(1e3 * E * 3 * H * I * 2 / 2e9)
     assert second.limit_ms == pytest.approx(1e3 * E * 3 * H * I * 2 / 4e9)
+
+
+def test_backward_is_timed_for_us_and_for_transformers(bench):
+    with mock.patch("torch.autograd.grad", wraps=torch.autograd.grad) as grad:
+        report = bench(backward=True, peers=["eager"], tokens=[4])
+    assert not report.failed and [row.candidate for row in report.rows] == ["CpuFusedMoE", "eager"]
+    assert grad.called and "backward" in report.conditions["method"]

@@ -22,7 +22,8 @@ def build(implementation: str, source: PeerInput) -> Candidate:
         copies = batch.ids.numel() * source.weights.expert_bytes
         if implementation == "batched_mm" and copies > 0.4 * free_memory(source.device):
             raise CannotRunError(f"it would copy {copies / 1e9:.0f} GB of weights")
-        weights = batch.weights.to(batch.x.dtype)  # as transformers' routers give them
+        with torch.enable_grad():
+            weights = batch.weights.to(batch.x.dtype)  # as transformers' routers give them
         return partial(modules[batch.layer], batch.x, batch.ids.long(), weights)
 
     # Outside bf16, and before Hopper, torch's grouped product loops on the host.
