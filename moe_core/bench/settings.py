@@ -138,7 +138,7 @@ class BenchSettings:
             "scaled_from projects a forward pass, so backward does not apply": (
                 self.backward and self.scaled_from
             ),
-            "expert_memory replays one eager rank, with no peers, EPLB, plot, profile or backward": (
+            "expert_memory replays one eager rank forward, with no peers, EPLB, plot or profile": (
                 self.expert_memory is not None and (has_layout or any(not_replayed))
             ),
             "link_speed needs scaled_from": self.link_speed and not self.scaled_from,

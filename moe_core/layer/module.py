@@ -293,8 +293,10 @@ class ConfigurableMoE(nn.Module):
         # The hooks are copied, since another thread may add or remove one.
         if (self._routing_hooks or self._phase_hooks) and not batch.is_replay:
             bound = [functools.partial(hook, self) for hook in tuple(self._routing_hooks.values())]
-            bound += batch.routing_hooks  # type: ignore[arg-type]
-            batch = batch.but(routing_hooks=bound, phase_hooks=tuple(self._phase_hooks.values()))
+            batch = batch.but(
+                routing_hooks=[*bound, *batch.routing_hooks],
+                phase_hooks=tuple(self._phase_hooks.values()),
+            )
         method: Any = self._modules["routing_method"]  # far quicker than nn.Module's lookup
         return self._parts.pipeline.run(self._store_for(batch), batch, method)
 

@@ -10,6 +10,7 @@ from moe_contracts import MoEBorrowedWeights, MoELoraFactors
 from moe_core.store.adapters import Adapter
 
 PhaseHook = Callable[[str, int], None]
+BoundHook = Callable[[Tensor, Tensor], tuple[Tensor, Tensor] | None]  # sees ids and weights
 
 _PROJECTIONS = ("w1", "w3", "w2")
 _UNSET: Any = None  # typed as present, since it is from the stage that sets it onward
@@ -33,7 +34,7 @@ class Batch(NamedTuple):
     slot_ids: Tensor = _UNSET  # int32 [T, K]
     x_sf: Tensor | None = None  # the scales of `x`, once the unit has quantized it
     unfinalized: bool = False  # the result is each expert's row, not their weighted sum
-    routing_hooks: Sequence[Callable[[Tensor, Tensor], tuple[Tensor, Tensor] | None]] = ()
+    routing_hooks: Sequence[BoundHook] = ()
     phase_hooks: Sequence[PhaseHook] = ()
     adapter_ids: Tensor | None = None  # int32 [T, 1] once it is checked
     # The call's own, in place of the loaded ones, with an entry for each expert. Without

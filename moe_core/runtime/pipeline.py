@@ -27,7 +27,7 @@ from moe_core.tensors import as_current, autocast_type, plain, without_autocast
 
 from . import top_k, waves
 from .backward import BackwardPass
-from .batch import Batch, in_chunks
+from .batch import Batch, BoundHook, in_chunks
 from .gradients import differentiated, is_recording, with_backward, without_derivative
 from .inputs import checked_adapter_ids, checked_logits, checked_routing, checked_rows
 
@@ -151,13 +151,7 @@ class Pipeline:
             raise RuntimeError(f"torch.func's transforms cannot follow {self.unit_class.__name__}")
         ids, weights = self._route(store, batch, shape, method)
         for hook in batch.routing_hooks:
-            given = weights if is_followed else weights.detach()  # which a hook may keep
-            if (new := hook(ids, given)) is not None:
-                ids, changed = checked_routing(new[0], new[1], shape, *self._id_rules)
-                if not is_followed and new[1] is not given and differentiated([weights]):
-                    cut = without_derivative(torch.zeros_like(changed), [weights], _HOOKED)
-                    changed = changed + cut
-                weights = weights if new[1] is given else changed
+            ids, weights = self._run_hook(hook, ids, weights, shape, is_followed)
         if is_followed or not is_recording():
             return self._run_routed(store, sync, batch, x, ids, weights, dtype)
 
@@ -175,6 +169,20 @@ class Pipeline:
                 )
         routed = routed.but(expert_ids=self._without_padding(batch, ids).clone())
         return functools.partial(self._attach, store, routed, y, batch.unfinalized)
+
+    def _run_hook(
+        self, hook: BoundHook, ids: Tensor, weights: Tensor, shape: torch.Size, is_followed: bool
+    ) -> tuple[Tensor, Tensor]:
+        """It gets the weights without their graph, since it may keep them or call `numpy`."""
+        is_cut = not is_followed and bool(differentiated([weights]))
+        given = weights.detach().clone() if is_cut else weights
+        if (new := hook(ids, given)) is not None:
+            ids, given = checked_routing(new[0], new[1], shape, *self._id_rules)
+        if not is_cut:
+            return ids, given
+        if not given.requires_grad and torch.equal(given.nan_to_num(), weights.nan_to_num()):
+            return ids, weights
+        return ids, given + without_derivative(torch.zeros_like(given), [weights], _HOOKED)
 
     def _checked_adapters(self, store: Store, batch: Batch, shape: torch.Size) -> Batch:
         ids, device = batch.adapter_ids, self.setup.device

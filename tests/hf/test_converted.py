@@ -116,18 +116,6 @@ def test_quantizing_on_loading(name, format_name, error, tmp_path):
     assert torch.equal(tiny.block_output(model, 1, x), y)
 
 
-@pytest.mark.parametrize("targets", EXPERT_ADAPTERS)
-def test_an_adapter_for_converted_experts_is_refused(targets, tmp_path):
-    peft.get_peft_model(tiny.build("mixtral"), lora(**targets)).save_pretrained(tmp_path)
-    for attach in (
-        lambda model: peft.get_peft_model(model, lora(**targets)),
-        lambda model: peft.PeftModel.from_pretrained(model, tmp_path),
-        lambda model: model.load_adapter(str(tmp_path)),
-    ):
-        with pytest.raises(ValueError, match="no LoRA adapter can target it"):
-            attach(convert(tiny.build("mixtral")))
-
-
 def test_experts_that_have_an_adapter_are_not_converted():
     adapted = peft.get_peft_model(tiny.build("mixtral"), lora(**EXPERT_ADAPTERS[0]))
     expected = logits(adapted)

@@ -203,8 +203,6 @@ def test_from_pretrained_takes_the_name_and_generates_the_same_tokens(tmp_path):
     assert torch.equal(
         model.generate(ids, max_new_tokens=6), reference.generate(ids, max_new_tokens=6)
     )
-    with pytest.raises(RuntimeError, match=r"backward|gradient"):
-        model(ids).logits.sum().backward()
 
 
 def test_it_compiles_whole():

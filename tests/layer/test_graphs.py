@@ -6,10 +6,8 @@ from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from moe_contracts import MoEBorrowedWeights
-from moe_core import SwigluActivation
-from moe_core.layer import run_borrowed
 from moe_core.layer.ops import host_waiting_layer_op, layer_op
-from moe_core.routing import DeepSeekV4MoeRoutingMethod, RenormalizeMoeRoutingMethod
+from moe_core.routing import DeepSeekV4MoeRoutingMethod
 from tests.support.layers import (
     UNITS,
     E,
@@ -17,7 +15,6 @@ from tests.support.layers import (
     K,
     assert_close,
     build,
-    loop,
     randn,
     random_weights,
     routed_loop,
@@ -93,20 +90,7 @@ def test_a_rebuilt_layer_has_a_new_handle():
     before = moe._parts.handle
     assert moe.half().float()._parts.handle.shape != before.shape
     with pytest.raises(RuntimeError, match="no longer exists"):
-        layer_op(before, [X, LOGITS], "x router_logits", None, False, torch.float32, 0)
-
-
-def test_a_routing_parameter_gets_an_error_rather_than_no_gradient():
-    class Learned(RenormalizeMoeRoutingMethod):
-        def select(self, logits, input_ids):
-            return super().select(logits * self.temperature, input_ids)
-
-    routing = Learned(K)
-    routing.temperature = nn.Parameter(torch.ones(()))
-    y = build(WEIGHTS, routing, unit="CpuFusedMoE")(X, LOGITS)
-    assert_close(y, routed_loop(WEIGHTS, X, LOGITS))
-    with pytest.raises(RuntimeError, match="no backward pass"):
-        y.sum().backward()
+        layer_op(before, [X, LOGITS], "x router_logits", "", None, False, torch.float32, 0, False)
 
 
 def test_every_argument_survives_compilation():
@@ -129,12 +113,14 @@ def test_opcheck(op, columns):
     moe = build()
     arguments = (
         moe._parts.handle,
-        [X, LOGITS],
+        [X.clone().requires_grad_(columns > 0), LOGITS],
         "x router_logits",
+        "",
         None,
         False,
         torch.float16,
         columns,
+        columns > 0,
     )
     assert set(torch.library.opcheck(op, arguments).values()) == {"SUCCESS"}
 
@@ -146,18 +132,6 @@ def test_opcheck_of_borrowed_weights():
         torch.ops.moe_core.borrowed, (*arguments, "swiglu", 1.0, 0.0, 2.0)
     )
     assert set(results.values()) == {"SUCCESS"}
-
-
-@pytest.mark.parametrize("compiled", [False, True])
-@pytest.mark.parametrize("leaf", [0, 1])
-def test_forward_works_under_autograd_and_backward_raises(compiled, leaf):
-    moe = build(unit="CpuFusedMoE")
-    inputs = [X.clone(), LOGITS.clone()]
-    inputs[leaf].requires_grad_()
-    y = (torch.compile(moe, backend="aot_eager", fullgraph=True) if compiled else moe)(*inputs)
-    assert_close(y, routed_loop(WEIGHTS, X, LOGITS))
-    with pytest.raises(RuntimeError, match="no backward pass"):
-        (y.sum() + inputs[leaf].sum()).backward()
 
 
 def test_the_references_gradients_match_finite_differences():
@@ -176,12 +150,3 @@ def borrowed():
         n: torch.stack([WEIGHTS[f"{e}.{n}.weight"] for e in range(E)]) for n in ("w1", "w3", "w2")
     }
     return MoEBorrowedWeights(**stacks)
-
-
-def test_borrowed_weights_that_want_a_gradient_get_an_error():
-    weights, (scores, ids) = borrowed(), LOGITS.topk(K)
-    weights.w2.requires_grad_()
-    y = run_borrowed(weights, X, ids, scores, SwigluActivation())
-    assert_close(y, loop(WEIGHTS, X, ids, scores))
-    with pytest.raises(RuntimeError, match="no backward pass"):
-        y.sum().backward()

@@ -274,24 +274,21 @@ class Tempered(RenormalizeMoeRoutingMethod):
 
 @pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize("give", [lambda p: p, lambda p: lambda: p], ids=["tensor", "callable"])
-def test_a_held_parameter_gets_its_gradient_or_an_error(give, compiled):
+def test_a_held_parameter_gets_its_gradient(give, compiled):
     temperature = nn.Parameter(torch.ones(()))
     moe = build(WEIGHTS, Tempered(give(temperature)))
     torch._dynamo.reset()
     y = (torch.compile(moe, backend="aot_eager", fullgraph=True) if compiled else moe)(X, LOGITS)
-    with pytest.raises(RuntimeError, match="no backward pass"):
-        (y.sum() + nn.Parameter(torch.ones(()))).backward()
-
-    build(WEIGHTS, Tempered(give(temperature)), unit="VANILLA")(X, LOGITS).sum().backward()
+    y.sum().backward()
     change = routed_loop(WEIGHTS, X, LOGITS.double() * (1 + 1e-7)) - EXPECTED
     assert temperature.grad.item() == pytest.approx(change.sum().item() / 1e-7, rel=1e-4)
 
 
-def test_a_parameter_in_a_routing_hook_gets_an_error():
+def test_a_parameter_in_a_routing_hook_gets_its_gradient():
     moe, scale = build(), nn.Parameter(torch.ones(()))
     moe.register_routing_hook(lambda _, ids, weights: (ids, weights * scale))
-    with pytest.raises(RuntimeError, match="no backward pass"):
-        moe(X, LOGITS).add_(1).sum().backward()
+    moe(X, LOGITS).add_(1).sum().backward()
+    assert_close(scale.grad, EXPECTED.sum())
 
 
 def test_activation_checkpointing():

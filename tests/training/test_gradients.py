@@ -170,10 +170,11 @@ def test_a_hook_may_change_the_ids():
 @both_ways
 def test_what_has_no_gradient_raises(wrap):
     moe, x, logits = build(WEIGHTS), X.clone().requires_grad_(), LOGITS.clone().requires_grad_()
-    with moe.register_routing_hook(lambda _, ids, weights: (ids, 2 * weights)):
-        y = wrap(moe)(x, logits)
-    with pytest.raises(RuntimeError, match="hook replaced"):
-        y.sum().backward()
+    for hook in (lambda _, ids, w: (ids, 2 * w), lambda _, ids, w: (ids, w.mul_(2))):
+        with moe.register_routing_hook(hook):
+            y = wrap(moe)(x, logits)
+        with pytest.raises(RuntimeError, match="hook replaced"):
+            y.sum().backward()
     y = wrap(moe)(x, logits)
     moe.load_weights(random_weights(bias=True, seed=1))
     with pytest.raises(RuntimeError, match="was loaded"):
