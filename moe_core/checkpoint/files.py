@@ -84,6 +84,11 @@ class ModelFiles:
         elif isinstance(model, os.PathLike) or self.name.startswith((".", "/", "~")):
             kind = "file" if is_gguf(path) else "folder"
             raise FileNotFoundError(f"model {self.name!r} not found: there is no such {kind}")
+        elif is_gguf(path) and not gguf_file:
+            raise FileNotFoundError(
+                f"model {self.name!r} not found: there is no such file. "
+                "For one on the hub, give the repository's name and gguf_file"
+            )
         else:
             self.folder = self._download_first(first).parents[len(PurePath(first).parts) - 1]
             # A snapshot is named after its commit, so all files come from one revision.

@@ -30,6 +30,8 @@ def read_dense_weights(
 
     The model's tensors that are named in `exact` are neither packed nor rounded to `dtype`.
     """
+    if pack and source.files.gguf:
+        source.files.gguf.warn_of_expanded_linears()
     modules: dict[str, dict[str, StoredTensor]] = defaultdict(dict)
     scheme, is_draft = source.scheme, draft_test(source)
     for key in source.dense_keys:

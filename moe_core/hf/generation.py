@@ -103,7 +103,8 @@ def generate_text(
             f"the prompt has {prompt_tokens} tokens, and the model takes {limit} in all"
         )
     named, activations = (model_config.quant_config or QuantConfig()).formats()
-    is_quantized = quantize or scheme.rules or files.gguf or named != UnquantizedFormat()
+    is_packed = files.gguf.has_packed_weights if files.gguf else scheme.rules
+    is_quantized = quantize or is_packed or named != UnquantizedFormat()
     if activations and not (is_quantized or quantize_dense):
         raise ValueError(f"{activations} activations need quantized experts: add --quantize")
     if model_config.mapping.rank > 0:

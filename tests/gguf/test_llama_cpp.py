@@ -67,10 +67,11 @@ def run(*command, **options):
     assert done.returncode == 0, done.stderr[-3000:]
 
 
-def converted(model, folder, kind):
+def converted(model, folder, kind, *options):
     model.save_pretrained(folder)
     paths = os.pathsep.join(str(FOLDER.resolve() / name) for name in ("source", "converter"))
     arguments = type(model).__name__, folder, "--outtype", kind, "--outfile", folder / "m.gguf"
+    arguments += options
     if model.config.model_type == "qwen3_5_moe":  # transformers builds no layer that drafts
         arguments += ("--no-mtp",)
     run(sys.executable, "-c", CONVERT, *arguments, env=os.environ | {"PYTHONPATH": paths})
@@ -101,6 +102,15 @@ def test_a_converted_model_gives_transformers_logits(name, kind, tmp_path):
     block = load_moe_block(path, last, torch.float32)
     torch.testing.assert_close(block(x), tiny.block_output(expected, last, x))
     assert block.experts.problem.weight_format.name == ("unquantized" if kind == "f32" else "int8")
+
+
+@pytest.mark.parametrize("name", ["mixtral", "qwen2_moe", "qwen3_5_moe"])
+def test_fused_queries_keys_and_values(name, tmp_path):
+    expected = tiny.build(name, **ARCHITECTURES[name])
+    make_exact_in_q8_0(expected)
+    path = converted(expected, tmp_path, "q8_0", "--fuse-qkv")
+    assert not any(".attn_k." in tensor.name for tensor in gguf.GGUFReader(path).tensors)
+    assert_same_logits(load_model(path, torch.float32), expected)
 
 
 @pytest.fixture(scope="module")

@@ -12,14 +12,19 @@ from moe_core.dialects.settings import Settings
 from moe_core.dialects.stored import StoredTensor
 
 from .names import shape_of
+from .vocabulary import stop_ids, token_id
 
 _Config = dict[str, Any]
-_SIGMOID = 2  # as expert_gating_func has it
+_SOFTMAX, _SIGMOID, _SOFTMAX_OF_CHOSEN = 1, 2, 3  # as expert_gating_func has them
+_GATING = {
+    **dict.fromkeys(("deepseek_v3", "glm4_moe"), (_SIGMOID,)),
+    "gpt_oss": (_SOFTMAX, _SOFTMAX_OF_CHOSEN),
+}
 # Keys that repeat what others say, or what the tensors' shapes do.
 _IDLE = {
-    *("vocab_size", "attention.value_length", "attention.key_length", "rope.dimension_count"),
+    *("vocab_size", "attention.value_length", "attention.key_length"),
     *("expert_feed_forward_length", "expert_shared_feed_forward_length", "expert_shared_count"),
-    *("rope.scaling.finetuned", "rope.scaling.original_context_length", "expert_gating_func"),
+    *("rope.scaling.finetuned", "rope.scaling.original_context_length"),
 }
 _YARN = {
     "beta_fast": "yarn_beta_fast",
@@ -70,21 +75,30 @@ def config_of(metadata: Settings, tensors: Mapping[str, StoredTensor]) -> Settin
     if name not in _ARCHITECTURES:
         known = ", ".join(_ARCHITECTURES)
         raise metadata.error(f"the architecture {name!r} is not supported; these are: {known}")
-    ends = (
-        metadata.integer(f"tokenizer.ggml.{k}_token_id", -1, least=-1)
-        for k in ("eos", "eot", "eom")
-    )
     values = _common(file) | _ARCHITECTURES[name](file)
+    _check_fixed_settings(file, values["model_type"])
     values |= {
-        "eos_token_id": [token for token in dict.fromkeys(ends) if token >= 0] or None,
-        "bos_token_id": metadata.values.get("tokenizer.ggml.bos_token_id"),
-        "pad_token_id": metadata.values.get("tokenizer.ggml.padding_token_id"),
+        "eos_token_id": stop_ids(metadata) or None,
+        "bos_token_id": token_id(metadata, "bos"),
+        "pad_token_id": token_id(metadata, "padding"),
         "dtype": "bfloat16" if any(tensor.ggml_type for tensor in tensors.values()) else None,
     }
     if file.unread:
         keys = ", ".join(f"{name}.{key}" for key in sorted(file.unread))
         warnings.warn(f"{metadata.origin}: these settings are ignored: {keys}", stacklevel=2)
     return Settings(values, metadata.origin)
+
+
+def _check_fixed_settings(file: _File, model_type: str) -> None:
+    """A file may ask for what transformers' model has no setting for."""
+    fixed: dict[str, tuple[float, ...]] = {"rope.scaling.attn_factor": (1,)}
+    if file.size("expert_gating_func", 0):
+        fixed["expert_gating_func"] = _GATING.get(model_type, (_SOFTMAX,))
+    if "rope.dimension_count" in file.unread:
+        fixed["rope.dimension_count"] = (_head_dim(file),)
+    for key, allowed in fixed.items():
+        if (value := file.get(key, float, allowed[0])) not in allowed:
+            raise file.error(f"{key} is {value:g}, and this {model_type} model needs {allowed[0]}")
 
 
 def _common(file: _File) -> _Config:
@@ -108,17 +122,16 @@ def _common(file: _File) -> _Config:
 
 def _rope(file: _File) -> _Config:
     rope = {"rope_type": "default", "rope_theta": file.get("rope.freq_base", float, 1e4)}
-    kind, factor = (
-        file.get("rope.scaling.type", str, "linear"),
-        file.get("rope.scaling.factor", float, 0),
-    )
+    kind = file.get("rope.scaling.type", str, "linear")
+    factor = file.get("rope.scaling.factor", float, file.get("rope.scale_linear", float, 0))
     if kind == "none" or not factor:
         return rope
     if kind not in ("linear", "yarn"):
         raise file.error(f"rope scaling of type {kind!r} is not supported")
     rope |= {"rope_type": kind, "factor": factor}
     if kind == "yarn":
-        rope["original_max_position_embeddings"] = file.size("rope.scaling.original_context_length")
+        original = file.size("rope.scaling.original_context_length", file.size("context_length"))
+        rope["original_max_position_embeddings"] = original
         keys = {name: f"rope.scaling.{key}" for name, key in _YARN.items()}
         rope |= {name: file.get(key, float) for name, key in keys.items() if file.has(key)}
         if file.has("rope.scaling.yarn_truncate"):
@@ -136,7 +149,7 @@ def _head_dim(file: _File) -> int:
 
 
 def _attention(file: _File) -> _Config:
-    return {"head_dim": _head_dim(file), "attention_bias": bool(file.find(r"attn_q\.bias"))}
+    return {"head_dim": _head_dim(file), "attention_bias": bool(file.find(r"attn_q(kv)?\.bias"))}
 
 
 def _mixtral(file: _File) -> _Config:
@@ -152,7 +165,7 @@ def _granite(file: _File) -> _Config:
         ),
         "num_local_experts": file.size("expert_count"),
         "shared_intermediate_size": shared,
-        "attention_bias": bool(file.find(r"attn_q\.bias")),
+        "attention_bias": bool(file.find(r"attn_q(kv)?\.bias")),
         "attention_multiplier": file.get("attention.scale", float, _head_dim(file) ** -0.5),
         "embedding_multiplier": file.get("embedding_scale", float, 1.0),
         "residual_multiplier": file.get("residual_scale", float, 1.0),
@@ -169,7 +182,7 @@ def _qwen_experts(file: _File) -> _Config:
 
 
 def _qwen2(file: _File) -> _Config:
-    own = {"norm_topk_prob": False, "qkv_bias": bool(file.find(r"attn_q\.bias"))}
+    own = {"norm_topk_prob": False, "qkv_bias": bool(file.find(r"attn_q(kv)?\.bias"))}
     return _named("qwen2_moe", "Qwen2Moe") | _qwen_experts(file) | own
 
 

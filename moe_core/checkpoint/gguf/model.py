@@ -6,7 +6,6 @@ import warnings
 from collections.abc import Callable, Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -17,11 +16,9 @@ from moe_core.dialects.stored import StoredTensor
 from .config import config_of
 from .header import MAGIC, read_header
 from .names import shape_of, tensors_of
+from .published import merged
 
 _SPLIT = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf", re.DOTALL)
-# What a file decides, whatever config.json says of the model that it was made from.
-_OF_THE_FILE = ("model_type", "architectures", "tie_word_embeddings", "vocab_size")
-_ROPE_KEYS = {"rope_parameters", "rope_scaling", "rope_theta"}
 
 
 def is_gguf(path: Path) -> bool:
@@ -67,13 +64,11 @@ class GgufModel:
         """`published` is a config.json that came with the file. It may be a mere stub."""
         if published is None:
             return self._config
-        text = published.section("text_config") if published.has("text_config") else published
-        own = self._config.values
-        ignored = {"quantization_config", "transformers_weights", *_OF_THE_FILE}
-        theirs = {key: value for key, value in text.values.items() if key not in ignored}
-        replaced = _ROPE_KEYS if _ROPE_KEYS & theirs.keys() else ()
-        values: dict[str, Any] = {key: value for key, value in own.items() if key not in replaced}
-        return Settings(values | theirs, f"{published.origin} and {self.paths[0].name}")
+        return merged(self._config, published, f"{published.origin} and {self.paths[0].name}")
+
+    @property
+    def has_packed_weights(self) -> bool:
+        return any(tensor.ggml_type in GGML_FORMATS for tensor in self._tensors.values())
 
     @cached_property
     def tensors(self) -> Mapping[str, StoredTensor]:
@@ -91,11 +86,23 @@ class GgufModel:
                 )
             except NotImplementedError:
                 raise ValueError(f"{tensor.origin} is {ggml_type}, which cannot be read") from None
-        if foreign:
-            stored = sum(math.prod(tensor.shape) for tensor in foreign) / 2**20
-            expanded = sum(2 * math.prod(shape_of(tensor)) for tensor in foreign) / 2**20
+        self._warn_expanded(foreign, f"tensors of type {', '.join(sorted(by_type))}")
+
+    def warn_of_expanded_linears(self) -> None:
+        """Qwen3.5's ssm_out has its columns reordered by head, and codes move in whole blocks."""
+        head = self._config.integer("linear_value_head_dim", 0, least=0)
+        outputs = (tensor for name, tensor in self._tensors.items() if ".ssm_out." in name)
+        cut = [
+            t for t in outputs if t.ggml_type in GGML_FORMATS and head % block_of(t.ggml_type)[0]
+        ]
+        self._warn_expanded(cut, "the ssm_out matrices, whose blocks span several heads,")
+
+    def _warn_expanded(self, tensors: list[StoredTensor], what: str) -> None:
+        if tensors:
+            stored = sum(math.prod(tensor.shape) for tensor in tensors) / 2**20
+            expanded = sum(2 * math.prod(shape_of(tensor)) for tensor in tensors) / 2**20
             warnings.warn(
-                f"{self.paths[0]}: tensors of type {', '.join(sorted(by_type))} are expanded. "
+                f"{self.paths[0]}: {what} are expanded. "
                 f"Their {stored:,.1f} MiB become {expanded:,.1f} MiB in a 16-bit dtype",
-                stacklevel=2,
+                stacklevel=3,
             )

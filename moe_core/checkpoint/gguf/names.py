@@ -66,6 +66,7 @@ def tensors_of(stored: Mapping[str, StoredTensor], config: Settings, blocks: int
             layers.setdefault(int(match[1]), {})[_renamed(match[2], _MODULES, tensor)] = tensor
     restore = _RESTORERS.get(model_type := config.text("model_type"))
     for index, layer in layers.items():
+        _split_qkv(layer, config)
         if restore is not None:
             restore(layer, config)
         for name, tensor in layer.items():
@@ -137,10 +138,36 @@ def _join(layer: _Tensors, name: str, first: str, second: str, axis: int) -> Non
         )
 
 
+def _head_dim(config: Settings) -> int:
+    usual = config.integer("hidden_size") // config.integer("num_attention_heads")
+    return config.integer("head_dim", usual)
+
+
+def _rows(tensor: StoredTensor, start: int, count: int) -> StoredTensor:
+    return tensor.view((count, *tensor.shape[1:]), lambda rows: rows[start : start + count])
+
+
+def _split_qkv(layer: _Tensors, config: Settings) -> None:
+    """In a layer with ordinary attention, attn_qkv is the rows of q, k and v in turn."""
+    if "self_attn.o_proj.weight" not in layer:
+        return
+    for suffix in ("weight", "bias"):
+        if (fused := layer.pop(f"linear_attn.in_proj_qkv.{suffix}", None)) is None:
+            continue
+        kv = config.integer("num_key_value_heads") * _head_dim(config)
+        if (q := fused.shape[0] - 2 * kv) <= 0:
+            raise ValueError(
+                f"{fused.origin} has shape {list(shape_of(fused))}, unlike the metadata"
+            )
+        for part, start, count in (("q", 0, q), ("k", q, kv), ("v", q + kv, kv)):
+            if (name := f"self_attn.{part}_proj.{suffix}") in layer:
+                raise ValueError(f"{layer[name].origin} is unexpected: the layer has attn_qkv")
+            layer[name] = _rows(fused, start, count)
+
+
 def _llama(layer: _Tensors, config: Settings) -> None:
     """llama.cpp rotates neighbouring values of a head, and transformers its two halves."""
-    heads = config.integer("num_attention_heads")
-    half = config.integer("head_dim", config.integer("hidden_size") // heads) // 2
+    heads, half = config.integer("num_attention_heads"), _head_dim(config) // 2
     for name, count in (("q", heads), ("k", config.integer("num_key_value_heads"))):
         for suffix in ("weight", "bias"):
             _swap_axes(layer, f"self_attn.{name}_proj.{suffix}", 0, (count, half, 2, 1))
