@@ -14,7 +14,7 @@ from moe_core.dense.quantizing import quantize
 from moe_core.dialects.encoding import PLAIN, Encoding
 from moe_core.dialects.experts import FusedLayout, StoredExperts
 from moe_core.dialects.scheme import QuantScheme
-from moe_core.dialects.stored import StoredTensor
+from moe_core.dialects.stored import StoredTensor, files_of
 from moe_core.factory import arguments_of, create_moe
 from moe_core.layer import ConfigurableMoE
 from moe_core.layer.module import load_from
@@ -53,9 +53,8 @@ class RoutedExperts:
         where: str,
     ) -> None:
         self._model, self._aliases, self._where = model, aliases, where
-        files = sorted({tensor.path for tensor in tensors.values() if tensor.path})
-        key = min((tensor.origin.rpartition(": ")[2] for tensor in tensors.values()), default="")
-        self._origin = ExpertOrigin(files, key)
+        self._files = files_of(tensors.values())
+        self._key = min((one.origin.rpartition(": ")[2] for one in tensors.values()), default="")
         self._activation_formats: set[ActivationFormat | None] = set()
         self._stored = StoredExperts(tensors, problem, layout, self._encoding, where)
         self._stored.check_complete()
@@ -90,16 +89,21 @@ class RoutedExperts:
             )
         return replace(problem, weight_format=weight_format, activation_format=activations)
 
+    def planned(self, quant: QuantConfig | None) -> tuple[MoEProblem, ExpertOrigin]:
+        """The problem and the origin of the layer that these experts become."""
+        problem = self.problem_under(quant)
+        return problem, ExpertOrigin(self._files, f"{self._key} {problem!r}")
+
     def create_layer(
         self,
         routing_method: BaseMoeRoutingMethod,
         layer_idx: int,
         device: torch.device | str | None,
         model_config: ModelConfig,
-        bytes_to_come: int = 0,
+        to_come: Sequence[tuple[ExpertOrigin, int]] = (),
     ) -> ConfigurableMoE:
-        """`bytes_to_come` are those of the experts that will be loaded after these."""
-        problem = self.problem_under(model_config.quant_config)
+        """`to_come` has the origin and the bytes of each later layer that will be cached."""
+        problem, origin = self.planned(model_config.quant_config)
         moe = create_moe(
             routing_method,
             **arguments_of(problem),
@@ -109,7 +113,7 @@ class RoutedExperts:
             reduce_results=True,
         )
         read = partial(self._stored.read, weight_format=problem.weight_format, quantize=quantize)
-        load_from(moe, read, self._origin._replace(bytes_to_come=bytes_to_come))
+        load_from(moe, read, origin._replace(to_come=to_come))
         return moe
 
     def _encoding(self, module: str, stored: Mapping[str, StoredTensor]) -> Encoding:

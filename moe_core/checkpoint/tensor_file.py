@@ -47,6 +47,9 @@ class FileTensor(StoredTensor):
     path: Path
     offset: int
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "files", (self.path,))
+
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize

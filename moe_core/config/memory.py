@@ -1,5 +1,6 @@
 """Amounts of memory: as users write them, and as the machine has them."""
 
+import math
 import re
 from pathlib import Path
 
@@ -11,7 +12,7 @@ _AUTO_SHARE = 0.8  # of what is free; activations and the KV cache need the rest
 _AMOUNT = re.compile(r"(\d{1,20}(?:\.\d{1,20})?) *(?:([kmgt])(i?)b|b?)", re.IGNORECASE)
 
 
-def checked_amount(name: str, value: int | str) -> int | str:
+def checked_amount(name: str, value: float | str) -> int | str:
     """Bytes, or AUTO.
 
     >>> [checked_amount("", text) for text in ("1.5KiB", "2 MB", "64", "Auto")]
@@ -19,7 +20,7 @@ def checked_amount(name: str, value: int | str) -> int | str:
     """
     if (text := str(value).strip().lower()) == AUTO:
         return AUTO
-    if not (match := _AMOUNT.fullmatch(text)):
+    if not (match := _AMOUNT.fullmatch(text)) or (not match[2] and float(match[1]) % 1):
         raise ValueError(
             f'{name} must be bytes, text such as "12GiB", or "auto"; got {value!r:.60}'
         )
@@ -29,7 +30,7 @@ def checked_amount(name: str, value: int | str) -> int | str:
 
 
 def budget_bytes(
-    amount: int | str, device: torch.device, sharers: int = 1, reserved: int = 0
+    amount: float | str, device: torch.device, sharers: int = 1, reserved: int = 0
 ) -> int:
     """For AUTO, `sharers` processes divide what is free, apart from `reserved` bytes."""
     if isinstance(size := checked_amount("expert_memory", amount), int):
@@ -38,8 +39,23 @@ def budget_bytes(
 
 
 def show_bytes(size: float) -> str:
+    scale, unit = _unit_for(size)
+    return f"{size / scale:,.1f} {unit}"
+
+
+def check_budget(budget: int, least: int, needs: str) -> None:
+    """The error names an amount that can be given as it is."""
+    if budget < least:
+        scale, unit = _unit_for(least)
+        raise ValueError(
+            f"expert_memory is too small at {budget:,} bytes: one token needs {needs}. "
+            f'The least that works is "{math.ceil(least * 10 / scale) / 10}{unit}"'
+        )
+
+
+def _unit_for(size: float) -> tuple[int, str]:
     power = min(max((int(size).bit_length() - 1) // 10, 1), 3)
-    return f"{size / 1024**power:,.1f} {'KMG'[power - 1]}iB"
+    return 1024**power, f"{'KMG'[power - 1]}iB"
 
 
 def free_memory(device: torch.device) -> int:

@@ -37,7 +37,7 @@ class ModelConfig:
     probe_backends: bool = True
     tuning_file: FilePath | None = None  # written by `moe-core tune`
     # The most that the experts may take on the layer's device: bytes, "12GiB" or "auto".
-    expert_memory: Annotated[int | str, checked_amount] | None = None
+    expert_memory: Annotated[int | float | str, checked_amount] | None = None
     expert_cache_dir: FilePath | None = None  # where a CPU's other experts lie, packed
     lora: MoeLoraConfig | None = None  # lets the layer `load_adapter`
 

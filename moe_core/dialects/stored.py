@@ -1,7 +1,7 @@
 """Tensors that are known by shape and dtype, and read only when they are needed."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,7 +15,7 @@ class StoredTensor(ABC):
     shape: tuple[int, ...]
     dtype: torch.dtype
     ggml_type: str = ""  # if its rows are the bytes of such blocks
-    path: Path | None = None  # of its file, if it has one
+    files: tuple[Path, ...] = ()  # all that its values come from; none if any come from memory
 
     @abstractmethod
     def read(self) -> Tensor:
@@ -32,7 +32,7 @@ class StoredTensor(ABC):
             shape=tuple(shape),
             dtype=self.dtype,
             ggml_type=self.ggml_type,
-            path=self.path,
+            files=self.files,
             compute=lambda: change(self.read()),
         )
 
@@ -54,6 +54,12 @@ class _Listed(StoredTensor):
 
     def select(self, index: int) -> StoredTensor:
         return in_memory(self.origin, self.parts[index])
+
+
+def files_of(tensors: Iterable[StoredTensor]) -> tuple[Path, ...]:
+    """The `files` of something that is made of all these tensors."""
+    each = {tensor.files for tensor in tensors}
+    return tuple(sorted({path for files in each for path in files})) if all(each) else ()
 
 
 def listed(origin: str, parts: Sequence[Tensor]) -> StoredTensor:

@@ -19,7 +19,7 @@ from moe_core.dialects.stored import in_memory
 from moe_core.layer.arguments import checked_config
 
 from . import plugin
-from .budget import ModelBudget
+from .budget import ModelBudget, amount_of
 from .dense_layers import use_cpu_kernel
 from .methods import replace_methods
 from .packed import InputWeightedBlock, PackedExperts
@@ -38,27 +38,27 @@ def convert(model: Model, model_config: ModelConfig | None = None, *, pack: bool
     if outermost is None:
         raise TypeError(f"convert takes a transformers model, not {type(model).__name__}")
     config = check_model_config(model_config)
-    packed = (module for module in model.modules() if isinstance(module, PackedExperts))
-
-    def differs(own: ModelConfig) -> bool:  # a layer has only its share of the budget
-        is_limited = own.expert_memory is not None
-        return replace(own, expert_memory=config.expert_memory if is_limited else None) != config
-
-    if model_config is not None and any(differs(one.layer.model_config) for one in packed):
+    wanted = replace(config, expert_memory=amount_of(config))
+    used = (replace(p.layer.model_config, expert_memory=p.model_budget) for p in _packed(model))
+    if model_config is not None and any(one != wanted for one in used):
         raise ValueError("the experts are packed already, under another model_config: load again")
     (_pack if pack else plugin.enable)(outermost, config)
     return model
+
+
+def _packed(model: nn.Module) -> list[PackedExperts]:
+    return [module for module in model.modules() if isinstance(module, PackedExperts)]
 
 
 def _pack(model: PreTrainedModel, model_config: ModelConfig) -> None:
     _refuse_adapters(model)
     sites, scheme = find_sites(model), _scheme(model)
     # Every layer is checked before the first is changed.
-    problems = [
-        _as_stored(model, s, scheme).problem_under(model_config.quant_config) for s in sites
-    ]
+    quant = model_config.quant_config
+    layers = [(s.layer_idx, *_as_stored(model, s, scheme).planned(quant)) for s in sites]
     devices = [next(model.get_submodule(site.path).parameters()).device for site in sites]
-    budget = ModelBudget(model_config, problems, devices[0] if sites else model.device)
+    done = [experts.layer for experts in _packed(model)]
+    budget = ModelBudget(model_config, layers, devices[0] if sites else model.device, packed=done)
     for site, device in progress([*zip(sites, devices, strict=True)]):
         install(model, site, _as_stored(model, site, scheme), device, budget)
     use_cpu_kernel(model, sites)
@@ -88,6 +88,7 @@ def install(
         partial(stored.create_layer, site.routing_method(model), site.layer_idx, device)
     )
     experts = PackedExperts(layer, model.get_submodule(site.path), site.layout)
+    experts.model_budget = budget.amount
     path = site.path
     replacement: nn.Module = experts
     if site.description is not None:

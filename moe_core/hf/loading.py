@@ -38,7 +38,7 @@ def load_model(
     quantize: str | None = None,
     *,
     quantize_dense: str | None = None,
-    expert_memory: int | str | None = None,
+    expert_memory: float | str | None = None,
     gguf_file: str | None = None,
     revision: str | None = None,
     subfolder: str = "",
@@ -82,8 +82,8 @@ def load_model(
         if dense_format and kernels:
             formats = formats_of_linears(model, source.sites, dense_format)
             quantize_linears(model, formats, activations, kernels)
-        problems = [experts.problem_under(model_config.quant_config) for _, experts in pending]
-    budget = ModelBudget(model_config, problems, device, _bytes_to_move(model, device))
+        layers = [(s.layer_idx, *one.planned(model_config.quant_config)) for s, one in pending]
+    budget = ModelBudget(model_config, layers, device, _bytes_to_move(model, device))
     for site, experts in progress(pending):
         install(model, site, experts, device, budget)
     model.to(device)

@@ -17,7 +17,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming
 
 from moe_core.dialects.experts import FusedLayout
-from moe_core.dialects.stored import StoredTensor
+from moe_core.dialects.stored import StoredTensor, files_of
 
 from .sites import Site
 
@@ -192,7 +192,9 @@ class CheckpointNames:
 
         return {
             name: _Converted(
-                origin=tensors[next(iter(sources))].origin,
+                # One source may become the experts of several layers.
+                origin=f"{tensors[next(iter(sources))].origin} (as {name})",
+                files=files_of(tensors[key] for key in sources),
                 shape=tuple(blank.shape),
                 dtype=blank.dtype,
                 values=partial(values, first),

@@ -36,6 +36,7 @@ class PackedExperts(nn.Module):
         super().__init__()
         self.layer = layer
         self.layout = layout
+        self.model_budget: int | str | None = None  # the layer's own config has only its share
         self._norm = None
         if uses_interface(original) and original.has_post_expert_norm:
             # The original's method will run on this module, so it gets what that may read.

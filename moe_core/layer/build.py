@@ -38,7 +38,7 @@ def build(
         with ranks.all_or_none("choosing a unit") as same:
             strategy, report = plan(spec, slots.num_local_slots, device, failed_probes)
             unit_class = winner_of(report)
-            setup = _unit_setup(spec.layer_idx, report, ranks, slots.slot_start, device)
+            setup = unit_setup(spec.layer_idx, report, ranks, slots.slot_start, device)
             same |= {"device": device.type, "dtype": str(spec.problem.dtype)}
             same |= {"unit": report.winner, "strategy": strategy.name, "tuning": report.tuning}
             same |= {"moe_max_num_tokens": setup.deployment.max_num_tokens}
@@ -106,7 +106,7 @@ def _build_strategy(
         failed[strategy] = fault
 
 
-def _unit_setup(
+def unit_setup(
     layer_idx: int, report: MoEResolutionReport, ranks: Ranks, first_slot: int, device: torch.device
 ) -> MoEUnitSetup:
     unit, deployment = winner_of(report), report.deployment

@@ -1,14 +1,15 @@
 """`expert_memory`: how many slots a unit gets, and which store keeps the other experts."""
 
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 
 from moe_contracts import MoEImplBase, MoEUnitSetup
 from moe_contracts.unit import build_unit
 from moe_core.config import ModelConfig
-from moe_core.config.memory import budget_bytes, show_bytes
+from moe_core.config.memory import budget_bytes, check_budget
 from moe_core.resolution.eligibility import judge
 from moe_core.resolution.environment import detect_environment
 from moe_core.resolution.resolve import Unit, resolve, winner_of
@@ -16,31 +17,35 @@ from moe_core.store import PackedStore
 from moe_core.store.cache import DiskCachedStore, HostCachedStore
 
 
+class Footprint(NamedTuple):
+    """The bytes that a rank's experts of one layer take in their unit."""
+
+    each: int
+    least: int  # with the fewest slots that serve a token
+    whole: int
+
+
+def footprint(unit: Unit, setup: MoEUnitSetup) -> Footprint:
+    count = setup.deployment.num_local_slots
+    least = next(filter(partial(_accepts, unit, setup), range(setup.problem.top_k, count)), count)
+    # Only a unit knows what an expert takes in its layout.
+    sample = build_unit(unit, _with_slots(setup, least))
+    each = sum(tensor[0].nbytes for tensor in sample.weights.values())
+    return Footprint(each, least * each, count * each)
+
+
 def within_budget(unit: Unit, setup: MoEUnitSetup, config: ModelConfig) -> MoEUnitSetup:
     """`setup` itself if all of the rank's experts fit, and otherwise one with fewer slots."""
     if config.expert_memory is None or setup.device.type == "meta":
         return setup
-    count = setup.deployment.num_local_slots
-
-    def accepts(slots: int) -> bool:
-        verdict = judge(unit, setup.problem, _with_slots(setup, slots).deployment)
-        return verdict.eligible and verdict.activation_format == setup.activation_format
-
-    least = next(filter(accepts, range(setup.problem.top_k, count)), count)
-    # Only a unit knows what an expert takes in its layout.
-    sample = build_unit(unit, _with_slots(setup, least))
-    each = sum(tensor[0].nbytes for tensor in sample.weights.values())
+    each, least, whole = footprint(unit, setup)
     budget = budget_bytes(config.expert_memory, setup.device)
-    if budget >= count * each:
+    if budget >= whole:
         return setup
-    if budget < least * each:
-        more = f"{least * each / budget:.2f} times as much" if budget else "more"
-        raise ValueError(
-            f"expert_memory is too small: it leaves {show_bytes(budget)} for layer "
-            f"{setup.binding.layer_idx}, and one token needs {least} experts of "
-            f"{show_bytes(each)}. That takes {more}"
-        )
-    return _with_slots(setup, next(filter(accepts, range(budget // each, 0, -1))))
+    needs = f"{least // each} experts of layer {setup.binding.layer_idx} in {setup.problem.dtype}"
+    check_budget(budget, least, needs)
+    counts = range(budget // each, 0, -1)
+    return _with_slots(setup, next(filter(partial(_accepts, unit, setup), counts)))
 
 
 def store_for(
@@ -61,6 +66,11 @@ def store_for(
         tuning=(),
     )
     return HostCachedStore(build_unit(winner_of(report), on_host), unit, setup, *rest)
+
+
+def _accepts(unit: Unit, setup: MoEUnitSetup, slots: int) -> bool:
+    verdict = judge(unit, setup.problem, _with_slots(setup, slots).deployment)
+    return verdict.eligible and verdict.activation_format == setup.activation_format
 
 
 def _with_slots(setup: MoEUnitSetup, count: int) -> MoEUnitSetup:

@@ -39,7 +39,7 @@ class ExpertOrigin(NamedTuple):
 
     files: Sequence[Path]  # none if they come from memory
     name: str  # tells them from other layers' experts in those files
-    bytes_to_come: int = 0  # what later layers' copies will take, so that none starts in vain
+    to_come: Sequence[tuple["ExpertOrigin", int]] = ()  # later layers, and their copies' bytes
 
 
 class ExpertSource(NamedTuple):

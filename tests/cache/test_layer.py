@@ -108,7 +108,11 @@ def test_hits_are_computed_while_misses_are_read(monkeypatch):
 
 
 def test_with_room_for_all_nothing_is_cached(tmp_path):
-    for config in ({"expert_memory": E * EXPERT}, {"expert_memory": "auto"}):
+    for config in (
+        {"expert_memory": E * EXPERT},
+        {"expert_memory": "auto"},
+        {"expert_memory": 1e9},
+    ):
         assert build(config=config).cache_stats is None
     assert not (tmp_path / "assets").exists()
     assert build(config={"expert_memory": "48 KiB"}).backend.weights["w2.weight"].shape[0] == 8
@@ -117,9 +121,9 @@ def test_with_room_for_all_nothing_is_cached(tmp_path):
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ({"expert_memory": 2 * EXPERT}, r"needs 3 experts of 6.0 KiB. That takes 1.50 times"),
+        ({"expert_memory": 2 * EXPERT}, r'12,288 bytes: .* 3 experts of layer 0 .* "18.0KiB"'),
         ({"expert_memory": 0}, "too small"),
-        *(({"expert_memory": text}, 'such as "12GiB"') for text in (-1, "12 G", "1e9", "")),
+        *(({"expert_memory": text}, 'such as "12GiB"') for text in (-1, 0.5, "12 G", "1e9", "")),
         (
             {
                 "expert_memory": 1,

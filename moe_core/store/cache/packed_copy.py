@@ -1,8 +1,8 @@
 """One layer's packed experts in a file: a record for each, with the unit's tensors back to back.
 
-The file is named PLACE-CONTENT.experts. PLACE is a hash of which experts it holds, and in what
-form. CONTENT is a hash of the sizes and times of their source files, and of one freshly packed
-expert, which notices another config or another release of the unit.
+The file is named SOURCE-FORM-CONTENT.experts, by three hashes. SOURCE is which layer it holds.
+FORM is which part of it, and for what unit. CONTENT is the sizes and times of the source files, and
+one freshly packed expert, which notices another config or another release of the unit.
 """
 
 import functools
@@ -10,8 +10,9 @@ import hashlib
 import os
 import shutil
 import tempfile
+import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
@@ -27,6 +28,7 @@ from ..packed import ExpertOrigin
 from .readers import PAGE, PIECE, Bytes, Job, read_at
 
 VERSION = "experts-v1"  # the folder that the files are in
+_Stamp = tuple[int, int]  # a file's size and time of change
 _Pack = Callable[[int], Sequence[Bytes]]
 
 
@@ -34,10 +36,22 @@ def bytes_of(tensor: Tensor) -> Bytes:
     return tensor.view(-1).view(torch.uint8).numpy()
 
 
+class _OpenFile:
+    """Open while anything refers to it, so that deleting or replacing the file does no harm."""
+
+    def __init__(self, descriptor: int) -> None:
+        self.descriptor = descriptor
+        weakref.finalize(self, os.close, descriptor)
+
+    @property
+    def stamp(self) -> _Stamp:
+        status = os.fstat(self.descriptor)
+        return status.st_size, status.st_mtime_ns
+
+
 class PackedCopy:
-    def __init__(self, file: Path | IO[bytes], stride: int, stamp: tuple[int, int]) -> None:
-        """`stamp` is the size and the time of change that the file must have."""
-        self._file, self._stride, self._stamp = file, stride, stamp
+    def __init__(self, file: _OpenFile, path: Path | None, stride: int, stamp: _Stamp) -> None:
+        self._file, self._path, self._stride, self._stamp = file, path, stride, stamp
 
     @classmethod
     def make(
@@ -58,7 +72,8 @@ class PackedCopy:
         size = stride * (max(records, default=-1) + 1)
 
         def write(file: IO[bytes], seconds: int) -> None:
-            _check_room(folder, size + (origin.bytes_to_come if origin else 0))
+            later = origin.to_come if origin else ()
+            _check_room(folder, size + sum(_unwritten(folder, *layer) for layer in later))
             for index in records:
                 file.seek(index * stride)
                 file.writelines(part.data for part in pack(index))
@@ -67,24 +82,24 @@ class PackedCopy:
             os.utime(file.fileno(), (seconds, seconds))
 
         if origin is None or not origin.files:
-            write(unnamed := tempfile.TemporaryFile(dir=folder), 0)  # noqa: SIM115
-            return cls(unnamed, stride, _stamp(os.fstat(unnamed.fileno())))
+            with tempfile.TemporaryFile(dir=folder) as unnamed:
+                write(unnamed, 0)
+                opened = _OpenFile(os.dup(unnamed.fileno()))
+            return cls(opened, None, stride, opened.stamp)
 
         sources = _describe(origin.files)
-        place = _digest(
-            repr(([path.resolve() for path in origin.files], origin.name, form)).encode()
-        )
+        place = f"{_source(origin)}-{_digest(form.encode())}"
         content = _digest(repr(sources).encode(), *(part for i in records[:1] for part in pack(i)))
         path, draft = folder / f"{place}-{content}.experts", folder / f"{place}.incomplete"
         # A time that any later write would change, and that every file system can store.
         seconds = max(changed for _, changed, _ in sources) // 10**9 // 2 * 2 - 2
         stamp = size, seconds * 10**9
         with FileLock(folder / f"{place}.lock"):
-            if not (path.is_file() and _stamp(path.stat()) == stamp):
-                for stale in folder.glob(f"{place}-*.experts"):
-                    stale.unlink()
+            if not _open_intact(path, stamp):
+                for stale in (draft, *folder.glob(f"{place}-*.experts")):
+                    stale.unlink(missing_ok=True)
                 try:
-                    with draft.open("wb") as file:
+                    with open(draft, "xb", opener=functools.partial(os.open, mode=0o600)) as file:
                         write(file, seconds)
                         os.fsync(file.fileno())
                     if _describe(origin.files) != sources:
@@ -92,7 +107,7 @@ class PackedCopy:
                     draft.replace(path)
                 finally:
                     draft.unlink(missing_ok=True)
-        return cls(path, stride, stamp)
+            return cls(_OpenFile(os.open(path, os.O_RDONLY)), path, stride, stamp)
 
     def jobs(self, index: int, buffers: Sequence[Bytes]) -> Iterator[Job]:
         """Together they read one record into `buffers`."""
@@ -102,19 +117,34 @@ class PackedCopy:
 
     def _read(self, offset: int, buffers: Sequence[Bytes]) -> None:
         try:
-            with self._open() as file:
-                is_whole = read_at(file.fileno(), offset, buffers)
-                is_intact = _stamp(os.fstat(file.fileno())) == self._stamp
+            self._read_from(self._file, offset, buffers)
+        except OSError:
+            # A later load may have written a good copy under the same name.
+            if not (self._path and (file := _open_intact(self._path, self._stamp))):
+                raise
+            self._read_from(file, offset, buffers)
+            self._file = file
+
+    def _read_from(self, file: _OpenFile, offset: int, buffers: Sequence[Bytes]) -> None:
+        name = self._path or "a temporary copy"
+        try:
+            is_whole = read_at(file.descriptor, offset, buffers)
+            is_intact = file.stamp == self._stamp
         except OSError as error:
-            cause = f"an expert could not be read from {self._file}: {error.strerror}"
-            raise OSError(error.errno, f"{cause}. Loading again writes a new copy") from None
+            cause = f"an expert could not be read from {name}: {error.strerror}"
+            raise OSError(
+                error.errno, f"{cause}. If that lasts, delete it and load again"
+            ) from None
         if not (is_intact and is_whole):
             cause = "ended early" if is_intact else "has changed since the experts were packed"
-            raise OSError(f"{self._file} {cause}. Loading again writes a new copy")
+            raise OSError(f"{name} {cause}. Loading again writes a new copy")
 
-    def _open(self) -> AbstractContextManager[IO[bytes]]:
-        file = self._file
-        return file.open("rb", buffering=0) if isinstance(file, Path) else nullcontext(file)
+
+def _open_intact(path: Path, stamp: _Stamp) -> _OpenFile | None:
+    with suppress(OSError):
+        if (file := _OpenFile(os.open(path, os.O_RDONLY))).stamp == stamp:
+            return file
+    return None
 
 
 def _pieces(buffers: Sequence[Bytes]) -> Iterator[list[Bytes]]:
@@ -130,6 +160,14 @@ def _pieces(buffers: Sequence[Bytes]) -> Iterator[list[Bytes]]:
         yield piece
 
 
+def _unwritten(folder: Path, origin: ExpertOrigin, size: int) -> int:
+    """The room that a layer's copy will take, beyond the files that it can use or replace."""
+    for path in folder.glob(f"{_source(origin)}-*.experts"):
+        with suppress(FileNotFoundError):  # another process may be replacing it
+            size -= path.stat().st_size
+    return max(size, 0)
+
+
 def _check_room(folder: Path, needed: int) -> None:
     if needed > (free := shutil.disk_usage(folder).free):
         raise OSError(
@@ -142,8 +180,8 @@ def _describe(files: Sequence[Path]) -> list[tuple[int, int, int]]:
     return [(s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in map(Path.stat, files)]
 
 
-def _stamp(status: os.stat_result) -> tuple[int, int]:
-    return status.st_size, status.st_mtime_ns
+def _source(origin: ExpertOrigin) -> str:
+    return _digest(repr(([path.resolve() for path in origin.files], origin.name)).encode())
 
 
 def _digest(*parts: bytes | Bytes) -> str:
