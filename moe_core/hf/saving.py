@@ -1,4 +1,4 @@
-"""`save_pretrained` for a model whose weights are quantized, or shared between ranks."""
+"""`save_pretrained` for a model whose weights are quantized, cached, or shared between ranks."""
 
 import copy
 import inspect
@@ -45,9 +45,9 @@ def save_pretrained(model: PreTrainedModel, *args: Any, **kwargs: Any) -> None:
     experts = {path: m for path, m in modules if isinstance(m, PackedExperts)}
     has_ties = len(set(experts.values())) < len(experts)
     has_packed_linears = any(_matrix_of(parameter) for parameter in model.parameters())
-    is_plain = not (
-        has_packed_linears or has_ties or any(one.why_not_savable for one in experts.values())
-    )
+    # transformers would read all of a cache's experts into memory at once.
+    needs_ours = any(one.why_not_savable or one.layer.cache_stats for one in experts.values())
+    is_plain = not (has_packed_linears or has_ties or needs_ours)
     if is_plain or not experts or model._hf_peft_config_loaded:  # then only the adapter is saved
         keep_orientation_on_saving(model)
         stock(model, *args, **kwargs)

@@ -8,17 +8,22 @@ from unittest import mock
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from moe_backends.cpu.packing import PanelQuantMethod
 from moe_core import ModelConfig
 from moe_core.bench.trace import LayerTrace, RoutingTrace
 from moe_core.checkpoint import load_moe_block
+from moe_core.checkpoint.files import ModelFiles
+from moe_core.dialects.stored import files_of, in_memory
 from moe_core.eplb.layers import layers_of
 from moe_core.hf import convert, load_model
+from moe_core.hf.packed import PackedExperts
 from tests.bench.conftest import bench  # noqa: F401
 from tests.checkpoint import tiny
 from tests.gguf import writing
 from tests.gguf.writing import assert_same_logits, logits
+from tests.hf import architectures
 from tests.hf.test_generate import generate, saved  # noqa: F401
 from tests.support.ranks import mapping
 
@@ -48,6 +53,7 @@ def packings(load):
 
 
 PACK = PanelQuantMethod.pack
+CHECK_ROOM = "moe_core.store.cache.packed_copy._check_room"
 
 
 def test_the_budget_is_for_the_whole_model(folder, expected, tmp_path):
@@ -62,10 +68,49 @@ def test_the_budget_is_for_the_whole_model(folder, expected, tmp_path):
     converted = convert(convert(tiny.build("mixtral", intermediate_size=32), config), config)
     assert slots(converted) == slots(load_model(folder, model_config=config)) == [4, 4]
     assert_same_logits(converted, expected)
-    with pytest.raises(ValueError, match=r"That takes 2\.00 times as much"):
+    with pytest.raises(ValueError, match=r'every layer. The least that works is "48.0KiB"'):
         load_model(folder, expert_memory=2 * EXPERT)
     with pytest.raises(ValueError, match="expert_memory"):
         convert(tiny.build("mixtral"), config, pack=False)
+
+
+def test_each_layer_gets_its_least_first(tmp_path):
+    tiny.build("hunyuan_v1_moe", moe_topk=[3, 2], intermediate_size=32).save_pretrained(tmp_path)
+    assert slots(load_model(tmp_path, expert_memory=5 * EXPERT)) == [3, 2]
+
+
+def test_the_least_budget_that_is_named_works(folder):
+    with pytest.raises(ValueError, match="too small at 1 bytes") as refusal:
+        load_model(folder, quantize="int4", expert_memory=1)
+    least = str(refusal.value).split('"')[1]
+    assert slots(load_model(folder, quantize="int4", expert_memory=least)) == [2, 2]
+
+
+def test_converting_again_keeps_to_the_models_budget(expected):
+    model, config = tiny.build("mixtral", intermediate_size=32), ModelConfig(expert_memory=HALF)
+    with pytest.raises(ValueError, match="too small"):
+        convert(model, ModelConfig(expert_memory=3 * EXPERT))
+    full = mock.patch(CHECK_ROOM, side_effect=[None, OSError("full")])
+    with full, pytest.raises(OSError, match="full"):
+        convert(model, config)
+    assert slots(convert(model, ModelConfig(expert_memory="96KiB"))) == [4, 4]
+    assert_same_logits(model, expected)
+    for other in (None, HALF // 2, "auto"):
+        with pytest.raises(ValueError, match="under another model_config"):
+            convert(model, ModelConfig(expert_memory=other))
+
+
+def test_saving_does_not_gather_all_experts(folder, expected, tmp_path):
+    model = load_model(folder, expert_memory=HALF)
+    with mock.patch.object(PackedExperts, "state_dict", side_effect=AssertionError):
+        model.save_pretrained(tmp_path / "saved")
+    assert_same_logits(type(expected).from_pretrained(tmp_path / "saved"), expected)
+
+
+def test_a_cast_that_leaves_too_few_slots(folder):
+    model = load_model(folder, torch.bfloat16, expert_memory=3 * EXPERT)
+    with pytest.raises(ValueError, match=r"2 experts of layer 0 in torch\.float32"):
+        model.float()
 
 
 def test_auto_takes_four_fifths_of_what_is_free(folder, monkeypatch):
@@ -107,6 +152,51 @@ def test_a_copy_is_tied_to_its_source(folder, copies):
     assert len(copies()) == 2
 
 
+def test_a_copy_is_tied_to_every_shard_of_rearranged_experts(tmp_path, copies):
+    architectures.build("inkling").save_pretrained(tmp_path, max_shard_size="8KB")
+    layers = [m.layer for m in load_model(tmp_path).modules() if isinstance(m, PackedExperts)]
+    budget = sum(t.nbytes for moe in layers for t in moe.backend.weights.values()) * 3 // 4
+    load_model(tmp_path, expert_memory=budget)
+    assert len(copies()) == len(layers)
+    for key, stored in ModelFiles(tmp_path).tensors().items():
+        if ".experts.w13" in key:  # not the first expert, which every load compares
+            tensors = {name: tensor.clone() for name, tensor in load_file(stored.path).items()}
+            tensors[key][1:].neg_()
+            save_file(tensors, stored.path, {"format": "pt"})
+    cached, whole = (load_model(tmp_path, expert_memory=size) for size in (budget, None))
+    assert not torch.equal(*(layer_state(m)["1.w1.weight"] for m in (whole, layers[0])))
+    torch.testing.assert_close(cached.state_dict(), whole.state_dict(), rtol=0, atol=0)
+
+
+def layer_state(model):
+    return next(m for m in model.modules() if hasattr(m, "cache_stats")).state_dict()
+
+
+def test_layers_that_come_from_the_same_tensors_have_a_copy_each(tmp_path, copies):
+    tiny.build("ernie4_5_vl_moe", moe_intermediate_size=[16, 16]).save_pretrained(tmp_path)
+    whole = load_model(tmp_path)
+    layers = [m.layer for m in whole.modules() if isinstance(m, PackedExperts)]
+    budget = sum(t.nbytes for moe in layers for t in moe.backend.weights.values()) * 3 // 4
+    cached = load_model(tmp_path, expert_memory=budget)
+    assert len(copies()) == len(layers)
+    torch.testing.assert_close(cached.state_dict(), whole.state_dict(), rtol=0, atol=0)
+
+
+def test_what_is_partly_in_memory_has_no_files(folder):
+    stored = [*ModelFiles(folder).tensors().values()]
+    assert files_of(stored) == (folder / "model.safetensors",)
+    assert files_of([*stored, in_memory("", torch.ones(1))]) == ()
+
+
+def test_a_running_model_outlives_its_copy(folder, expected, copies):
+    model, first = load_model(folder, expert_memory=HALF), copies()
+    (folder / "model.safetensors").chmod(0o600)
+    load_model(folder, expert_memory=HALF)
+    assert not {*first} & {*copies()}
+    assert [path.stat().st_mode & 0o777 for path in copies()] == [0o600] * 2
+    assert_same_logits(model, expected)
+
+
 def overwrite(path):
     with path.open("r+b") as file:
         file.write(bytes(100))
@@ -115,12 +205,11 @@ def overwrite(path):
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
-        (os.unlink, "could not be read from .*experts: No such file"),
         (overwrite, "has changed"),
         (lambda path: os.truncate(path, 5000), "has changed"),
     ],
 )
-def test_a_copy_that_changes_or_vanishes(folder, expected, copies, spoil, message):
+def test_a_copy_that_is_written_into(folder, expected, copies, spoil, message):
     model = load_model(folder, expert_memory=HALF)
     spoil(copies()[0])
     with pytest.raises(OSError, match=message):
@@ -149,6 +238,18 @@ def test_a_disk_without_room_for_the_whole_model_is_refused_at_once(folder, tmp_
     with mock.patch("shutil.disk_usage", return_value=usage), pytest.raises(OSError, match=message):
         load_model(folder, model_config=config)
     assert {path.suffix for path in (tmp_path / "chosen").glob("*/*")} <= {".lock"}
+
+
+def test_the_disk_needs_room_only_for_what_will_be_written(folder, copies, tmp_path):
+    usage = shutil.disk_usage(tmp_path)._replace(free=8 * EXPERT)
+    with mock.patch("shutil.disk_usage", return_value=usage):
+        assert slots(load_model(folder, expert_memory=15 * EXPERT)) == [7, 8]
+    [first] = copies()
+    load_model(folder, expert_memory=HALF)
+    first.unlink()
+    with mock.patch("shutil.disk_usage", return_value=usage):
+        load_model(folder, expert_memory=HALF)
+    assert first.exists()
 
 
 def test_an_interrupted_packing_leaves_no_copy(folder, expected, copies):
