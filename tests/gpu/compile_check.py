@@ -84,7 +84,8 @@ def hopper_faults(configuration, compiled):
     # FP8 sums that are scaled or moved to fp32 at each step have to wait for it.
     must_wait = encoding.codes == "fp8" and (encoding.is_grouped or tile.rows < 128)
     must_wait |= arguments["input_order"] is not None  # Triton does not prefetch such a gather
-    is_plain = arguments["input_order"] is None and "borrowed" not in configuration.label
+    may_be_strided = re.search("borrowed|transposed", configuration.label)
+    is_plain = arguments["input_order"] is None and not may_be_strided
     return faults | {
         "has no wgmma": is_prefill and not has_wgmma,
         "has no TMA": tile.tma and is_plain and "cp.async.bulk.tensor" not in ptx,
@@ -121,7 +122,7 @@ def examine(configuration):
         "exceeds tensor memory": (compiled.metadata.tmem_size or 0) > 512,
         "rounds to tf32": ".tf32" in compiled.asm["ptx"],
     }
-    if configuration.sm == 90 and "TILE" in configuration.arguments:
+    if configuration.sm == 90 and "ACTIVATION" in configuration.arguments:
         faults |= hopper_faults(configuration, compiled)
     line = f"{configuration.label}: {registers} registers, {shared / 1024:.0f} KiB"
     return line, [fault for fault, is_found in faults.items() if is_found]

@@ -1,5 +1,6 @@
 """Every launch that the Triton unit makes for real models, found by running it on meta tensors."""
 
+import itertools
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -10,6 +11,7 @@ from moe_backends.triton_fused.encoding import encodings_of
 from moe_backends.triton_fused.experts import borrowed_experts, stored_experts
 from moe_backends.triton_fused.forward import quantize, run_experts
 from moe_backends.triton_fused.packing import TritonQuantMethod
+from moe_backends.triton_fused.products import multiply
 from moe_backends.triton_fused.routing import route_tokens
 from moe_backends.triton_fused.row_ops import TritonRowOps
 from moe_backends.triton_fused.tiles import tile_choices
@@ -182,6 +184,8 @@ def launches(sm):
         for tokens, choice in calls:
             for launch in call_launches(sm, problem, experts, tokens, choice, MOST_SCRATCH):
                 yield f"{label}, {choice}", *launch
+        if not problem.borrowed_weights:
+            yield from _product_launches(sm, label, problem, experts)
     for launch in _row_op_launches(sm):
         yield "ids and exchanges", *launch
 
@@ -198,6 +202,17 @@ def call_launches(sm, problem, experts, tokens, choice, most_scratch):
     ctx = MoERunContext(x=x, x_sf=x_sf, slot_ids=ids, weights=weights, output_dtype=output_dtype)
     run_experts(experts, ctx, choice, most_scratch, device)
     return device.launches
+
+
+def _product_launches(sm, label, problem, experts):
+    regimes = {"decode": 1, "batch": 64, "prefill": 512}
+    for name, (outputs, inputs) in problem.projections(problem.intermediate_size).items():
+        for (regime, count), transposed in itertools.product(regimes.items(), (False, True)):
+            device = Recorder(sm=sm)
+            rows = _empty(count, outputs if transposed else inputs, dtype=problem.dtype)
+            multiply(experts, name, rows, {0: count}, transposed, device)
+            for launch in device.launches:
+                yield f"{label}, {'transposed ' * transposed}products, {regime}", *launch
 
 
 def _row_op_launches(sm):

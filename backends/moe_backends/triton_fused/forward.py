@@ -91,7 +91,7 @@ def _plan_experts(
     rows = {name: plan.scratch((schedule.num_rows, n), dtype) for name, (n, dtype) in kinds.items()}
     y = plan.output(x.shape, output_dtype)
     gates, hidden, terms = rows.get("gates"), rows["hidden"], rows["terms"]
-    product = functools.partial(_project, plan, schedule)
+    product = functools.partial(plan_projection, plan, schedule)
     last = functools.partial(product, last_tile, experts.last, None)
 
     for wave in range(schedule.num_waves):
@@ -132,7 +132,7 @@ def _quantize(
     )  # fmt: skip
 
 
-def _project(
+def plan_projection(
     plan: Planner,
     schedule: Schedule,
     tile: Tile,

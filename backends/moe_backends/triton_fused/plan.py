@@ -6,6 +6,7 @@ the plan is kept. Its first run goes through Triton, which returns the compiled 
 runs call those directly. A plan holds no memory, so layers and threads share it.
 """
 
+import contextlib
 import functools
 import inspect
 import itertools
@@ -40,7 +41,7 @@ class _Launch(NamedTuple):
 
 
 class Planner:
-    """Collects a call's tensors and launches. A kernel may get no tensor but these."""
+    """Collects a call's tensors and launches. In a plan, a kernel may get no tensor but these."""
 
     def __init__(self, device: Device) -> None:
         self.device = device
@@ -65,6 +66,14 @@ class Planner:
         keywords |= {"CHAINED": chained, "launch_pdl": chained, "enable_fp_fusion": True}
         args += tuple(keywords.pop(name) for name in kernel.arg_names[len(args) :])
         self.launches.append(_Launch(kernel, (*grid, 1, 1)[:3], args, keywords))
+
+    def run_once(self) -> None:
+        """For launches on real tensors, whose shapes seldom recur: no plan is made or kept."""
+        place = self.device.place
+        with torch.cuda.device(place.index) if place.type == "cuda" else contextlib.nullcontext():
+            for kernel, grid, args, options in self.launches:
+                given = (TensorDescriptor.from_tensor(*a) if type(a) is Tma else a for a in args)
+                self.device.run(kernel, grid, *given, **options)
 
 
 class _Plan:

@@ -1,5 +1,7 @@
 """The Triton unit. Its methods import the kernels, so that listing it needs no triton."""
 
+import functools
+
 import torch
 from torch import Tensor
 
@@ -18,6 +20,7 @@ from moe_contracts import (
     MoEUnitSetup,
     RoutingSpec,
 )
+from moe_contracts.adapters import GroupedProduct
 
 from .encoding import KernelFormat, can_multiply_in_fp8, encodings_of
 from .experts import borrowed_experts, stored_experts
@@ -122,6 +125,11 @@ class TritonFusedMoE(MoEImplBase):
         choice = choice or default_choice(rows_per_slot, beside_exchanges=deployment.use_dp)
         most_scratch = MOST_SCRATCH if deployment.ep_size > 1 else None
         return run_experts(self._experts, ctx, choice, most_scratch)
+
+    def bind_products(self) -> GroupedProduct:
+        from .products import multiply
+
+        return functools.partial(multiply, self._experts)
 
     @classmethod
     def run_borrowed(
