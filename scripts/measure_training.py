@@ -82,7 +82,7 @@ def layer():
 
 @torch.no_grad()
 def adapters():
-    """Eight of rank 16, in a batch of 64 tokens. Several layers, so that none stays in the cache."""
+    """Eight of rank 16, among 64 tokens. Several layers, so that none stays in the cache."""
     for quantize in FORMATS:
         lora = MoeLoraConfig(max_adapters=8, max_rank=16)
         layers = [(random_layer(quantize, lora=lora), routed(64)) for _ in range(4)]
@@ -98,9 +98,7 @@ def adapters():
 
         calls = {"none": partial(run, None), "eight": partial(run, torch.arange(64) % 8)}
         none, eight = (1e3 * found / len(layers) for found in seconds(calls, 30).values())
-        print(
-            f"{quantize or 'bf16'}: {none:.2f} ms, and {eight:.2f} with adapters: {eight / none:.2f}x"
-        )
+        print(f"{quantize or 'bf16'}: {none:.2f} ms, and {eight / none:.2f}x with adapters")
 
 
 def step():

@@ -81,6 +81,14 @@ class MoEImplBase(MoEExecutionContractMixin, MoEWeightOwnerMixin, metaclass=_Bui
         """
         return None
 
+    def run_backward(self, ctx: MoERunContext, dy: Tensor) -> tuple[Tensor, Tensor] | None:
+        """New fp32 gradients of `ctx.x` and `ctx.weights`; None leaves them to the products.
+
+        `ctx` is as for `run_moe`, with x not quantized, and `dy` is like x. A weight whose id is
+        -1 gets 0.
+        """
+        return None
+
     def bind_products(self) -> GroupedProduct | None:
         """The unit's own products for backward passes and adapters; None leaves them to torch."""
         return None

@@ -105,7 +105,8 @@ def _refuse_adapters(model: nn.Module) -> None:
     for path, _ in model.named_modules():
         if match := re.fullmatch(r"(.*\.experts)\.base_layer", path):
             raise ValueError(
-                f"{match[1]} has a LoRA adapter, which packing would drop: merge it first"
+                f"{match[1]} has a LoRA adapter, which packing would drop: merge it first, or "
+                "add it after convert"
             )
 
 

@@ -68,7 +68,16 @@ class BackwardPass:
 
         def compute(here: Batch) -> tuple[Tensor, Tensor]:
             ids = TORCH_ROW_OPS.keep_ids(here.slot_ids, first, end)
-            return waves.backward(store, setup.problem, here.but(slot_ids=ids), sums)
+            size = setup.deployment.max_num_tokens
+            if len(ids) <= size:
+                return waves.backward(store, setup.problem, here.but(slot_ids=ids), sums)
+            here = here.but(counts=[len(ids)])
+            return halves(
+                in_chunks(here, size, lambda chunks: (torch.cat(compute(c), 1) for c in chunks))
+            )
+
+        def halves(both: Tensor) -> tuple[Tensor, Tensor]:
+            return both[:, :hidden].contiguous(), both[:, hidden:].contiguous()
 
         if not setup.deployment.use_dp:
             return compute(batch)
@@ -90,8 +99,7 @@ class BackwardPass:
             return sync.exchange(comm.combine, dispatched, rows, torch.float32).wait()
 
         size = max(setup.deployment.max_num_tokens // len(batch.counts), 1)
-        both = in_chunks(batch, size, lambda chunks: map(exchange, chunks))
-        return both[:, :hidden].contiguous(), both[:, hidden:].contiguous()
+        return halves(in_chunks(batch, size, lambda chunks: map(exchange, chunks)))
 
     def _row_carrier(self) -> Communication:
         """These rows are wider than a provider's buffers, and must not be rounded or merged."""

@@ -36,14 +36,9 @@ class Sums(NamedTuple):
 
 def forward_with_adapters(store: Store, problem: MoEProblem, batch: Batch) -> Tensor:
     adapters = _local_adapters(store, batch)
-    ctx = MoERunContext(
-        x=batch.x,
-        x_sf=None,
-        slot_ids=batch.slot_ids,
-        weights=batch.weights,
-        output_dtype=batch.output_dtype,
-    )
-    if (result := store.run_with_adapters(ctx, adapters)) is not None:
+    if (
+        result := store.run_with_adapters(_context(batch, batch.output_dtype), adapters)
+    ) is not None:
         return result
     y = torch.zeros_like(batch.x, dtype=torch.float32)
 
@@ -57,6 +52,12 @@ def forward_with_adapters(store: Store, problem: MoEProblem, batch: Batch) -> Te
 
 def backward(store: Store, problem: MoEProblem, batch: Batch, sums: Sums) -> tuple[Tensor, Tensor]:
     """The fp32 gradients of x, [T, H], and of the routing weights, [T, K]. It recomputes."""
+    fits = len(batch.x) > 0 and batch.weights.shape[1] <= problem.top_k
+    fits = fits and batch.dy.dtype is batch.x.dtype and not batch.has_adapters()
+    if fits and (
+        found := store.run_backward(_context(batch, torch.float32), batch.dy.contiguous())
+    ):
+        return found
     dx = batch.x.new_zeros(batch.x.shape, dtype=torch.float32)
     dweights = batch.weights.new_zeros(batch.weights.shape)
 
@@ -79,6 +80,11 @@ def backward(store: Store, problem: MoEProblem, batch: Batch, sums: Sums) -> tup
 
     _in_waves(store, batch, _local_adapters(store, batch), sums, run)
     return dx, dweights
+
+
+def _context(batch: Batch, dtype: torch.dtype) -> MoERunContext:
+    x, ids, weights = (t.contiguous() for t in (batch.x, batch.slot_ids, batch.weights))
+    return MoERunContext(x=x, x_sf=None, slot_ids=ids, weights=weights, output_dtype=dtype)
 
 
 def _local_adapters(store: Store, batch: Batch) -> MoEAdapters:

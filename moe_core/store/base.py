@@ -62,6 +62,10 @@ class Store(ABC):
     def run(self, ctx: MoERunContext) -> Tensor:
         """As the unit's `run_moe`."""
 
+    def run_backward(self, ctx: MoERunContext, dy: Tensor) -> tuple[Tensor, Tensor] | None:
+        """As the unit's."""
+        return None
+
     def run_with_adapters(self, ctx: MoERunContext, adapters: MoEAdapters) -> Tensor | None:
         """As the unit's."""
         return None

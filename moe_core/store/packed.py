@@ -30,7 +30,7 @@ from .slots import SlotTable
 
 _Result = TypeVar("_Result")
 # The values in a wave's widest rows. On a CPU, these then stay in its cache.
-_WAVE_VALUES = {"cpu": 2**19}
+_WAVE_VALUES = {"cpu": 2**20}
 _GPU_WAVE_VALUES = 2**25
 
 
@@ -105,6 +105,9 @@ class PackedStore(Store):
 
     def run(self, ctx: MoERunContext) -> Tensor:
         return self.unit.run_moe(ctx)
+
+    def run_backward(self, ctx: MoERunContext, dy: Tensor) -> tuple[Tensor, Tensor] | None:
+        return self.unit.run_backward(ctx, dy)
 
     def run_with_adapters(self, ctx: MoERunContext, adapters: MoEAdapters) -> Tensor | None:
         return self.unit.run_with_adapters(ctx, adapters)

@@ -114,7 +114,7 @@ def _simpler(case: Case) -> Iterator[Case]:
         size = getattr(case, name)
         # A width stays wide enough for its row's error to be plain to see.
         least = 32 if name in ("hidden", "width") else 1
-        changes += [(name, smaller) for smaller in (least, size // 2) if least <= smaller < size]
+        changes += [(name, smaller) for smaller in (least, size // 2, 2) if least <= smaller < size]
     for name, value in changes:
         with contextlib.suppress(ValueError):  # the combination is no valid case
             yield case.but(**{name: value})

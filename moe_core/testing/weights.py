@@ -144,7 +144,8 @@ class _Draw:
 
     def _block_integers(self, weight_format: BlockIntFormat, size: float) -> dict[str, Tensor]:
         levels = torch.tensor(weight_format.levels, dtype=torch.float32)
-        step = size / float(levels.std())
+        size /= 1 + weight_format.has_offset  # the two terms share it
+        step = size / float(levels.square().mean().sqrt())
         drawn: dict[str, Tensor] = {
             s: self._below(256, s) for s in ("weight_codes", "weight_high") if s in self._specs
         }

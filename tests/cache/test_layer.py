@@ -190,7 +190,7 @@ def test_two_threads():
             assert_close(y, resident(*batch))
 
 
-@pytest.mark.parametrize("count", [1, 30])
+@pytest.mark.parametrize("count", [1, pytest.param(30, marks=pytest.mark.slow)])
 def test_an_interrupt_before_each_line_of_a_call(count):
     cached, resident = build(4), build()
     for line in itertools.count():

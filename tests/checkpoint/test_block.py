@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 from moe_core import Mapping, ModelConfig, MoERankError
 from moe_core.checkpoint import load_moe_block
-from moe_core.checkpoint.tensor_file import _FileTensor
+from moe_core.checkpoint.tensor_file import FileTensor
 from moe_core.dense.linear import KernelLinear, cpu_emulates
 from tests.checkpoint import tiny
 
@@ -79,9 +79,9 @@ def test_a_widened_product_is_rounded_once(dtype, rows):
 def _on_a_rank(folder, layout, x, counts, pad):
     rank = dist.get_rank()
     mapping = Mapping(2, rank, tp_size=2, enable_attention_dp=counts is not None, **layout)
-    read, origins = _FileTensor.read, []
+    read, origins = FileTensor.read, []
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_FileTensor, "read", lambda self: origins.append(self.origin) or read(self))
+        patch.setattr(FileTensor, "read", lambda self: origins.append(self.origin) or read(self))
         block = load_moe_block(folder, 1, model_config=ModelConfig(mapping=mapping))
     if counts is not None:
         x = x.split(counts)[rank]

@@ -46,6 +46,28 @@ def test_grouped_products(weight_format, h, i):
                 assert error < (2**-8 if is_rounded else FP32_ERROR), (name, dtype, path)
 
 
+@pytest.mark.parametrize(
+    ("weight_format", "h", "i"), PLAIN[1:] + INTEGER_CASES + WEIGHT_ONLY_CASES, ids=case_id
+)
+def test_the_whole_backward_pass(weight_format, h, i):
+    for dtype, tolerance in ((torch.float32, FP32_ERROR), (torch.bfloat16, 2**-7)):
+        layer = random_layer(h, i, dtype, weight_format=weight_format, bias=True)
+        ctx = every_tile_height(layer.problem)
+        dy, leaves = (
+            torch.randn_like(ctx.x),
+            [t.double().requires_grad_() for t in (ctx.x, ctx.weights)],
+        )
+        y = layer.expected(call(leaves[0], ctx.slot_ids, leaves[1]))
+        expected = torch.autograd.grad(y, leaves, dy.double())
+        for path in PATHS:
+            found = training.run_backward(on(path, layer)[0], ctx, dy)
+            assert (found is None) == bool(
+                {"int_input_order", "int_pre_quant_scale"} & weight_format.features
+            )
+            for ours, theirs in zip(found or (), expected, strict=False):
+                assert (ours - theirs).norm() < tolerance * theirs.norm(), (dtype, path)
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("tokens", [1, 66])
 def test_adapters_with_any_strides(dtype, tokens):

@@ -282,8 +282,11 @@ def test_loads_are_counted_and_gradients_are_not_dropped(tmp_path):
     with torch.no_grad():
         block(X)
     assert store_of(block.experts.layer).slots.take_counts().sum() == 2 * 3 * 2
-    with pytest.raises(RuntimeError, match="no backward pass"):
-        load_model(tmp_path).model.layers[0].mlp(X).sum().backward()
+    blocks = [m.model.layers[0].mlp for m in (load_model(tmp_path), tiny.build("mixtral"))]
+    for block in blocks:
+        block.gate.requires_grad_()
+        block(X).sum().backward()
+    torch.testing.assert_close(*(block.gate.weight.grad for block in blocks), **CLOSE)
 
 
 @torch.no_grad()

@@ -96,8 +96,11 @@ def mine(label, *formats, **fields):
 
 def test_a_cell_has_the_strongest_evidence_for_its_own_format_and_architecture():
     page = render([Mine], [mine("ran", "int4"), mine("compiled", "int4", "int8")]).splitlines()
-    assert "| Mine | sm_90 | unchecked | - | - | - | - | - | - | compiled | ran |" in page
-    assert "| Mine | sm_80 | unchecked | - | - | - | - | - | - | unchecked | unchecked |" in page
+    assert "| Mine | sm_90 | unchecked | - | - | - | - | - | - | compiled | ran | - | - |" in page
+    assert (
+        "| Mine | sm_80 | unchecked | - | - | - | - | - | - | unchecked | unchecked | - | - |"
+        in page
+    )
     assert not any(line.startswith("| Mine | cpu") for line in page)
     assert any("ran on H100" in line for line in page)
 
@@ -107,7 +110,7 @@ def test_a_record_with_another_hash_or_none_is_stale(changed):
     hashes = source_hashes(Mine) | {changed: "0"} if changed else {}
     records = [mine("ran", "int4", "int8", "nvfp4", hashes=hashes), mine("compiled", "int8")]
     page = render([Mine], records)
-    assert "| Mine | sm_90 | unchecked | - | - | - | - | - | - | compiled | stale |" in page
+    assert "| Mine | sm_90 | unchecked | - | - | - | - | - | - | compiled | stale | - | - |" in page
     assert "| stale (ran on H100) |" in page
 
 

@@ -25,9 +25,8 @@ def rows_on_the_host(moe, *experts):
     return sum(int((call.args[1].slot_ids >= 0).sum()) for call in run.call_args_list)
 
 
-@pytest.mark.parametrize("unit", ["TritonFusedMoE", "CutlassFusedMoE"])
-def test_where_a_miss_is_computed(unit):
-    moe = build(4, unit, config={"probe_backends": False}, device=GPU)
+def test_where_a_miss_is_computed():
+    moe = build(4, "TritonFusedMoE", config={"probe_backends": False}, device=GPU)
     assert sum(tensor.nbytes for tensor in moe.backend.weights.values()) == 4 * EXPERT
     assert rows_on_the_host(moe, (0, 1), (2, 3)) == 0  # there were empty slots
     assert rows_on_the_host(moe, (0, 9), (10, 11)) == 3

@@ -1,12 +1,14 @@
 """Gradients of one rank's layer, against float64 autograd."""
 
 import functools
+from dataclasses import replace
 
 import pytest
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from moe_backends.vanilla import VanillaMoE
 from moe_contracts import MoEBorrowedWeights
 from moe_core import SimpleActivation, SiTuActivation, SwigluActivation, SwigluBiasActivation
 from moe_core.eplb import MoeLoadBalancer
@@ -52,10 +54,12 @@ def test_x_and_the_logits(unit, wrap):
     ],
     ids=repr,
 )
-def test_each_activation(activation):
+@pytest.mark.parametrize("unit", ["CpuFusedMoE", "Released"])
+def test_each_activation(activation, unit):
+    unit_class("Released", capabilities=replace(VanillaMoE.capabilities, supports_backward=False))
     weights = random_weights(gated=activation.is_gated)
     expected = functools.partial(oracle.from_logits, weights, activation=activation.apply)
-    assert_gradients(build(weights, activation=activation), expected, X, LOGITS)
+    assert_gradients(build(weights, unit=unit, activation=activation), expected, X, LOGITS)
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 2**-6), (torch.float16, 2**-9)])

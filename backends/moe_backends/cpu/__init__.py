@@ -100,6 +100,11 @@ class CpuFusedMoE(MoEImplBase):
             return None
         return bind_block(self._experts, self.setup, block)
 
+    def run_backward(self, ctx: MoERunContext, dy: Tensor) -> tuple[Tensor, Tensor] | None:
+        from .training import run_backward
+
+        return run_backward(self._experts, ctx, dy)
+
     def bind_products(self) -> GroupedProduct:
         from .training import bind_products
 

@@ -41,14 +41,14 @@ class PackedExperts:
             matrix = packed_matrix(projection_tensors(weights, name), n, k, encodings[name])
             linears[name] = linear_of(path, matrix, encodings[name], problem.dtype)
         self.native = bind_experts(problem.activation, deployment.num_local_slots, linears)
-        self.path, self.linears, self._hidden_size = path, linears, problem.hidden_size
+        self.path, self.linears, self.hidden_size = path, linears, problem.hidden_size
         self._kept_alive = tuple(weights.values())
         for tensor in weights.values():
             if tensor.is_cpu:
                 _kernels.prefer_huge_pages(tensor.data_ptr(), tensor.nbytes)
 
     def run(self, ctx: MoERunContext) -> Tensor:
-        return run_native(self.native.run, self._hidden_size, ctx)
+        return run_native(self.native.run, self.hidden_size, ctx)
 
 
 def run_borrowed(

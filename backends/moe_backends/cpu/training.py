@@ -1,6 +1,8 @@
-"""Adapters and a backward pass's products, on the native kernels."""
+"""The backward pass, its products, and adapters, on the native kernels."""
 
 from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -12,6 +14,20 @@ from . import _kernels
 from ._kernels import Operand
 from .binding import FLOATS, PackedExperts, operand_of, run_native
 from .encoding import float_encoding
+
+
+def run_backward(
+    experts: PackedExperts, ctx: MoERunContext, dy: Tensor
+) -> tuple[Tensor, Tensor] | None:
+    if any(linear.transforms_input() for linear in experts.linears.values()):
+        return None
+    if not (
+        dy.shape == ctx.x.shape and dy.dtype is ctx.x.dtype and dy.is_cpu and dy.is_contiguous()
+    ):
+        raise ValueError(f"dy must be contiguous and like x, got {dy.dtype} {list(dy.shape)}")
+    dweights = torch.empty_like(ctx.weights)
+    run = partial(experts.native.run_backward, dy.data_ptr(), dweights.data_ptr())
+    return run_native(run, experts.hidden_size, replace(ctx, output_dtype=torch.float32)), dweights
 
 
 def bind_products(experts: PackedExperts, setup: MoEUnitSetup) -> GroupedProduct:

@@ -68,6 +68,9 @@ class CachedStore(PackedStore):
             self._count(needed, len(ctx.x))
             return self._run_counted(ctx, needed)
 
+    def run_backward(self, ctx: MoERunContext, dy: Tensor) -> tuple[Tensor, Tensor] | None:
+        return None  # as for adapters: the unit's own would need all experts at once
+
     def run_with_adapters(self, ctx: MoERunContext, adapters: MoEAdapters) -> Tensor | None:
         return None
 

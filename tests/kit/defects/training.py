@@ -18,6 +18,15 @@ class TakesTheGateForUpOnTheWayBack(TrainingSteps, MoEImplBase):
         )
 
 
+@caught_by("backward", "slopes")
+class GivesTheRoutingWeightsNoGradient(TrainingSteps, MoEImplBase):
+    @torch.enable_grad()
+    def run_backward(self, ctx, dy):
+        x = ctx.x.float().requires_grad_()
+        y = self.run_moe(replace(ctx, x=x))
+        return torch.autograd.grad(y, x, dy.float())[0], torch.zeros_like(ctx.weights)
+
+
 @caught_by("products", "w1: ")
 class LeavesOutTheBias(TrainingSteps, MoEImplBase):
     def product(self, rows, slot, name, transposed):

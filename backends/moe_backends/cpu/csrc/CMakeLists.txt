@@ -3,7 +3,8 @@ include(CheckCXXCompilerFlag)
 
 set(MOE_ONLY_PATHS "" CACHE STRING "Build only these paths beside the portable one; empty for all")
 
-add_library(moe_kernels STATIC block.cpp dense.cpp grouped.cpp layer.cpp paths.cpp route.cpp)
+add_library(moe_kernels STATIC
+            backward.cpp block.cpp dense.cpp grouped.cpp layer.cpp paths.cpp route.cpp)
 target_include_directories(moe_kernels PUBLIC . PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
   # With other compilers, the runtime's few symbols are found in torch when the module loads.

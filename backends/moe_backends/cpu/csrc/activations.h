@@ -41,14 +41,15 @@ MOE_INLINE Floats tanh(Floats x) {
 }
 
 // The normal tail comes from Abramowitz and Stegun's formula 7.1.26, which is within 1.5e-7.
-MOE_INLINE Floats gelu(Floats x) {
+MOE_INLINE Floats normal_below(Floats x) {
   const Floats z = magnitude(x) * 0.707106781f, t = 1 / fma(z, splat(0.3275911f), splat(1));
   constexpr float kTerms[] = {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f};
   Floats series = splat(1.061405429f);
   for (const float term : kTerms) series = fma(series, t, splat(term));
   const Floats tail = 0.5f * series * t * Exponential(-z * z).value();
-  return x * select(x < 0, tail, 1 - tail);
+  return select(x < 0, tail, 1 - tail);
 }
+MOE_INLINE Floats gelu(Floats x) { return x * normal_below(x); }
 
 template <ActivationKind kKind>
 MOE_INLINE Floats apply(const Activation& a, Floats gate, Floats up) {

@@ -1,12 +1,13 @@
 // Compiled once for each instruction set. A dot-product extension supplies only the kernels that
 // it improves, over those of the set that it extends.
 #include "activations.h"
+#include "dequantize.h"
 #include "low_rank.h"
 #include "multiply.h"
 #include "peaks.h"
 #include "pointwise.h"
 #include "quantize.h"
-#include "transpose.h"
+#include "slopes.h"
 #if defined(MOE_AMX)
 #include "amx_bf16.h"
 #include "amx_int8.h"
@@ -69,6 +70,7 @@ void install(Kernels& kernels) {
   kernels.prepare[int(Operand::int8x32)] = prepare_int8<Operand::int8x32>;
   kernels.prepare[int(Operand::int8x16)] = prepare_int8<Operand::int8x16>;
   kernels.activate = activate<>;
+  kernels.activate_back = activate_back<>;
   kernels.weighted_sum = weighted_sum;
   kernels.normalize = normalize;
   kernels.rotate = rotate;

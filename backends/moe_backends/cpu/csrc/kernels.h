@@ -147,6 +147,16 @@ struct Transposition {
   Index panel_stride;
 };
 
+// Some columns of one row in a backward pass. `gate` and `up` become their gradients, scaled by
+// `weight` and rounded to `type`.
+struct ActivationRow {
+  float *gate, *up;
+  const float* dhidden;
+  float weight;
+  Scalar type;
+  int columns;
+};
+
 // One projection of a LoRA adapter: a is [slots, rank, inputs], and b [slots, rank, outputs].
 struct LowRank {
   Index rank = 0;
@@ -164,6 +174,8 @@ struct LowRankProduct {
   Scalar x_type;
   float* out;  // padded to whole panels
   Index inputs, outputs;
+  const LowRank* next;  // with `next_index`, the factors to fetch meanwhile
+  Index next_index;
 };
 
 // y = x / rms(x) * (offset + weight)
@@ -198,6 +210,8 @@ struct Kernels {
   void (*add_low_rank)(const LowRankProduct&);
   // The result replaces `gate`. Rows are kTaskColumns apart.
   void (*activate)(const Activation&, float* gate, const float* up, int rows, int columns);
+  // Returns the dot product of the hidden values and `dhidden`.
+  float (*activate_back)(const Activation&, const ActivationRow&);
   void (*weighted_sum)(const float* const* rows, const float* weights, Index count, Index size,
                        Scalar, char* out);
   void (*normalize)(const Norm&, const char* x, char* y);

@@ -89,31 +89,33 @@ class Chunk {
     }
   }
 
+  // Adds one projection's update to a row, while the next row's factors are fetched.
+  void update(const Call& call, const SortedPairs& pairs, Index row, LowRank Adapter::*projection,
+              const Matrix& m, const char* x, Scalar x_type, float* out) const {
+    const Index next = least(row + 1, pairs.token_of_row.size() - 1);
+    const Index id = call.adapter_ids[pairs.token_of_row[row]];
+    const Index next_id = call.adapter_ids[pairs.token_of_row[next]];
+    if (id < 0) return;
+    e_.gate.kernels->add_low_rank(
+        {&(call.adapters[id].*projection), call.factors_of_slot[pairs.slot_of_row[row]], x, x_type,
+         out, m.k, m.n, &(call.adapters[next_id < 0 ? id : next_id].*projection),
+         call.factors_of_slot[pairs.slot_of_row[next]]});
+  }
+
   void update_gate_and_up(const Call& call, const SortedPairs& pairs, Worker worker) const {
     const Index rows = pairs.token_of_row.size();
     for (Index row = worker.first(rows); row < worker.last(rows); ++row) {
-      const Index token = pairs.token_of_row[row], id = call.adapter_ids[token];
-      std::memset(update_[row], 0, update_.stride);
-      if (id < 0) continue;
-      const Index index = call.factors_of_slot[pairs.slot_of_row[row]];
-      const char* x = call.x + token * gate_.k * size_of(call.x_type);
-      float* out = update_.floats(row);
-      for (const LowRank* factors : {&call.adapters[id].gate, &call.adapters[id].up}) {
-        e_.gate.kernels->add_low_rank({factors, index, x, call.x_type, out, gate_.k, gate_.n});
-        out += gate_.panels() * kPanel;
-      }
+      const char* x = call.x + pairs.token_of_row[row] * gate_.k * size_of(call.x_type);
+      float* const out = static_cast<float*>(std::memset(update_[row], 0, update_.stride));
+      update(call, pairs, row, &Adapter::gate, gate_, x, call.x_type, out);
+      update(call, pairs, row, &Adapter::up, up_, x, call.x_type, out + gate_.panels() * kPanel);
     }
   }
 
   void update_down(const Call& call, const SortedPairs& pairs, Worker worker) const {
     const Index rows = pairs.token_of_row.size();
-    for (Index row = worker.first(rows); row < worker.last(rows); ++row) {
-      const Index id = call.adapter_ids[pairs.token_of_row[row]];
-      if (id < 0) continue;
-      e_.gate.kernels->add_low_rank({&call.adapters[id].down,
-                                     call.factors_of_slot[pairs.slot_of_row[row]], update_[row],
-                                     Scalar::f32, output_.floats(row), down_.k, down_.n});
-    }
+    for (Index row = worker.first(rows); row < worker.last(rows); ++row)
+      update(call, pairs, row, &Adapter::down, down_, update_[row], Scalar::f32, output_.floats(row));
   }
 
   void find_inputs(const SortedPairs& pairs, Index index, Worker worker, BlockInputs& found) const {

@@ -11,6 +11,7 @@
 #include <numeric>
 #include <stdexcept>
 
+#include "backward.h"
 #include "block.h"
 #include "grouped.h"
 #include "paths.h"
@@ -154,6 +155,17 @@ void bind_experts(nb::module_& m) {
           },
           WithoutGil())
       .def(
+          "run_backward",
+          [](const Experts& self, Address dy, Address dweights, Address x, Scalar x_type,
+             Address ids, Address weights, Address dx, Scalar dx_type, Index tokens, Index top_k,
+             int threads) {
+            run_backward(self,
+                         {at<const char>(x), x_type, at<const std::int32_t>(ids),
+                          at<const float>(weights), at<char>(dx), dx_type, tokens, top_k, threads},
+                         at<const char>(dy), at<float>(dweights));
+          },
+          WithoutGil())
+      .def(
           "run_with_adapters",
           [](const Experts& self, const std::vector<Adapter>& adapters, Address adapter_ids,
              const std::vector<Index>& factors_of_slot, Address x, Scalar x_type, Address ids,
@@ -209,6 +221,7 @@ void bind_dense(nb::module_& m) {
             run(self, {at<const char>(x), type, at<char>(y), type, rows, threads});
           },
           WithoutGil())
+      .def("transforms_input", [](const Linear& self) { return self.matrix.transforms_input(); })
       .def(
           "run_grouped",
           [](const Linear& self, Address x, Scalar type, Address y,

@@ -16,16 +16,23 @@ struct RowBlock {
   int rows;
 };
 
+constexpr int kWholeExperts = 1 << 30;  // as `task_rows`
+
 // Cuts an expert's rows into near-equal blocks of whole tiles: of 4 rows and of 6, or AMX's 32.
-inline void add_blocks(std::vector<RowBlock>& blocks, Index slot, Index first, Index count,
-                       int task_rows) {
+template <class Take>
+void in_blocks(Index first, Index count, int task_rows, Take take) {
   static_assert(kTaskRows % 12 == 0 && kAmxTaskRows % 32 == 0);
   const int multiple = task_rows == kAmxTaskRows ? 32 : 12;
   for (Index parts = ceil_div(count, task_rows); parts; --parts) {
     const int rows = least(round_up(ceil_div(count, parts), multiple), count);
-    blocks.push_back({slot, first, rows});
+    take(first, rows);
     first += rows, count -= rows;
   }
+}
+
+inline void add_blocks(std::vector<RowBlock>& blocks, Index slot, Index first, Index count,
+                       int task_rows) {
+  in_blocks(first, count, task_rows, [&](Index at, int rows) { blocks.push_back({slot, at, rows}); });
 }
 
 // A pair is one of a token's choices: pair = token * top_k + choice.

@@ -14,7 +14,7 @@ struct Workspace {
   SortedPairs pairs;
   Division first_product, second_product;
   std::vector<const float*> summed_rows;  // [threads, top_k], padded
-  std::vector<float> summed_weights;
+  std::vector<float> summed_weights, row_weights;
 };
 
 inline thread_local Workspace workspace;

@@ -45,12 +45,14 @@ MOE_INLINE void dequantize(const Product& product, int p, Index first, int count
 }
 
 // Writes the patch as 16 lines of fp32, or 8 of bf16, in each of four panels.
-template <bool kToBf16>
+template <bool kToBf16, bool kIsExact = false>
 MOE_INLINE void store_transposed(const Patch16& patch, char* to, Index panel_stride) {
   constexpr int kLines = kToBf16 ? 2 : 4;  // for four outputs
   const auto pair = [](Words low, Words high) __attribute__((always_inline)) {
-    const auto rounded = [](Words bits) { return (Words)rounded_to(Scalar::bf16, (Floats)bits); };
-    return rounded(low) >> 16 | rounded(high);
+    if (kIsExact) return low >> 16 | high;
+    // Ties go away from zero.
+    const auto rounded = [](Words bits) { return bits + (0x8000 & (Words)((Floats)bits == (Floats)bits)); };
+    return rounded(low) >> 16 | (rounded(high) & 0xFFFF0000);
   };
   for (int k = 0; k < kTaskColumns; k += 4) {
     char* const quads = to + k / kPanel * panel_stride + k % kPanel * 4;
@@ -97,7 +99,7 @@ void transpose(const Transposition& job) {
                     patch);
       char* const lines = job.to + (panel + p) * kPanel * kPanel * size_of(job.type);
       if (job.type == Scalar::bf16) {
-        store_transposed<true>(patch, lines, job.panel_stride);
+        store_transposed<true, C::kCodec == Codec::bf16>(patch, lines, job.panel_stride);
       } else {
         store_transposed<false>(patch, lines, job.panel_stride);
       }
