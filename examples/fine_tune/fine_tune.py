@@ -47,7 +47,7 @@ def main():
     targets = ["experts.gate_up_proj", "experts.down_proj"]
     lora = peft.LoraConfig(r=8, lora_alpha=16, target_modules=[], target_parameters=targets)
     model = load_model(GRANITE, quantize="int4")
-    model.gradient_checkpointing_enable()
+    model.activation_checkpointing_enable()
     model = peft.get_peft_model(model, lora)
     optimizer = torch.optim.AdamW(model.parameters(), lr=5e-4, fused=True)
 

@@ -12,7 +12,7 @@ _USER_ERRORS = (ValueError, OSError, ImportError, NotImplementedError)
 
 def build_app() -> typer.Typer:
     app = typer.Typer(
-        help="A Mixture-of-Experts inference layer that needs no serving engine.",
+        help="A Mixture-of-Experts layer that needs no serving engine.",
         no_args_is_help=True,
         add_completion=False,
         pretty_exceptions_enable=False,

@@ -25,10 +25,11 @@ LAYOUTS = [
     (2, 1, True, None),
     (2, 2, False, None),
     (2, 2, False, "ALLTOALL"),
-    (3, 3, True, None),
     (4, 2, True, "ALLGATHER"),
-    (4, 2, False, None),
-    (4, 4, True, None),
+    *(
+        pytest.param(*one, None, marks=pytest.mark.slow)
+        for one in ((3, 3, True), (4, 2, False), (4, 4, True))
+    ),
 ]
 layouts = pytest.mark.parametrize(("size", "ep", "dp", "strategy"), LAYOUTS)
 
