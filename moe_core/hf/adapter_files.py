@@ -7,6 +7,8 @@ Shapes: E experts, r an adapter's rank.
 
 import math
 import re
+import warnings
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -49,7 +51,9 @@ def add_adapter(
         tensors = load_file(weights_path)
         stacks = _take_unstacked(model.get_base_model() if is_wrapped else model, tensors, config)
     if is_wrapped:
+        _spell_targets_alike(model, config)
         model.add_adapter(name, config)
+        model.set_requires_grad(name, is_trainable)
     else:
         model = peft.get_peft_model(model, config, name)
     try:
@@ -61,6 +65,19 @@ def add_adapter(
         model.delete_adapter(name) if is_wrapped else model.unload()
         raise
     return model if is_trainable else model.eval()  # type: ignore[no-any-return]
+
+
+def _spell_targets_alike(model: peft.PeftModel, config: Any) -> None:
+    """PEFT wants all adapters to target the same parameters, and compares only the spelling."""
+    keys = [f".{key.replace('.base_layer', '')}" for key, _ in model.named_parameters()]
+
+    def matches(targets: Iterable[str] | None) -> set[str]:
+        return {key for key in keys if key.endswith(tuple(f".{t}" for t in targets or ()))}
+
+    others: Iterable[Any] = model.peft_config.values()
+    for targets in (other.target_parameters for other in others if other.peft_type == "LORA"):
+        if targets and matches(targets) == matches(config.target_parameters):
+            config.target_parameters = [*targets]
 
 
 def _take_unstacked(
@@ -91,6 +108,9 @@ def _take_unstacked(
         key = f"{match['expert'] or ''}{name}.lora_{match['side']}"
         given.setdefault(found[0], {})[key] = tensor
 
+    if given and isinstance(config.target_modules, set):
+        kept = {key.split(".lora_")[0].rpartition(".")[2] for key in tensors}
+        config.target_modules -= {*_NAMES, *_NAMES.values()} - kept
     stacks = {}
     for experts, own in given.items():
         for parameter, sides in _stacked(experts, own).items():
@@ -151,6 +171,9 @@ def _check_all_used(path: Path, report: Any, name: str) -> None:
             f"{path}: {key} is unexpected: the model and its config have no use for it"
         )
     missing = {key for key in report.missing_keys if re.search(r"\.lora_[AB]\.", key)}
-    for key in (key for key in missing if f".{name}." in key):
+    for key in (own := sorted(key for key in missing if f".{name}." in key)):
         if {re.sub(r"\.lora_[AB]\.", f".lora_{side}.", key) for side in "AB"} - missing:
             raise ValueError(f"{path}: missing {key.replace(f'.{name}.', '.')}")
+    if own:
+        module = own[0].partition(".lora_")[0]
+        warnings.warn(f"{path} has no factors for {module}, which its config targets", stacklevel=4)

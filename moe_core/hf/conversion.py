@@ -88,7 +88,7 @@ def install(
         partial(stored.create_layer, site.routing_method(model), site.layer_idx, device)
     )
     experts = PackedExperts(layer, model.get_submodule(site.path), site.layout)
-    experts.model_budget = budget.amount
+    experts.model_budget, experts.is_tied = budget.amount, bool(site.tied_paths)
     path = site.path
     replacement: nn.Module = experts
     if site.description is not None:

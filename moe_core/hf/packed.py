@@ -13,15 +13,20 @@ from moe_core.dialects.experts import FusedLayout, StoredExperts
 from moe_core.dialects.stored import in_memory
 from moe_core.layer import ConfigurableMoE
 from moe_core.layer.module import forward_with_own_adapters
+from moe_core.runtime.gradients import without_derivative
 from moe_core.store.adapters import Adapter
 from moe_core.tensors import without_autocast
 
-from .plugin import Run, run_with_norm, uses_interface
+from .plugin import run_with_norm, uses_interface
 from .routers import is_idle_hook
 
 _IS_PACKED = (
     "has been packed by moe_core, so nothing can read, shard, offload or replace it. PEFT's LoRA "
     "can target it; for anything else, use moe_core.hf.convert with pack=False"
+)
+_IS_FROZEN = (
+    "packed experts cannot be trained: call requires_grad_(False) on them, and use LoRA. To train "
+    'their own weights, load with from_pretrained(..., experts_implementation="moe_core")'
 )
 
 
@@ -37,6 +42,7 @@ class PackedExperts(nn.Module):
         self.layer = layer
         self.layout = layout
         self.model_budget: int | str | None = None  # the layer's own config has only its share
+        self.is_tied = False  # it stands in several places of the model
         self._norm = None
         if uses_interface(original) and original.has_post_expert_norm:
             # The original's method will run on this module, so it gets what that may read.
@@ -68,15 +74,29 @@ class PackedExperts(nn.Module):
         for name, marker in self._parameters.items():
             if marker is None or marker.numel():  # as functional_call leaves it
                 raise RuntimeError(f"{name} {_IS_PACKED}")
-        routed = hidden_states, top_k_index, top_k_weights
+        # PEFT's prepare_model_for_kbit_training makes all else fp32.
+        x = (
+            hidden_states
+            if hidden_states.dtype is self.layer.dtype
+            else hidden_states.to(self.layer.dtype)
+        )
+        routed = x, top_k_index, top_k_weights
         if self._norm is not None and adapter_ids is not None:  # each route is then a token
             adapter_ids = adapter_ids.repeat_interleave(top_k_index.shape[1])
-        run: Run = self.layer.forward_routed
+        run: Callable[..., Tensor] = self.layer.forward_routed
         if adapters:
             run = partial(forward_with_own_adapters, self.layer, adapters, adapter_ids)
+        if x is not hidden_states:
+            run = partial(run, output_dtype=hidden_states.dtype)
         if self._norm is None:
-            return run(*routed)
-        return run_with_norm(run, partial(self._norm, self), *routed)
+            y = run(*routed)
+        else:
+            y = run_with_norm(run, partial(self._norm, self), *routed).to(hidden_states.dtype)
+        if torch.is_grad_enabled() and (
+            markers := [t for t in self._parameters.values() if t is not None and t.requires_grad]
+        ):
+            y = y + without_derivative(y.new_zeros(()), markers, _IS_FROZEN)
+        return y
 
     @property
     def num_parameters(self) -> int:
@@ -121,8 +141,11 @@ class PackedExperts(nn.Module):
             destination.update({prefix + name: tensor for name, tensor in fused.items()})
         return destination
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         """Restate transformers' tensors under the keys of the layer, which loads them next."""
+        unexpected_keys, known = rest[3], {*self._parameters, *self._modules, *self._buffers}
+        local = (key.removeprefix(prefix) for key in state_dict if key.startswith(prefix))
+        unexpected_keys += [prefix + key for key in local if key.partition(".")[0] not in known]
         given = {
             name: in_memory(prefix + name, state_dict.pop(prefix + name))
             for name in self._parameters

@@ -13,13 +13,13 @@ from peft.tuners.tuners_utils import check_adapters_to_merge
 from torch import Tensor
 
 from moe_contracts import MoELoraFactors, UnquantizedFormat
+from moe_core.comm.ranks import Ranks
 from moe_core.layer.module import merge_adapter
 from moe_core.store.adapters import Adapter
 
 from .packed import PackedExperts
 
 _PROJECTIONS = {"gate_up_proj": ("w1", "w3"), "up_proj": ("w1",), "down_proj": ("w2",)}
-_NO_ADAPTER = "__base__"
 
 
 class ParamWrapper(lora.ParamWrapper):
@@ -43,6 +43,8 @@ class ParamWrapper(lora.ParamWrapper):
         """It has only the shape, dtype and device, which is all that PEFT then reads."""
         if (names := _PROJECTIONS.get(self.parameter_name)) is None:
             raise ValueError(f"LoRA can target packed experts' matrices, not {self.parameter_name}")
+        if self.experts.is_tied:  # PEFT would wrap them in only one place
+            raise ValueError("LoRA cannot target packed experts that are tied: use the plug-in")
         layer, problem = self.experts.layer, self.experts.layer.problem
         outputs, inputs = problem.projections(problem.intermediate_size)[names[0]]
         sides = (len(names) * outputs, inputs)[:: -1 if self.experts.layout.transposed else 1]
@@ -51,6 +53,11 @@ class ParamWrapper(lora.ParamWrapper):
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         names, ids = kwargs.pop("adapter_names", None), None
+        known = sorted({name for wrapper in self._nested() for name in wrapper.lora_A})
+        mapping = self.experts.layer.model_config.mapping
+        if mapping.dp_size > 1 and len(known) > 1:  # a rank computes for the others' tokens too
+            chosen = self.active_adapters if names is None else known
+            Ranks(mapping, x.device).gather("choosing adapters", same={"the adapters": chosen})
         if names is None:
             adapters = [self._adapter(None)]
         else:
@@ -58,7 +65,7 @@ class ParamWrapper(lora.ParamWrapper):
                 raise ValueError("adapter_names cannot be used while an adapter is merged")
             if not names or len(x) % len(names):
                 raise ValueError(f"{len(names)} adapter_names do not go with {len(x)} tokens")
-            used = sorted({*names} - {_NO_ADAPTER})
+            used = [name for name in known if name in names or mapping.dp_size > 1]
             adapters = [self._adapter(name) for name in used]
             indices = [used.index(name) if name in used else -1 for name in names]
             ids = torch.tensor(indices, device=x.device).repeat_interleave(len(x) // len(names))

@@ -43,6 +43,8 @@ def save_pretrained(model: PreTrainedModel, *args: Any, **kwargs: Any) -> None:
     stock = type(model).save_pretrained
     modules = model.named_modules(remove_duplicate=False)
     experts = {path: m for path, m in modules if isinstance(m, PackedExperts)}
+    if any(path.endswith(".base_layer") for path in experts) and not model._hf_peft_config_loaded:
+        raise ValueError("the experts have an adapter: save the PeftModel, or merge_and_unload it")
     has_ties = len(set(experts.values())) < len(experts)
     has_packed_linears = any(_matrix_of(parameter) for parameter in model.parameters())
     # transformers would read all of a cache's experts into memory at once.

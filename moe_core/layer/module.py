@@ -477,12 +477,16 @@ def load_from(layer: ConfigurableMoE, read: ExpertReader, origin: ExpertOrigin) 
 
 
 def forward_with_own_adapters(
-    layer: ConfigurableMoE, adapters: Sequence[Adapter], ids: Tensor | None, *routed: Tensor
+    layer: ConfigurableMoE,
+    adapters: Sequence[Adapter],
+    ids: Tensor | None,
+    *routed: Tensor,
+    output_dtype: torch.dtype | None = None,
 ) -> Tensor:
     """As `forward_routed(*routed)`, with factors that stay the caller's, and get gradients."""
     x, expert_ids, weights = routed
     batch = Batch(x, expert_ids=expert_ids, weights=weights, adapters=adapters, adapter_ids=ids)
-    return layer._call(batch)[0]
+    return layer._call(batch.but(output_dtype=output_dtype))[0]
 
 
 def merge_adapter(layer: ConfigurableMoE, adapter: Adapter) -> None:

@@ -20,6 +20,7 @@ from moe_core.runtime.pipeline import Result
 from moe_core.store import BorrowedStore, ExpertSource, PackedStore, Store
 from moe_core.store.canonical import checked_expert
 from moe_core.store.guard import WriteGuard
+from moe_core.store.keys import state_header
 from moe_core.store.slots import SlotTable
 
 from .build import build
@@ -79,6 +80,11 @@ class TrainableMoE(ConfigurableMoE):
             w1=w1.mT, w3=w3, w2=self.down_proj.mT, b1=b1, b3=b3, b2=self.down_proj_bias
         )
 
+    def _stacks(self) -> dict[str, Tensor]:
+        """Views of the parameters, by canonical key."""
+        kinds, tensors = {"w": "weight", "b": "bias"}, vars(self._borrowed()).items()
+        return {f"w{name[1]}.{kinds[name[0]]}": t for name, t in tensors if t is not None}
+
     def _call(self, batch: Batch) -> Result:
         weights = self._borrowed()
         if weights.b2 is not None and self._spec.span.start > 0:  # the first shard adds the bias
@@ -123,10 +129,10 @@ class TrainableMoE(ConfigurableMoE):
 
         def write() -> None:
             source.load_routing()
-            stacks = vars(self._borrowed())
+            stacks = self._stacks()
             for slot, tensors in staged.items():
                 for key, tensor in tensors.items():
-                    stacks[f"b{key[1]}" if key.endswith("bias") else key[:2]][slot].copy_(tensor)
+                    stacks[key][slot].copy_(tensor)
 
         self._guard.exclusively(self._guard.commit, write)
 
@@ -150,16 +156,36 @@ class TrainableMoE(ConfigurableMoE):
         self._spec, self._parts = spec, parts
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        target, old = fn(torch.empty(1, dtype=self.dtype, device=self.device)), self._parts
-        if (target.device, target.dtype) != (self.device, self.dtype):
-            problem = replace(self.problem, dtype=checked_dtype(target.dtype))
-            spec = replace(self._spec, problem=problem)
-            self._install(spec, self._build(spec, old.slots.on(target.device), target.device))
-            drop_handle(old.handle)
+        self._follow(fn(torch.empty(1, dtype=self.dtype, device=self.device)))
         return nn.Module._apply(self, fn, recurse)  # type: ignore[no-any-return]
 
-    _save_to_state_dict = nn.Module._save_to_state_dict
-    _load_from_state_dict = nn.Module._load_from_state_dict
+    def _follow(self, like: Tensor) -> None:
+        """Choose a unit again, for parameters on another device or in another dtype."""
+        if (like.device, like.dtype) != (self.device, self.dtype):
+            problem, old = replace(self.problem, dtype=checked_dtype(like.dtype)), self._parts
+            spec = replace(self._spec, problem=problem)
+            self._install(spec, self._build(spec, old.slots.on(like.device), like.device))
+            drop_handle(old.handle)
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        """On several ranks it has a packed layer's keys, which say whose part they are."""
+        if self._ranks.size == 1:
+            nn.Module._save_to_state_dict(self, destination, prefix, keep_vars)
+            return
+        state, stacks = state_header(self.problem, self._spec.span), self._stacks()
+        for slot, expert in enumerate(self._parts.slots.local_experts):
+            for key, stack in stacks.items() if expert >= 0 else ():
+                state[f"{expert}.{key}"] = stack[slot].clone(memory_format=torch.contiguous_format)
+        destination.update({prefix + key: tensor.detach() for key, tensor in state.items()})
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        own = {k.removeprefix(prefix): t for k, t in state_dict.items() if k.startswith(prefix)}
+        is_whole = self._ranks.size > 1 and "down_proj" in own
+        if "format_version" in own or is_whole:
+            self.load_weights(own)
+        else:
+            nn.Module._load_from_state_dict(self, state_dict, prefix, *args)
+            self._follow(self.down_proj)  # after assign=True
 
     def __getstate__(self) -> dict[str, Any]:
         self._check_copyable()

@@ -60,7 +60,7 @@ class _Attached(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         inputs = ctx.saved_tensors
-        with torch.no_grad():
+        with torch.inference_mode(False), torch.no_grad():
             gradients = ctx.run([t.detach() for t in inputs], ctx.needs_input_grad[2:], dy.detach())
         if sources := differentiated([dy, *inputs]):
             reason = "moe-core's backward pass has no derivative of its own"

@@ -93,7 +93,7 @@ def checked_adapter_ids(
             raise ValueError(
                 f"adapter {index} is not loaded: call load_adapter, or use -1 for none"
             )
-    return ids.int().view(-1, 1)
+    return ids.to(torch.int32, copy=True).view(-1, 1)  # a backward pass may keep it
 
 
 def per_token(

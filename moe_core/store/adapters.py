@@ -79,6 +79,8 @@ def _by_expert(
         if not (isinstance(tensor, Tensor) and tensor.is_floating_point()) or tensor.is_meta:
             raise TypeError(f"{key} must be a floating-point tensor with values")
         tensor, is_stacked = plain(tensor.detach()), match[1] is None
+        if not tensor.isfinite().all():
+            raise ValueError(f"{key} has values that are not finite")
         if tensor.ndim != 2 + is_stacked or (is_stacked and len(tensor) not in (1, count)):
             wanted = f"a stack of {count} matrices, or of 1" if is_stacked else "a matrix"
             raise ValueError(f"{key} is {list(tensor.shape)}, expected {wanted}")

@@ -1,40 +1,37 @@
-"""Gradients and adapters with the layer on a GPU."""
+"""Adapters and the backward pass with the layer on a GPU."""
 
 import pytest
 import torch
 
-from tests.support.layers import build
-from tests.training import test_adapters
-from tests.training.oracle import assert_gradients
-from tests.training.test_gradients import EXPECTED, LOGITS, WEIGHTS, X
-from tests.training.test_trainable import create
+from tests.support.layers import E, H, K, assert_close, randn
+from tests.training import oracle
+from tests.training import test_adapters as adapters
 
 pytestmark = pytest.mark.stand_in
-GPU, UNPROBED = "cuda:1", {"probe_backends": False}
+GPU = "cuda:1"
 
 
-def from_the_host(moe, **options):
-    options = {name: tensor.to(GPU) for name, tensor in options.items()}
-    return lambda x, logits: moe(x.to(GPU), logits.to(GPU), **options).cpu()
-
-
-@pytest.mark.parametrize("unit", ["TritonFusedMoE", "DenseGEMMFusedMoE"])
-def test_gradients(unit):
-    moe = build(WEIGHTS, unit=unit, config=UNPROBED, device=GPU)
-    assert_gradients(from_the_host(moe), EXPECTED, X, LOGITS)
+def swiglu_gradients(hidden, inputs, dhidden):
+    gate, up = (tensor.detach() for tensor in inputs)
+    share = gate.sigmoid()
+    return dhidden * up * share * (1 + gate * (1 - share)), dhidden * gate * share
 
 
 @pytest.mark.parametrize("memory", [None, "8KiB"])
-def test_adapters(memory):
-    moe = test_adapters.loaded(UNPROBED | {"expert_memory": memory}, device=GPU)
-    run = from_the_host(moe, adapter_ids=test_adapters.IDS)
-    assert_gradients(run, test_adapters.expected, test_adapters.X, test_adapters.LOGITS)
-
-
-def test_trainable_experts():
-    gradients = []
-    for device in ("cpu", GPU):
-        (moe := create(bias=True, device=device)).load_weights(WEIGHTS)
-        moe(X.to(device), LOGITS.to(device)).square().sum().backward()
-        gradients.append([parameter.grad.cpu() for parameter in moe.parameters()])
-    torch.testing.assert_close(*gradients)
+@pytest.mark.parametrize("unit", ["TritonFusedMoE", "VanillaMoE"])
+def test_each_token_has_its_own_adapter_and_gradient(unit, memory, monkeypatch):
+    config = {"probe_backends": False, "expert_memory": memory}
+    moe, dy = adapters.loaded(config, unit=unit, device=GPU), randn(12, H)
+    scores, ids = randn(12, E).topk(K)
+    own = [adapters.MERGED[index] for index in adapters.IDS.tolist()]
+    expected = oracle.results(
+        lambda x, w: oracle.routed(own, x, ids, w), adapters.X, scores, dtype=torch.float64, dy=dy
+    )
+    x, scores = (tensor.to(GPU).requires_grad_() for tensor in (adapters.X, scores))
+    y = moe.forward_routed(x, ids.to(GPU), scores, adapter_ids=adapters.IDS.to(GPU))
+    assert_close(y.detach().cpu(), expected[0])
+    # Autograd's engine wants a real GPU, so the layer's node is called by hand.
+    monkeypatch.setattr(torch.autograd, "grad", swiglu_gradients)
+    with torch.no_grad():
+        found = [gradient.cpu() for gradient in y.grad_fn.apply(dy.to(GPU)) if gradient is not None]
+    oracle.assert_same(found, expected[1:])

@@ -8,10 +8,11 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from moe_core import ModelConfig
+from moe_core import ModelConfig, MoERankError
 from moe_core.eplb.layers import layers_of
 from moe_core.hf import convert, load_adapter, load_model
 from tests.checkpoint import tiny
+from tests.hf import architectures
 from tests.support.ranks import mapping
 
 IDS, EXPERTS = tiny.token_ids(), ["gate_up_proj", "down_proj"]
@@ -274,6 +275,70 @@ def test_a_tensor_that_nothing_uses_is_an_error(folder, tmp_path, extra, message
     with pytest.raises(ValueError, match=message):
         load_adapter(model, tmp_path / "adapter")
     torch.testing.assert_close(logits(model), logits(stock(folder)), **CLOSE)
+
+
+def test_experts_factors_that_the_config_does_not_target_or_that_are_absent(folder, tmp_path):
+    adapted(stock(folder)).save_pretrained(path := tmp_path / "adapter")
+    settings = (config := path / "adapter_config.json").read_text()
+    config.write_text(json.dumps(json.loads(settings) | {"target_parameters": None}))
+    with pytest.raises(ValueError, match=r"experts.*lora_. *\.weight is unexpected"):
+        load_model(path)
+    config.write_text(settings)
+    tensors = load_file(file := path / "adapter_model.safetensors")
+    save_file({key: t.clone() for key, t in tensors.items() if ".experts." not in key}, file)
+    with pytest.warns(UserWarning, match="no factors for .*experts"):
+        load_model(path)
+
+
+def test_adapters_in_two_layouts_share_a_model(folder, tmp_path):
+    sides = [
+        (f"{i}.mlp.experts.{w}.lora_", tiny.tokens(8, 2, 32) / 5)
+        for i in (0, 1)
+        for w in ("w1", "w2")
+    ]
+    tensors = {f"{key}A": a for key, a in sides} | {
+        f"{key}B": a.mT.contiguous() for key, a in sides
+    }
+    path = write_adapter(tmp_path / "stacks", folder, tensors, target_modules=["w1", "w2"])
+    model = load_adapter(adapted(load_model(folder)), path, "other", is_trainable=True)
+    assert all(p.requires_grad for key, p in model.named_parameters() if ".other." in key)
+    model.set_adapter("other")
+    torch.testing.assert_close(logits(model), logits(load_model(path)), **CLOSE)
+
+
+def test_what_would_be_lost_is_refused(tmp_path):
+    model = adapted(
+        convert(tiny.build("mixtral")), lora(target_parameters=None, modules_to_save=["mlp"])
+    )
+    with pytest.raises(RuntimeError, match="packed experts cannot be trained"):
+        losses(model, 1)
+    with pytest.raises(ValueError, match="merge_and_unload"):
+        pair()[0].get_base_model().save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="are tied"):
+        adapted(convert(architectures.build("diffusion_gemma")), lora(task_type=None))
+
+
+def test_preparing_for_kbit_training_leaves_the_experts_in_bf16(folder):
+    ours = peft.prepare_model_for_kbit_training(load_model(folder, torch.bfloat16))
+    theirs = stock(folder).bfloat16().float()
+    torch.testing.assert_close(
+        losses(adapted(ours), 2), losses(adapted(theirs), 2), rtol=0.01, atol=0
+    )
+
+
+def choose_on_each_rank(folder):
+    ours = load_model(folder, model_config=ModelConfig(mapping=mapping()))
+    ours, theirs = (adapted(adapted(m), lora(), "other", seed=1) for m in (ours, stock(folder)))
+    name = ["default", "other"][torch.distributed.get_rank()]
+    theirs.set_adapter(name)
+    torch.testing.assert_close(logits(ours, adapter_names=[name] * 2), logits(theirs), **CLOSE)
+    ours.set_adapter(name)
+    with pytest.raises(MoERankError, match="differ in the adapters"):
+        logits(ours)
+
+
+def test_ranks_with_their_own_tokens_name_their_own_adapters(ranks, folder):
+    ranks(2).run(choose_on_each_rank, folder)
 
 
 def train_on_ranks(folder, ep):

@@ -126,10 +126,18 @@ def start_from_a_seed(ep):
     moe = create(model_config=ModelConfig(mapping=mapping(ep, dp=False)), reduce_results=True)
     torch.manual_seed(0)
     assert_close(moe(X, LOGITS), create()(X, LOGITS))
+    states = [None, None]
+    dist.all_gather_object(states, moe.state_dict())
+    for trainable in (False, True):
+        other = create(trainable, model_config=moe.model_config, reduce_results=True)
+        other.load_state_dict(states[dist.get_rank()])
+        assert_close(other(X, LOGITS), moe(X, LOGITS))
+        with pytest.raises((ValueError, RuntimeError), match=r"the shard|missing tensor"):
+            other.load_state_dict(states[0])
 
 
 @pytest.mark.parametrize("ep", [1, 2])
-def test_one_seed_gives_the_same_experts_on_any_layout(ranks, ep):
+def test_one_seed_gives_the_same_experts_on_any_layout_and_each_rank_saves_its_own(ranks, ep):
     ranks(2).run(start_from_a_seed, ep)
 
 

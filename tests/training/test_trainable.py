@@ -49,8 +49,9 @@ def test_it_starts_as_linear_layers_do():
 def test_its_state_dict_loads_into_a_packed_layer_and_back(options):
     moe, packed, other = create(**options), create(False, **options), create(**options)
     packed.load_state_dict(moe.state_dict())
-    other.load_weights(packed.state_dict())
-    for layer in (packed, other, copy.deepcopy(moe)):
+    other.load_state_dict(packed.state_dict())
+    (assigned := create(device="meta", **options)).load_state_dict(moe.state_dict(), assign=True)
+    for layer in (packed, other, assigned, copy.deepcopy(moe)):
         assert_close(layer(X, LOGITS), moe(X, LOGITS))
 
 

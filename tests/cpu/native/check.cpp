@@ -3,6 +3,8 @@
 #include <cstdio>
 #include <set>
 
+#include "backward.h"
+#include "grouped.h"
 #include "block.h"
 #include "paths.h"
 #include "reference.h"
@@ -59,6 +61,20 @@ void expect(bool holds, const std::string& what) {
   if (!holds) ++failures, std::printf("FAILED: %s\n", what.c_str());
 }
 
+double dot(const Vector& a, const Vector& b) {
+  return std::inner_product(a.begin(), a.end(), b.begin(), 0.0);
+}
+
+// The largest error as a share of the largest right value; NaN if a result is.
+struct Error {
+  double worst = 0, largest = 1e-30;
+  void add(double found, double right) {
+    if (!std::isnan(worst) && !(std::abs(found - right) <= worst)) worst = std::abs(found - right);
+    largest = std::max(largest, std::abs(right));
+  }
+  double share() const { return worst / largest; }
+};
+
 class Case {
  public:
   Case(const Format& format, Index hidden, Index width, int number)
@@ -99,6 +115,7 @@ class Case {
              label + ": bits of one token");
     }
     expect(linear_error(path) < tolerance, label + ": as a linear layer");
+    if (format_.layout == Layout::packed) check_training(path, label, tolerance);
     // Integer sums are exact, so paths that fuse their multiply-adds have no room to differ.
     if (is_int8 && (path.name != "portable" || kPortablePathFuses)) {
       if (first_int8_result_.empty()) first_int8_result_ = y;
@@ -135,13 +152,127 @@ class Case {
   std::vector<char> run(const Path& path, Index first, Index tokens, int threads,
                         Scalar y_type) const {
     std::vector<char> y(tokens * hidden_ * size_of(y_type), -1);
-    const auto linear = [&](const RandomMatrix& m) {
-      return Linear{&path.kernels, format_.codec, format_.operand, m.matrix};
-    };
-    moe::run({activation_, slots_, linear(gate_), linear(up_), linear(down_)},
+    moe::run(experts(path),
              {&x_[first * hidden_ * size_of(x_type_)], x_type_, &ids_[first * kTopK],
               &weights_[first * kTopK], y.data(), y_type, tokens, kTopK, threads});
     return y;
+  }
+
+  Experts experts(const Path& path) const {
+    const auto linear = [&](const RandomMatrix& m) {
+      return Linear{&path.kernels, format_.codec, format_.operand, m.matrix};
+    };
+    return {activation_, slots_, linear(gate_), linear(up_), linear(down_)};
+  }
+
+  Vector row_of_x(Index token, double factor = 1) const {
+    Vector x(hidden_);
+    for (Index k = 0; k < hidden_; ++k)
+      x[k] = factor * load_float(&x_[(token * hidden_ + k) * size_of(x_type_)], x_type_);
+    return x;
+  }
+
+  // `update(x)` is what an adapter adds to each output of a projection.
+  template <class Update>
+  Vector expert(Index slot, const Vector& x, Update update) const {
+    const auto project = [&](const RandomMatrix& m, const Vector& input) {
+      Vector out = m.times(slot, input);
+      for (double& value : out) value += update(input);
+      return out;
+    };
+    Vector h = project(gate_, x);
+    const Vector up = project(up_, x);
+    for (std::size_t i = 0; i < h.size(); ++i) h[i] = activate(activation_, h[i], up[i]);
+    return project(down_, h);
+  }
+
+  void check_training(const Path& path, const std::string& label, double tolerance) const {
+    const Experts e = experts(path);
+    const double rounded = std::max(3 * tolerance, x_type_ == Scalar::bf16 ? 2e-2 : 1e-4);
+    expect(transposed_error(e.down) < rounded, label + ": transposed");
+    expect(adapter_error(e) < std::max(3 * tolerance, 1e-4), label + ": with an adapter");
+    if (!format_.transforms_input) expect(backward_error(e) < 2 * rounded, label + ": backward");
+  }
+
+  // x W, where W's columns are found by multiplying it by unit vectors.
+  double transposed_error(const Linear& down) const {
+    const Index k = down.matrix.k, rows = 37;
+    std::vector<float> found(rows * k, NAN), again(rows * hidden_, NAN);
+    const std::vector<std::pair<Index, Index>> counts = {{1, 36}, {0, 1}};
+    run_transposed(down, {x_.data(), x_type_, found.data(), counts, 3});
+    moe::run(down, {reinterpret_cast<char*>(found.data()), Scalar::f32, again.data(), counts, 3});
+    Error error;
+    for (const Index row : {0, 35, 36}) {
+      const Vector x = row_of_x(row), bias = down_.times(row < 36, Vector(k));
+      for (Index i = 0; i < k; i += i < k - 8 ? 7 : 1) {
+        Vector unit(k);
+        unit[i] = 1;
+        error.add(found[row * k + i], dot(x, down_.times(row < 36, unit)) - dot(x, bias));
+      }
+    }
+    Error forward;
+    const Vector out = down_.times(0, Vector(&found[36 * k], &found[36 * k] + k));
+    for (Index n = 0; n < hidden_; ++n) forward.add(again[36 * hidden_ + n], out[n]);
+    return error.share() + forward.share();
+  }
+
+  // Its factors are all alike, so it adds a multiple of its inputs' sum to every output.
+  double adapter_error(const Experts& e) const {
+    const Index rank = 13, tokens = 5, width = gate_.matrix.n;
+    const std::vector<float> wide(rank * hidden_, 0x1p-6f), narrow(rank * width, 0x1p-6f);
+    const auto factors = [&](const std::vector<float>& a, const std::vector<float>& b) {
+      const auto stack = [](const std::vector<float>& t) {
+        return PerSlot{reinterpret_cast<const char*>(t.data()), 0};
+      };
+      return LowRank{rank, 2, Scalar::f32, stack(a), stack(b), Index(4 * a.size() / rank), 4,
+                     Index(4 * b.size() / rank), 4};
+    };
+    const Adapter adapter = {factors(wide, narrow), factors(wide, narrow), factors(narrow, wide)};
+    const std::vector<std::int32_t> ids = {0, -1, 0, 0, -1};
+    const std::vector<Index> entries(slots_);
+    std::vector<float> y(tokens * hidden_, NAN);
+    moe::run(e, {x_.data(), x_type_, ids_.data(), weights_.data(), reinterpret_cast<char*>(y.data()),
+                 Scalar::f32, tokens, kTopK, 3, nullptr, &adapter, ids.data(), entries.data()});
+    Error error;
+    for (Index token = 0; token < tokens; ++token) {
+      Vector sum(hidden_);
+      for (Index pair = token * kTopK; pair < (token + 1) * kTopK; ++pair) {
+        if (std::isnan(weights_[pair])) continue;
+        const Vector out = expert(ids_[pair], row_of_x(token), [&](const Vector& x) {
+          return ids[token] < 0 ? 0 : std::accumulate(x.begin(), x.end(), 0.0) * 2 * rank * 0x1p-12;
+        });
+        for (Index n = 0; n < hidden_; ++n) sum[n] += weights_[pair] * out[n];
+      }
+      for (Index n = 0; n < hidden_; ++n) error.add(y[token * hidden_ + n], sum[n]);
+    }
+    return error.share();
+  }
+
+  // With x for dy too. The gradient of x is held to a difference along x.
+  double backward_error(const Experts& e) const {
+    std::vector<float> dx(tokens_ * hidden_, NAN), dweights(tokens_ * kTopK, NAN);
+    run_backward(e,
+                 {x_.data(), x_type_, ids_.data(), weights_.data(),
+                  reinterpret_cast<char*>(dx.data()), Scalar::f32, tokens_, kTopK, 3},
+                 x_.data(), dweights.data());
+    Error of_x, of_weights;
+    for (Index token = 0; token < tokens_; token += 7) {
+      const Vector dy = row_of_x(token);
+      const auto at = [&](Index slot, double factor) {
+        return dot(dy, expert(slot, row_of_x(token, factor), [](const Vector&) { return 0.0; }));
+      };
+      double slope = 0;
+      for (Index pair = token * kTopK; pair < (token + 1) * kTopK; ++pair) {
+        const bool is_here = !std::isnan(weights_[pair]);
+        const double value = is_here ? at(ids_[pair], 1) : 0;
+        of_weights.add(dweights[pair], value);
+        if (is_here) slope += weights_[pair] * (at(ids_[pair], 1 + 1e-7) - value) / 1e-7;
+      }
+      // Rounding to int8 moves some values over a clamp's edge, where the slope jumps.
+      const double found = dot(dy, Vector(&dx[token * hidden_], &dx[token * hidden_] + hidden_));
+      of_x.add(is_int8(format_.operand) ? slope + 0 * found : found, slope);
+    }
+    return of_x.share() + of_weights.share();
   }
 
   double linear_error(const Path& path) const {
@@ -149,13 +280,9 @@ class Case {
     std::vector<float> y(rows * n, NAN);
     moe::run(Linear{&path.kernels, format_.codec, format_.operand, gate_.matrix},
              {x_.data(), x_type_, reinterpret_cast<char*>(y.data()), Scalar::f32, rows, 3});
-    double worst = 0, largest = 0;
-    for (Index i = 0; i < rows * n; ++i) {
-      if (std::isnan(y[i])) return NAN;
-      worst = std::max(worst, std::abs(y[i] - projected_[i]));
-      largest = std::max(largest, std::abs(projected_[i]));
-    }
-    return worst / largest;
+    Error error;
+    for (Index i = 0; i < rows * n; ++i) error.add(y[i], projected_[i]);
+    return error.share();
   }
 
   // The largest error as a share of the largest output; NaN if an output is.

@@ -49,6 +49,7 @@ BINARY(maddubs_epi16)
 ON_HALVES(abs_epi8, Ints256, Ints512, (Ints512 a), HALF(Ints256, a))
 ON_HALVES(cvtepu16_epi32, Ints256, Ints512, (Ints256 a), HALF(Ints128, a))
 ON_HALVES(cvtepu8_epi32, Ints256, Ints512, (Ints128 a), _mm_cvtsi64_si128(a[i]))
+ON_HALVES(cvtepi8_epi32, Ints256, Ints512, (Ints128 a), _mm_cvtsi64_si128(a[i]))
 ON_HALVES(cvtph_ps, Floats256, Floats512, (Ints256 a), HALF(Ints128, a))
 ON_HALVES(fmadd_ps, Floats256, Floats512, (Floats512 a, Floats512 b, Floats512 c),
           HALF(Floats256, a), HALF(Floats256, b), HALF(Floats256, c))
@@ -195,6 +196,7 @@ static void tile_product(Tile& sums, const Tile& a, const Tile& b) {
 #define _mm512_abs_epi8 emulated::abs_epi8
 #define _mm512_cvtepu16_epi32 emulated::cvtepu16_epi32
 #define _mm512_cvtepu8_epi32 emulated::cvtepu8_epi32
+#define _mm512_cvtepi8_epi32 emulated::cvtepi8_epi32
 #define _mm512_cvtph_ps emulated::cvtph_ps
 #define _mm512_fmadd_ps emulated::fmadd_ps
 #define _mm512_cvtps_ph(a, rounding) emulated::cvtps_ph<rounding>(a)

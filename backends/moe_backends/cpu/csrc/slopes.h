@@ -23,8 +23,7 @@ MOE_INLINE Curve of_gate(const Activation& a, Floats g) {
   const Floats low = at_most(g, a.limit), positive = at_least(g, 0);
   switch (kKind) {
     case ActivationKind::swiglu:
-    case ActivationKind::swiglu_bias:
-    case ActivationKind::silu: {
+    case ActivationKind::swiglu_bias: {
       const float rate = kKind == ActivationKind::swiglu_bias ? a.alpha : 1;
       const Curve c = gated_by_sigmoid(low, rate * low, splat(rate));
       return {c.value, where(~(g > a.limit), c.slope)};
@@ -45,6 +44,8 @@ MOE_INLINE Curve of_gate(const Activation& a, Floats g) {
     case ActivationKind::geglu_tanh:
       return gated_by_sigmoid(g, 1.59576912f * fma(0.044715f * g, g * g, g),
                               1.59576912f * (1 + 3 * 0.044715f * g * g));
+    case ActivationKind::silu:
+      return gated_by_sigmoid(g, g, splat(1));
     case ActivationKind::relu2:
       return {positive * positive, 2 * positive};
     case ActivationKind::relu:
@@ -58,6 +59,7 @@ MOE_INLINE Curve of_gate(const Activation& a, Floats g) {
 template <ActivationKind kKind>
 MOE_INLINE Curve of_up(const Activation& a, Floats u) {
   if (kKind >= ActivationKind::relu2) return {splat(1), Floats{}};
+  if (kKind >= ActivationKind::geglu) return {u, splat(1)};
   if (kKind == ActivationKind::situ) {
     const Floats t = tanh(u / a.beta);
     return {a.beta * t, 1 - t * t};
