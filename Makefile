@@ -4,6 +4,7 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 MODEL ?= ibm-granite/granite-3.1-1b-a400m-instruct
 export LLAMA_CPP ?= build/llama
+export VLLM_VENV ?= build/vllm
 PROMPT ?= Explain in two sentences what a mixture-of-experts layer does.
 
 BIN := $(abspath $(VENV))/bin
@@ -15,7 +16,7 @@ ONE_THREAD := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive
 NATIVE_SOURCES := CMakeLists.txt $(wildcard backends/moe_backends/cpu/csrc/* moe_core/comm/csrc/*)
 
 .PHONY: install demo lint test test-slow test-granite test-kernels test-providers test-sanitizers \
-	test-stand-in test-cpu-paths test-peers test-llama-cpp test-package evidence support clean
+	test-stand-in test-cpu-paths test-peers test-llama-cpp test-serving test-package evidence support clean
 
 install: $(VENV)/.installed
 
@@ -68,6 +69,10 @@ $(LLAMA_CPP)/granite-IQ4_XS.gguf: | install
 
 test-llama-cpp: $(LLAMA_CPP)/granite-IQ4_XS.gguf
 	$(PYTEST) -m llama_cpp
+
+test-serving: install
+	bash scripts/get_vllm.sh "$(VLLM_VENV)"
+	$(PYTEST) -m serving
 
 test-package: install
 	bash tests/package/run.sh

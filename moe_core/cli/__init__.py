@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from . import backends, bench, check, eplb, explain, generate, quantize, tune
+from . import backends, bench, check, eplb, explain, generate, quantize, serve, tune
 
 # Errors in the input or the installation. Anything else is a bug, and keeps its traceback.
 _USER_ERRORS = (ValueError, OSError, ImportError, NotImplementedError)
@@ -18,7 +18,7 @@ def build_app() -> typer.Typer:
         pretty_exceptions_enable=False,
         rich_markup_mode=None,  # rich's tables cut long flags short on 80 columns
     )
-    for command in (generate, quantize, backends, explain, check, bench, tune, eplb):
+    for command in (generate, serve, quantize, backends, explain, check, bench, tune, eplb):
         app.add_typer(command.app)
     return app
 

@@ -63,7 +63,7 @@ def generate(
 
     chosen_device = choose_device(device)
     with torchrun_ranks(chosen_device) as (rank, world_size):
-        model_config = _model_config(config, backend, int8_activations, rank, world_size)
+        model_config = read_model_config(config, backend, int8_activations, rank, world_size)
         if expert_memory is not None:
             model_config = replace(model_config, expert_memory=expert_memory)
         if expert_loads is not None:
@@ -87,7 +87,7 @@ def generate(
             print(json.dumps(asdict(report), indent=2) if as_json else f"\n{report.summary()}")
 
 
-def _model_config(
+def read_model_config(
     path: Path | None, backend: str | None, int8_activations: bool, rank: int, world_size: int
 ) -> ModelConfig:
     config = ModelConfig() if path is None else ModelConfig.from_yaml(path)

@@ -10,6 +10,7 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.utils.logging import tqdm
 
+from moe_core.checkpoint.budget import ModelBudget, amount_of
 from moe_core.checkpoint.description import quantization_settings
 from moe_core.checkpoint.routed_experts import RoutedExperts, StoredModel
 from moe_core.config import ModelConfig
@@ -19,7 +20,6 @@ from moe_core.dialects.stored import in_memory
 from moe_core.layer.arguments import checked_config
 
 from . import plugin
-from .budget import ModelBudget, amount_of
 from .dense_layers import use_cpu_kernel
 from .methods import replace_methods
 from .packed import InputWeightedBlock, PackedExperts

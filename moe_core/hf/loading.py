@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from moe_contracts import UnquantizedFormat, WeightFormat
+from moe_core.checkpoint.budget import ModelBudget
 from moe_core.checkpoint.files import ModelName, read_settings
 from moe_core.comm.ranks import Ranks
 from moe_core.config import ModelConfig, QuantConfig
@@ -19,7 +20,6 @@ from moe_core.config.quant import QUANTIZE_FORMATS
 from moe_core.resolution.discovery import dense_kernels
 
 from .adapters import files_of_base, load_adapter
-from .budget import ModelBudget
 from .conversion import check_model_config, install, progress
 from .dense_layers import formats_of_linears, quantize_linears, use_cpu_kernel
 from .dense_weights import Pack, read_dense_weights

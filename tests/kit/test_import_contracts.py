@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-PACKAGES = ("moe_core", "backends/moe_backends", "contracts/moe_contracts")
+PACKAGES = ("moe_core", "moe_core_vllm", "backends/moe_backends", "contracts/moe_contracts")
 CONFIG = configparser.ConfigParser()
 CONFIG.read(ROOT / ".importlinter")
 CONTRACTS = {

@@ -1,0 +1,58 @@
+"""`transformers serve`, with its models loaded by `load_model`. The server is transformers' own."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import typer
+from transformers import PreTrainedModel
+from transformers.cli.serve import Serve
+from transformers.cli.serving.model_manager import ModelLoader
+from transformers.cli.serving.utils import parse_model_id
+
+from .loading import load_model
+
+
+def serve(arguments: Sequence[str], settings: dict[str, Any]) -> None:
+    """`arguments` are those of `transformers serve`, and `settings` are `load_model`'s."""
+    app = typer.Typer(add_completion=False)
+    app.command()(Serve)
+    options = typer.main.get_command(app).make_context("transformers serve", [*arguments]).params
+    if options["trust_remote_code"]:
+        raise ValueError("--trust-remote-code: moe-core never runs a checkpoint's code")
+    if options["quantization"]:
+        raise ValueError("--quantization skips the experts: use --quantize")
+    _Server(settings, **options)
+
+
+class _Server(Serve):
+    def __init__(self, settings: dict[str, Any], **options: Any) -> None:
+        self._settings = settings
+        super().__init__(**options)  # which builds its loader, and runs until it is stopped
+
+    @property
+    def loader(self) -> ModelLoader:
+        return self._loader
+
+    @loader.setter
+    def loader(self, stock: ModelLoader) -> None:
+        self._loader = _Loader(stock, self._settings)
+
+
+class _Loader(ModelLoader):
+    """A copy of it is sent to the process that runs the model."""
+
+    def __init__(self, stock: ModelLoader, settings: dict[str, Any]) -> None:
+        vars(self).update(vars(stock))
+        self._settings = settings
+
+    def _load_model(self, model_id: str, *progress: Any, **more_progress: Any) -> PreTrainedModel:
+        name, revision, gguf_file = parse_model_id(model_id)
+        return load_model(
+            name,
+            self.dtype,
+            revision=revision,
+            gguf_file=gguf_file,
+            attn_implementation=self.attn_implementation,
+            device_map=self.device,
+            **self._settings,
+        )
