@@ -17,7 +17,8 @@ class MoeCoreConfig(quantization.QuantizationConfig):  # type: ignore[misc]
     def __init__(self, checkpoint: dict[str, Any] | None = None) -> None:
         """`checkpoint` is its quantization_config, if it has one."""
         super().__init__()
-        self._dense = None if checkpoint is None else _own_config(checkpoint)
+        self._checkpoint = checkpoint
+        self._dense: Any = None if checkpoint is None else _own_config(checkpoint, None)
         self._experts: Any = None
 
     @classmethod
@@ -29,6 +30,15 @@ class MoeCoreConfig(quantization.QuantizationConfig):  # type: ignore[misc]
         cls, hf_quant_cfg: dict[str, Any], user_quant: str | None, hf_config: Any = None
     ) -> str | None:
         return NAME if user_quant == NAME else None
+
+    # vLLM probes for these two. Without a dense method that has them, they raise AttributeError.
+    @property
+    def weight_block_size(self) -> Any:
+        return self._dense.weight_block_size
+
+    @property
+    def kv_cache_scheme(self) -> Any:
+        return self._dense.kv_cache_scheme
 
     def get_name(self) -> str:
         return NAME
@@ -67,6 +77,8 @@ class MoeCoreConfig(quantization.QuantizationConfig):  # type: ignore[misc]
     def get_checkpoint_weight_mapper(self) -> Any:
         from vllm.model_executor.models.utils import WeightsMapper
 
+        if self._experts is not None and self._experts.loaded:
+            raise ValueError(f"{NAME}: reloading weights would keep the old experts: restart vLLM")
         own = self._rest.get_checkpoint_weight_mapper()
         return own | WeightsMapper(orig_to_new_regex={_EXPERT_KEYS: None})
 
@@ -77,17 +89,22 @@ class MoeCoreConfig(quantization.QuantizationConfig):  # type: ignore[misc]
         if self._dense is not None:
             self._dense.apply_vllm_mapper(hf_to_vllm_mapper)
 
-    def maybe_update_config(self, *args: Any, **kwargs: Any) -> None:
-        if self._dense is not None:
-            self._dense.maybe_update_config(*args, **kwargs)
+    def maybe_update_config(
+        self, model_name: str, hf_config: Any = None, revision: str | None = None
+    ) -> None:
+        if self._checkpoint is not None:
+            self._dense = _own_config(self._checkpoint, hf_config)
+            self._dense.maybe_update_config(model_name, hf_config=hf_config, revision=revision)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_experts": None}  # vLLM copies its configs, and sends them on
 
 
-def _own_config(checkpoint: dict[str, Any]) -> Any:
+def _own_config(checkpoint: dict[str, Any], hf_config: Any) -> Any:
     """The one that vLLM would use without us."""
     kinds = map(quantization.get_quantization_config, quantization.QUANTIZATION_METHODS)
-    names = (kind.override_quantization_method(checkpoint, None) for kind in kinds)
+    names = (
+        kind.override_quantization_method(checkpoint, None, hf_config=hf_config) for kind in kinds
+    )
     name = next(filter(None, names), checkpoint["quant_method"])
     return quantization.get_quantization_config(name).from_config(checkpoint)

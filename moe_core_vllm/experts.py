@@ -1,6 +1,7 @@
 """vLLM's routed experts on a ConfigurableMoE. vLLM still routes, and runs the shared experts."""
 
 import math
+from dataclasses import astuple
 from functools import cached_property, partial
 from typing import Any
 
@@ -50,9 +51,12 @@ class ModelExperts:
         )
         self._checkpoint = Checkpoint.open(files)
         self._layers: dict[int, StoredLayer] = {}
+        self.loaded = False
 
     def method_for(self, layer: Any) -> "MoeCoreMethod":
         index = extract_layer_index(layer.layer_name)
+        if index in self._layers:
+            raise ValueError(f"{NAME}: {layer.layer_name} repeats the experts of layer {index}")
         stored = StoredLayer(self._checkpoint, index, layer.params_dtype)
         _check_same_layer(layer, stored.problem)
         self._layers[index] = stored
@@ -65,7 +69,7 @@ class ModelExperts:
         return ModelBudget(self._config, planned, self._device)
 
     def _load(self, index: int) -> ConfigurableMoE:
-        stored = self._layers[index]
+        stored, self.loaded = self._layers[index], True
         create = partial(stored.experts.create_layer, stored.routing_method, index, self._device)
         moe = self._budget.spend(create)
         waits = moe.backend.capabilities.syncs_host or moe.cache_stats is not None
@@ -121,7 +125,12 @@ def _model_config(additional: object) -> ModelConfig:
 
 def _refuse_what_would_be_ignored(vllm: Any) -> None:
     parallel, load_format = vllm.parallel_config, vllm.load_config.load_format
+    drafts = vllm.speculative_config
     refusals = {
+        "speculative decoding by a draft model: it would get the target's experts": (
+            drafts is not None and drafts.method not in ("ngram", "ngram_gpu", "suffix")
+        ),
+        "weight transfer: it would keep the old experts": vllm.weight_transfer_config,
         "tensor, expert and data parallelism: each rank would need its part of the experts": (
             parallel.tensor_parallel_size * parallel.data_parallel_size > 1
             or parallel.prefill_context_parallel_size > 1
@@ -143,9 +152,10 @@ def _refuse_what_would_be_ignored(vllm: Any) -> None:
 def _check_same_layer(layer: Any, problem: MoEProblem) -> None:
     """vLLM and we each read the model's config, and --hf-overrides reaches only vLLM."""
     config, activation = layer.moe_config, problem.activation
-    name, constants = config.activation.value, activation.constants
+    name = config.activation.value
     pairs = {
         "experts": (config.num_experts, problem.num_experts),
+        "fused shared experts": (layer.expert_map_manager.num_fused_shared_experts, 0),
         "hidden size": (config.hidden_dim, problem.hidden_size),
         "expert width": (config.intermediate_size, problem.intermediate_size),
         "biases": (config.has_bias, problem.bias),
@@ -157,14 +167,23 @@ def _check_same_layer(layer: Any, problem: MoEProblem) -> None:
             layer.apply_router_weight_on_input,
             problem.apply_router_weight_on_input,
         ),
+        "activation's alpha, beta and limit": (_constants(layer), astuple(activation.constants)),
     }
-    # These two have their constants built in.
-    if name not in ("swigluoai", "swiglustep"):
-        limit = layer.swiglu_limit or config.swiglu_limit or math.inf
-        pairs["swiglu_limit"] = limit, constants.limit
     for what, (theirs, ours) in pairs.items():
         if theirs != ours:
             raise ValueError(
                 f"{layer.layer_name} differs in its {what}: vLLM has {theirs}, and the checkpoint "
                 f"{ours}"
             )
+
+
+def _constants(layer: Any) -> tuple[float | None, float | None, float]:
+    """Of vLLM's activation, as `ActivationConstants` has them."""
+    config = layer.moe_config
+    limit = layer.swiglu_limit or config.swiglu_limit or math.inf
+    return {
+        "swigluoai": (1.702, 1.0, 7.0),
+        "swiglustep": (1.0, 0.0, 7.0),
+        "swigluoai_uninterleave": (layer.swiglu_alpha, layer.swiglu_beta, limit),
+        "situ": (config.activation_situ_beta, config.activation_situ_linear_beta, limit),
+    }.get(config.activation.value, (1.0, 0.0, limit))

@@ -7,7 +7,7 @@ import typer
 from transformers import PreTrainedModel
 from transformers.cli.serve import Serve
 from transformers.cli.serving.model_manager import ModelLoader
-from transformers.cli.serving.utils import parse_model_id
+from transformers.cli.serving.utils import decision_model_class, parse_model_id
 
 from .loading import load_model
 
@@ -46,6 +46,8 @@ class _Loader(ModelLoader):
         self._settings = settings
 
     def _load_model(self, model_id: str, *progress: Any, **more_progress: Any) -> PreTrainedModel:
+        if decision_model_class(model_id) is not None:
+            raise ValueError(f"{model_id} has a decision head, which load_model does not open")
         name, revision, gguf_file = parse_model_id(model_id)
         return load_model(
             name,

@@ -10,7 +10,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 from typer.testing import CliRunner
 
-from moe_core.cli.generate import _model_config, app
+from moe_core.cli.generate import app, read_model_config
 from tests.checkpoint import tiny
 
 WORDS = [f"[w{index}]" for index in range(tiny.VOCABULARY)]  # they look like rich markup
@@ -73,7 +73,7 @@ def test_options_reach_the_layers_and_flags_win_over_the_file(saved, tmp_path):
 
 def test_a_mapping_without_sizes_keeps_its_other_settings(tmp_path):
     (tmp_path / "moe.yaml").write_text("mapping: {enable_attention_dp: true}")
-    mapping = _model_config(tmp_path / "moe.yaml", None, False, rank=1, world_size=2).mapping
+    mapping = read_model_config(tmp_path / "moe.yaml", None, False, rank=1, world_size=2).mapping
     assert (mapping.moe_ep_size, mapping.dp_size) == (2, 2)
 
 

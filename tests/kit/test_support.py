@@ -19,6 +19,7 @@ from moe_core.testing.records import (
     whole_plan,
 )
 from moe_core.testing.strategies import strategy_named
+from moe_core.testing.strategies.exchanges import QUANTIZED
 from scripts.support_page import PAGE, accepted_formats, render, support_page
 from tests.kit.sound import Steps, unlisted
 
@@ -39,7 +40,10 @@ def audit(path):
     unit = strategy_named(record.unit) or find_units(record.unit)[0]
     if record.is_stale(unit):
         return
-    accepted = accepted_formats(unit, record.architecture, record.label)
+    if issubclass(unit, MoEImplBase):
+        accepted = accepted_formats(unit, record.architecture, record.label)
+    else:  # a strategy's formats are those of the rows that it carries
+        accepted = QUANTIZED
     assert set(record.formats) <= set(accepted), "it vouches for a format that the unit refuses"
     if record.label in ("compiled", "source read"):
         assert not record.passed, "it counts cases, though none ran"

@@ -52,7 +52,8 @@ def test_vllm_follows_our_settings(settings, message):
 def test_a_quantized_checkpoint_stays_packed_in_vllm(tmp_path):
     command = [sys.executable, "-m", "moe_core", "quantize", GRANITE, "--format", "int4"]
     subprocess.run([*command, "-o", tmp_path / "int4"], check=True)
-    with vllm(model=tmp_path / "int4", settings={}) as server:
+    strict = "--model-loader-extra-config", '{"enable_weights_track": true}'
+    with vllm(*strict, model=tmp_path / "int4", settings={}) as server:
         assert "CpuFusedMoE runs the int4" in server.log
         assert_knows_capitals(server.capitals())
 
@@ -62,10 +63,17 @@ def test_transformers_serve_with_int4():
         assert_knows_capitals(server.capitals())
 
 
-def test_vllm_refuses_what_we_would_not_honour():
-    overrides = '{"intermediate_size": 256}'
-    with pytest.raises(RuntimeError, match="differs in its expert width: vLLM has 256"):
-        vllm("--hf-overrides", overrides, settings={}).__enter__()
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--hf-overrides", '{"intermediate_size": 256}'], "in its expert width: vLLM has 256"),
+        (["--enable-lora"], "does not go with --enable-lora"),
+    ],
+    ids=["overrides", "lora"],
+)
+def test_vllm_refuses_what_we_would_not_honour(options, message):
+    with pytest.raises(RuntimeError, match=message):
+        vllm(*options, settings={}).__enter__()
 
 
 def test_unasked_the_plug_in_does_not_import_moe_core(tmp_path):
