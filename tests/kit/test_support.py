@@ -10,6 +10,7 @@ import pytest
 
 from moe_contracts import MoEImplBase, MoEStaticCapability
 from moe_core.resolution.resolve import find_units
+from moe_core.testing.catalog import DTYPES
 from moe_core.testing.hashing import source_hashes
 from moe_core.testing.records import (
     SHIPPED,
@@ -43,7 +44,7 @@ def audit(path):
     if issubclass(unit, MoEImplBase):
         accepted = accepted_formats(unit, record.architecture, record.label)
     else:  # a strategy's formats are those of the rows that it carries
-        accepted = QUANTIZED
+        accepted = [*DTYPES, *QUANTIZED]
     assert set(record.formats) <= set(accepted), "it vouches for a format that the unit refuses"
     if record.label in ("compiled", "source read"):
         assert not record.passed, "it counts cases, though none ran"
