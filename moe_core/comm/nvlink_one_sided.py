@@ -45,7 +45,7 @@ class NvlinkOneSided(Communication):
         MoEProvider(
             module="flashinfer",
             distributions=("flashinfer-python",),
-            versions="==0.7.8",
+            versions=">=0.7.6.post1,<=0.7.8",
             install='pip install "moe-core[nvlink]"',
         ),
     )

@@ -46,7 +46,7 @@ check "$root/marlin-oldest" $tests/test_marlin_layouts.py $tests/test_calls.py -
 flashinfer=$root/flashinfer:$root/flashinfer/nvidia_cutlass_dsl/dsl_packages
 check "$flashinfer" $tests -k flashinfer --disable-warnings
 check "$root/flashinfer-oldest:$flashinfer" $tests/test_flashinfer_layouts.py $tests/test_calls.py \
-    -k flashinfer --disable-warnings
+    $tests/test_transports.py -k flashinfer --disable-warnings
 # PyPI has only a stub of tensorrt-llm.
 check "" $tests -k "not (deepep or deepgemm or marlin or flashinfer)"
 "$PYTHON" -m pytest -q $tests
