@@ -91,10 +91,10 @@ void wait_in_vain(Channel& channel) {
   if (channel.rank() == channel.size() - 1) return;
   try {
     moe::gather(channel, "anybody?");
+    require(false, "giving up");
   } catch (const Timeout&) {
   } catch (const moe::Abandoned&) {
   }
-  require(channel.is_broken(), "giving up");
 }
 
 }  // namespace
