@@ -63,9 +63,9 @@ def generate(
 
     chosen_device = choose_device(device)
     with torchrun_ranks(chosen_device) as (rank, world_size):
-        model_config = read_model_config(config, backend, int8_activations, rank, world_size)
-        if expert_memory is not None:
-            model_config = replace(model_config, expert_memory=expert_memory)
+        model_config = read_model_config(
+            config, backend, int8_activations, rank, world_size, expert_memory
+        )
         if expert_loads is not None:
             if model_config.expert_memory is None:
                 raise ValueError("--expert-loads needs --expert-memory")
@@ -88,9 +88,16 @@ def generate(
 
 
 def read_model_config(
-    path: Path | None, backend: str | None, int8_activations: bool, rank: int, world_size: int
+    path: Path | None,
+    backend: str | None,
+    int8_activations: bool,
+    rank: int,
+    world_size: int,
+    expert_memory: str | None = None,
 ) -> ModelConfig:
     config = ModelConfig() if path is None else ModelConfig.from_yaml(path)
+    if expert_memory is not None:
+        config = replace(config, expert_memory=expert_memory)
     if backend is not None:
         config = replace(config, moe_backend=backend)
     if int8_activations:

@@ -1,6 +1,5 @@
 """`moe-core serve`: `transformers serve` on a packed model."""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -35,8 +34,8 @@ def serve(
     """Run transformers serve, with packed experts. The model and any other option go to it."""
     from moe_core.hf.serving import serve
 
-    model_config = read_model_config(config, backend, int8_activations, rank=0, world_size=1)
-    if expert_memory is not None:
-        model_config = replace(model_config, expert_memory=expert_memory)
+    model_config = read_model_config(
+        config, backend, int8_activations, rank=0, world_size=1, expert_memory=expert_memory
+    )
     settings = {"model_config": model_config, "quantize": quantize}
     serve(context.args, settings | {"quantize_dense": quantize_dense})
