@@ -52,6 +52,8 @@ def forward_with_adapters(store: Store, problem: MoEProblem, batch: Batch) -> Te
 
 def backward(store: Store, problem: MoEProblem, batch: Batch, sums: Sums) -> tuple[Tensor, Tensor]:
     """The fp32 gradients of x, [T, H], and of the routing weights, [T, K]. It recomputes."""
+    if batch.dy.dtype is not batch.x.dtype:  # a product in dy's dtype would round the weights
+        batch = batch.but(dy=batch.dy.float())
     fits = len(batch.x) > 0 and batch.weights.shape[1] <= problem.top_k
     fits = fits and batch.dy.dtype is batch.x.dtype and not batch.has_adapters()
     if fits and (

@@ -225,3 +225,12 @@ def test_borrowed_weights_get_their_own(is_transposed, backend, wrap):
     both = randn(E, H, 2 * I) if is_transposed else randn(E, 2 * I, H)
     tensors = both / 5, randn(E, H, I) / 3, randn(E, 2 * I), randn(E, H)
     assert_gradients(wrap(run), expected, X, randn(9, K), *tensors)
+
+
+@pytest.mark.parametrize("unit", UNITS)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_16_bit_result_does_not_round_an_fp32_layers_gradients(unit, dtype):
+    moe = build(WEIGHTS, unit=unit)
+    dy = randn(9, H, seed=7).bfloat16().half()
+    found = results(functools.partial(moe, output_dtype=dtype), X, LOGITS, dy=dy)
+    assert_same(found[1:], results(EXPECTED, X, LOGITS, dtype=torch.float64, dy=dy)[1:])
