@@ -92,7 +92,7 @@ class MoeCoreConfig(quantization.QuantizationConfig):  # type: ignore[misc]
     def maybe_update_config(
         self, model_name: str, hf_config: Any = None, revision: str | None = None
     ) -> None:
-        if self._checkpoint is not None:
+        if self._checkpoint is not None:  # only now is the model known, which may change the choice
             self._dense = _own_config(self._checkpoint, hf_config)
             self._dense.maybe_update_config(model_name, hf_config=hf_config, revision=revision)
 

@@ -11,14 +11,15 @@ from vllm.config import get_current_vllm_config
 from vllm.logger import init_logger
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 from vllm.model_executor.models.utils import extract_layer_index
+from vllm.platforms import current_platform
 
 from moe_contracts import MoEProblem
 from moe_core import ConfigurableMoE, ModelConfig, QuantConfig
 from moe_core.checkpoint.budget import ModelBudget
 from moe_core.checkpoint.files import ModelFiles
 from moe_core.checkpoint.stored_layer import Checkpoint, StoredLayer
-from moe_core.config.quant import QUANTIZE_FORMATS
-from moe_core.config.schema import match_choice, parse
+from moe_core.config.quant import quantize_format
+from moe_core.config.schema import parse
 
 from .config import NAME
 
@@ -108,12 +109,9 @@ class MoeCoreMethod(FusedMoEMethodBase):  # type: ignore[misc]
 def _model_config(additional: object) -> ModelConfig:
     given = additional.get(NAME, {}) if isinstance(additional, dict) else {}
     settings = parse(NAME, given, _SETTINGS)
-    weight_format = None
-    if (name := settings.get("quantize")) is not None:
-        known = [*QUANTIZE_FORMATS]
-        weight_format = QUANTIZE_FORMATS[match_choice("quantize", name, known, any_case=False)]
+    name = settings.get("quantize")
     quant = QuantConfig(
-        weight_format=weight_format,
+        weight_format=None if name is None else quantize_format(name),
         activation_format="int8" if settings.get("int8_activations") else None,
     )
     return ModelConfig(
@@ -125,8 +123,12 @@ def _model_config(additional: object) -> ModelConfig:
 
 def _refuse_what_would_be_ignored(vllm: Any) -> None:
     parallel, load_format = vllm.parallel_config, vllm.load_config.load_format
-    drafts = vllm.speculative_config
+    drafts, kind = vllm.speculative_config, vllm.model_config.hf_config.model_type
     refusals = {
+        f"{kind} here: vLLM's loader for it insists on filling the experts itself": (
+            kind in ("ernie4_5_moe_vl", "ernie4_5_vl_moe")
+            or (kind == "deepseek_v4" and not current_platform.is_cuda())
+        ),
         "speculative decoding by a draft model: it would get the target's experts": (
             drafts is not None and drafts.method not in ("ngram", "ngram_gpu", "suffix")
         ),

@@ -1,8 +1,9 @@
-"""The device, the dtype and the ranks that a command runs on."""
+"""The options that commands share, and the device and ranks that they run on."""
 
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Annotated, Literal
 
 import torch
@@ -13,6 +14,22 @@ Format = Literal["int8", "int4", "fp8", "mxfp4", "nvfp4"]
 DeviceOption = Annotated[str | None, typer.Option(help="Default: cuda if there is one.")]
 DtypeOption = Annotated[
     str | None, typer.Option(help="float32, bfloat16 or float16. Default: the checkpoint's.")
+]
+BackendOption = Annotated[str | None, typer.Option(help="AUTO, a family or a unit.")]
+QuantizeOption = Annotated[
+    Format | None, typer.Option(help="Quantize the experts to this while loading.")
+]
+QuantizeDenseOption = Annotated[
+    Format | None, typer.Option(help="On a CPU, quantize the other linear layers to this.")
+]
+Int8ActivationsOption = Annotated[
+    bool, typer.Option("--int8-activations", help="Let quantized layers take int8 inputs.")
+]
+ExpertMemoryOption = Annotated[
+    str | None, typer.Option(help="The most that the experts may take, such as 12GiB, or auto.")
+]
+ConfigOption = Annotated[
+    Path | None, typer.Option(help="A ModelConfig in YAML. Flags win over it.")
 ]
 GgufFileOption = Annotated[
     str | None, typer.Option(help="A GGUF file in that repository or folder.")

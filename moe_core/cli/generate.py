@@ -12,10 +12,15 @@ from moe_core.config import Mapping, ModelConfig, QuantConfig
 from moe_core.config.dtypes import checked_dtype
 
 from ._launch import (
+    BackendOption,
+    ConfigOption,
     DeviceOption,
     DtypeOption,
-    Format,
+    ExpertMemoryOption,
     GgufFileOption,
+    Int8ActivationsOption,
+    QuantizeDenseOption,
+    QuantizeOption,
     RevisionOption,
     choose_device,
     torchrun_ranks,
@@ -32,27 +37,15 @@ def generate(
     raw: Annotated[bool, typer.Option("--raw", help="Skip the model's chat template.")] = False,
     dtype: DtypeOption = None,
     device: DeviceOption = None,
-    backend: Annotated[str | None, typer.Option(help="AUTO, a family or a unit.")] = None,
-    quantize: Annotated[
-        Format | None, typer.Option(help="Quantize the experts to this while loading.")
-    ] = None,
-    int8_activations: Annotated[
-        bool,
-        typer.Option("--int8-activations", help="Let quantized layers take int8 inputs."),
-    ] = False,
-    config: Annotated[
-        Path | None, typer.Option(help="A ModelConfig in YAML. Flags win over it.")
-    ] = None,
+    backend: BackendOption = None,
+    quantize: QuantizeOption = None,
+    int8_activations: Int8ActivationsOption = False,
+    config: ConfigOption = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one report at the end.")] = False,
-    quantize_dense: Annotated[
-        Format | None, typer.Option(help="On a CPU, quantize the other linear layers to this.")
-    ] = None,
+    quantize_dense: QuantizeDenseOption = None,
     revision: RevisionOption = None,
     gguf_file: GgufFileOption = None,
-    expert_memory: Annotated[
-        str | None,
-        typer.Option(help="The most that the experts may take, such as 12GiB, or auto."),
-    ] = None,
+    expert_memory: ExpertMemoryOption = None,
     expert_loads: Annotated[
         Path | None, typer.Option(help="Start with the experts that eplb record saw most.")
     ] = None,

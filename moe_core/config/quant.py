@@ -52,6 +52,12 @@ ALGORITHMS: dict[str, tuple[WeightFormat, ActivationFormat | None]] = {
 _FIXED_GROUP_SIZES = {"fp8_block": 128, "mxfp8": 32, "mxfp4": 32, "nvfp4": 16}
 
 
+def quantize_format(name: str, argument: str = "quantize") -> WeightFormat:
+    if name not in QUANTIZE_FORMATS:
+        raise ValueError(f"{argument} must be one of {', '.join(QUANTIZE_FORMATS)}, got {name!r}")
+    return QUANTIZE_FORMATS[name]
+
+
 @dataclass(frozen=True)
 class QuantConfig:
     """How expert weights are stored: a `quant_algo` with its options, or a `weight_format`.

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from moe_contracts import UnquantizedFormat, WeightFormat
+from moe_contracts import UnquantizedFormat
 from moe_core.checkpoint.budget import ModelBudget
 from moe_core.checkpoint.files import ModelName, read_settings
 from moe_core.comm.ranks import Ranks
 from moe_core.config import ModelConfig, QuantConfig
 from moe_core.config.dtypes import checked_dtype
-from moe_core.config.quant import QUANTIZE_FORMATS
+from moe_core.config.quant import quantize_format
 from moe_core.resolution.discovery import dense_kernels
 
 from .adapters import files_of_base, load_adapter
@@ -66,7 +66,9 @@ def load_model(
     if expert_memory is not None:
         model_config = replace(model_config, expert_memory=expert_memory)
     device = _one_device(device, device_map)
-    dense_format = None if quantize_dense is None else _format("quantize_dense", quantize_dense)
+    dense_format = (
+        None if quantize_dense is None else quantize_format(quantize_dense, "quantize_dense")
+    )
     kernels = dense_kernels() if device.type == "cpu" else None
     if dense_format and not kernels:
         cause = "the extension is not built" if device.type == "cpu" else f"the device is {device}"
@@ -122,14 +124,8 @@ def _one_device(
     return chosen
 
 
-def _format(argument: str, name: str) -> WeightFormat:
-    if name not in QUANTIZE_FORMATS:
-        raise ValueError(f"{argument} must be one of {', '.join(QUANTIZE_FORMATS)}, got {name!r}")
-    return QUANTIZE_FORMATS[name]
-
-
 def _with_quantization(model_config: ModelConfig, quantize: str) -> ModelConfig:
-    weight_format = _format("quantize", quantize)
+    weight_format = quantize_format(quantize)
     named, activations = (model_config.quant_config or QuantConfig()).formats()
     if named != UnquantizedFormat():
         raise ValueError(f"quantize={quantize!r} and quant_config's {named.name}: give only one")

@@ -76,7 +76,7 @@ def running(model, command, environment=None):
             server, deadline = Server(model, port, process, log), time.monotonic() + 900
             while not _is_up(server):
                 if process.poll() is not None or time.monotonic() > deadline:
-                    raise RuntimeError(f"the server did not start:\n{server.log[-20000:]}")
+                    raise RuntimeError(f"the server did not start:\n{server.log}")
                 time.sleep(1)
             yield server
         finally:

@@ -63,17 +63,9 @@ def test_transformers_serve_with_int4():
         assert_knows_capitals(server.capitals())
 
 
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [
-        (["--hf-overrides", '{"intermediate_size": 256}'], "in its expert width: vLLM has 256"),
-        (["--enable-lora"], "does not go with --enable-lora"),
-    ],
-    ids=["overrides", "lora"],
-)
-def test_vllm_refuses_what_we_would_not_honour(options, message):
-    with pytest.raises(RuntimeError, match=message):
-        vllm(*options, settings={}).__enter__()
+def test_vllm_refuses_tensor_parallelism():
+    with pytest.raises(RuntimeError, match="does not go with tensor, expert and data parallelism"):
+        vllm("--tensor-parallel-size", "2", settings={}).__enter__()
 
 
 def test_unasked_the_plug_in_does_not_import_moe_core(tmp_path):
