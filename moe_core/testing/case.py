@@ -48,6 +48,10 @@ class Case:
     warm_up: int = 0  # calls before the check changes weights or inputs
     compiled: bool = False
     eplb: bool = False
+    backward: bool = False
+    adapters: bool = False
+    cached: bool = False  # with fewer slots than experts
+    block: bool = False  # behind a router, as `load_moe_block` has it
     ranks: int = 1
     tp: int = 1
     dp: bool = False
@@ -84,6 +88,8 @@ class Case:
             check_size(name, size, MAX_WIDTH)
             if size % multiple:
                 raise ValueError(f"{self.format} needs {name} to divide by {multiple}, got {size}")
+        if self.block and (self.output_dtype or not self.routing):
+            raise ValueError("block needs a routing, and takes no output_dtype")
         self._check_groups()
         self._check_layout()
 

@@ -64,15 +64,29 @@ def strategy_names() -> list[str]:
     return [s.name for s in ours if "cpu" in (s.device_types or {"cpu"})]
 
 
-def draw_together(subject: Subject, rng: random.Random) -> Case:
-    """As `draw_case`, with routing, a layout, a strategy, load balancing and compilation."""
-    case = draw_case(subject, rng)
+def draw_features(case: Case, rng: random.Random) -> Case:
+    """`case` with some of the layer's features, on the same problem and layout."""
+    # Where an activation has a corner, or a row has few terms, rounding decides the slope.
+    has_corners = "clamp" in case.activation or case.activation in ("relu", "swiglu_bias-gpt_oss")
+    is_exact = case.dtype == "fp32" and not case.activation_format
+    has_slope = (is_exact or not has_corners) and min(case.hidden, case.width) >= 16
     case = case.but(
-        tokens=min(case.tokens, 48), eplb=rng.random() < 0.4, compiled=rng.random() < 0.1
+        eplb=rng.random() < 0.4,
+        compiled=rng.random() < 0.1,
+        backward=rng.random() < 0.5 and has_slope,
+        adapters=rng.random() < 0.3,
+        cached=rng.random() < 0.4,
     )
     if rng.random() < 0.6:
         with contextlib.suppress(ValueError):  # these experts form no groups
             case = case.but(routing=rng.choice(list(ROUTINGS)), ids="distinct")
+    return case.but(block=True, output_dtype="") if case.routing and rng.random() < 0.4 else case
+
+
+def draw_together(subject: Subject, rng: random.Random) -> Case:
+    """As `draw_case`, with features, a layout and a strategy."""
+    case = draw_case(subject, rng)
+    case = draw_features(case.but(tokens=min(case.tokens, 48)), rng)
     if subject.ranks == 1:
         return case
     # A unit with fused communication refuses TP and strategies, so draw those only now and then.

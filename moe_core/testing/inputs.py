@@ -78,6 +78,12 @@ def make_logits(case: Case) -> Tensor:
     return steps.clamp(-48, 48) / 8 + 1 / 32
 
 
+def make_router(case: Case) -> Tensor:
+    """fp32 [E, H], for logits of order 1."""
+    weight = torch.randn(case.experts, case.hidden, generator=_generator(case, 4))
+    return weight / (case.hidden**0.5 * case.magnitude)
+
+
 def make_routing_spec(case: Case) -> RoutingSpec:
     spec = replace(ROUTINGS[case.routing or "softmax-renormalized"], top_k=case.top_k)
     if "biased" not in case.routing:

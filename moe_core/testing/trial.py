@@ -18,7 +18,7 @@ from moe_core.resolution.plan import SimulatedConfig
 from .case import Case
 from .catalog import DTYPES
 from .inputs import Batch, make_batch, make_routing_spec, routing_method_for
-from .oracle import Expectation
+from .oracle import Expectation, Oracle
 from .ranks import RankPool
 from .subject import Subject
 from .weights import Experts, experts_for
@@ -155,7 +155,10 @@ class Trial:
         return self.expect(self.batch)
 
     def expect(self, batch: Batch, experts: Experts | None = None) -> Expectation:
-        return (experts or self.experts).oracle(
+        return self.ask((experts or self.experts).oracle, batch)
+
+    def ask(self, oracle: Oracle, batch: Batch) -> Expectation:
+        return oracle(
             batch.x,
             batch.ids,
             batch.weights,

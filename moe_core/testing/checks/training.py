@@ -1,31 +1,21 @@
 """Rule 10: gradients and adapters, on the unit's own products or on the framework's."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from moe_contracts import MoELoraFactors, UnquantizedFormat, projection_tensors
+from moe_contracts import projection_tensors
 from moe_core.layer.module import forward_with_own_adapters
 
 from .. import tolerance
+from ..adapters import Adapters
 from ..case import Case
 from ..decoding import Array, decode, to_float64
-from ..inputs import Batch, make_batch
-from ..oracle import Oracle
+from ..inputs import Batch
+from ..slopes import Slopes
 from ..subject import Subject
 from ..trial import Broken, Refused, Trial, check, require
-
-_RANK = 11
-
-
-def _roundoff(case: Case) -> float:
-    own = tolerance.dtype_rounding(case.problem.dtype, max(case.hidden, case.width)).roundoff
-    if case.activation_format:  # the unit may compute its rows again as it did at first
-        own += tolerance.quantized_rounding(case.activation_format).roundoff
-    return own
 
 
 def _backward_cases(subject: Subject) -> Iterator[Case]:
@@ -43,24 +33,12 @@ def _backward(trial: Trial) -> None:
     require(
         result.requires_grad, "the result is cut off from autograd, so a gradient would be lost"
     )
-    other, direction = (make_batch(trial.case.but(seed=trial.case.seed + i)) for i in (1, 2))
-    result.backward(upstream := other.x.to(trial.device))
+    slopes = Slopes(trial.case, [batch.x, batch.weights])
+    result.backward(slopes.upstream.to(trial.device))
     if x.grad is None or weights.grad is None:
         raise Broken("x or the routing weights got no gradient")
-    step = 1e-6
-    along_x, along_weights = step * direction.x.double(), step * direction.weights.double()
-    ahead, behind = (
-        trial.expect(
-            Batch(batch.x + sign * along_x, batch.ids, batch.weights + sign * along_weights)
-        )
-        for sign in (1, -1)
-    )
-    right = ((ahead.values - behind.values) / (2 * step) * to_float64(upstream)).sum(axis=1)
-    gradient = to_float64(torch.cat((x.grad, weights.grad), dim=1))
-    terms = gradient * to_float64(torch.cat((direction.x, direction.weights), dim=1))
-    allowed = tolerance.GRADIENT_MARGIN * _roundoff(trial.case) * np.linalg.norm(terms, axis=1)
-    got = terms.sum(axis=1)
-    require((np.abs(got - right) <= allowed).all(), f"the slopes are {got}, expected {right}")
+    right = slopes.expected(lambda x, weights: trial.expect(Batch(x, batch.ids, weights)))
+    slopes.verify([x.grad, weights.grad], [*range(len(x))], right)
 
 
 def _product_cases(subject: Subject) -> list[Case]:
@@ -110,41 +88,9 @@ def _products(trial: Trial) -> None:
 @check("adapters", lambda subject: subject.biased(subject.each_kernel, tokens=7, ids="holes"))
 def _adapters(trial: Trial) -> None:
     """each token's result is that of its own adapter, merged into the weights"""
-    problem, batch = trial.problem, trial.batch
-    shapes, generator = problem.projections(problem.intermediate_size), torch.Generator()
-    generator.manual_seed(trial.case.seed)
-
-    def factor(size: int, scale: float) -> Tensor:
-        values = torch.randn(problem.num_experts, size, _RANK, generator=generator) * scale
-        return values.to(trial.device, problem.dtype).mT
-
-    def draw(name: str, scale: float) -> MoELoraFactors:
-        outputs, inputs = shapes[name]
-        return MoELoraFactors(
-            factor(inputs, inputs**-0.5).contiguous(), factor(outputs, 0.2), scale
-        )
-
-    adapters = [{name: draw(name, 2.0) for name in shapes}, {"w2": draw("w2", -1.5)}]
-    ids = torch.arange(len(batch.x)) % 3 - 1
-    routed = batch.on(trial.device)
-    result = forward_with_own_adapters(trial.layer, adapters, ids.to(trial.device), *routed)
-    for index, adapter in enumerate([{}, *adapters], start=-1):
-
-        def merged(expert: int, adapter: dict[str, MoELoraFactors] = adapter) -> dict[str, Tensor]:
-            tensors = trial.experts.read(expert)
-            whole = {key: tensor for key, tensor in tensors.items() if key.endswith(".bias")}
-            for name in shapes:
-                matrix = decode(problem.weight_format.of(name), projection_tensors(tensors, name))
-                if f := adapter.get(name):
-                    matrix = matrix + f.scale * to_float64(f.b[expert]).T @ to_float64(f.a[expert])
-                whole[f"{name}.weight"] = torch.from_numpy(matrix)
-            return whole
-
-        rows = (ids == index).nonzero()[:, 0]
-        oracle = Oracle(replace(problem, weight_format=UnquantizedFormat()), merged)
-        own = batch.x[rows], batch.ids[rows], batch.weights[rows]
-        expected = oracle(*own, activation_format=trial.case.activation_format)
-        trial.verify(result.cpu()[rows], expected, f"with adapter {index}")
+    adapters, routed = Adapters(trial, trial.experts), trial.batch.on(trial.device)
+    result = forward_with_own_adapters(trial.layer, adapters.factors, adapters.ids, *routed)
+    trial.verify(result, adapters.expect(trial.batch), "with adapters")
 
 
 CHECKS = (_backward, _products, _adapters)

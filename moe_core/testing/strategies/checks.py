@@ -1,6 +1,7 @@
 """What a strategy is tried on."""
 
 import itertools
+import random
 from collections.abc import Iterator
 from functools import partial
 
@@ -9,10 +10,12 @@ import torch.distributed as dist
 
 from ..case import Case
 from ..catalog import DTYPES
-from ..checks.layouts import layouts_of, whole_layer
+from ..checks.layouts import layouts_of
 from ..distributed import on_each_rank
+from ..fuzz import draw_features
 from ..subject import Subject
 from ..trial import Check, Skipped, Trial, require, same_bits
+from ..whole_layer import whole_layer
 from .exchanges import QUANTIZED, Exchange, strategy_for
 
 _PATTERNS = ("distinct", "holes", "skewed", "repeated", "idle", "none")
@@ -144,6 +147,10 @@ def _layer_cases(subject: Subject) -> Iterator[Case]:
                 yield flavour.but(**layout, eplb=eplb)
     yield base.but(dp=True, dtype="fp16")
     yield base.but(dp=True, experts=base.ranks + 1, routing="sigmoid-biased")
+    rng = random.Random(subject.seed)
+    for dp, dp_padding in [(False, False), (True, False), (True, True)] * 4:
+        case = base.but(experts=4 * base.ranks, dp=dp, dp_padding=dp_padding)
+        yield draw_features(case.but(chunk=rng.choice((0, 2 * base.ranks))), rng)
 
 
 _RULES = (
@@ -169,7 +176,7 @@ _RULES = (
     ("all_reduce", "every rank gets the sum, with the same bits", _sum_cases, _all_reduce),
     (
         "ranks",
-        "every layout gives one rank's answer, with idle ranks, skew, chunks and moving experts",
+        "every layout gives one rank's answer, with idle ranks, skew and the layer's features",
         _layer_cases,
         whole_layer,
     ),
