@@ -20,14 +20,20 @@ NATIVE_SOURCES := CMakeLists.txt $(wildcard backends/moe_backends/cpu/csrc/* moe
 
 install: $(VENV)/.installed
 
-$(VENV)/.installed: pyproject.toml $(NATIVE_SOURCES)
-	$(SYSTEM_PYTHON) -m venv "$(VENV)"
+$(VENV)/.installed: pyproject.toml $(NATIVE_SOURCES) | $(VENV)/pyvenv.cfg
 	"$(PYTHON)" -m pip install --quiet --upgrade pip
-	"$(PYTHON)" -m pip install --quiet "$(TORCH)"
 	"$(PYTHON)" -m pip install --quiet --editable ".[dev]" "$(TORCH)"
+	touch "$@" "$(VENV)/.demo"
+
+$(VENV)/pyvenv.cfg:
+	$(SYSTEM_PYTHON) -m venv "$(VENV)"
+
+# Python compiles the few modules that the demo imports, which is quicker than pip compiling all.
+$(VENV)/.demo: pyproject.toml $(NATIVE_SOURCES) | $(VENV)/pyvenv.cfg
+	"$(PYTHON)" -m pip install --verbose --no-compile --editable ".[hf]" "$(TORCH)"
 	touch "$@"
 
-demo: install
+demo: $(VENV)/.demo
 	"$(BIN)/moe-core" generate "$(MODEL)" "$(PROMPT)"
 
 lint: install

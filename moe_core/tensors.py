@@ -1,6 +1,6 @@
 """What kernels need of torch: plain memory, the right current device, and no autocast."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 
 import torch
@@ -40,6 +40,10 @@ def moved_like(tensor: Tensor, fn: Callable[[Tensor], Tensor]) -> Tensor:
     if tensor.is_meta:
         return torch.empty_like(tensor, device=target.device)
     return tensor.share_memory_() if is_shared(target) else tensor.to(target.device)
+
+
+def bytes_per_slot(weights: Mapping[str, Tensor]) -> int:
+    return sum(tensor[0].nbytes for tensor in weights.values())
 
 
 def is_shared(tensor: Tensor) -> bool:

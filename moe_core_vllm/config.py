@@ -9,7 +9,8 @@ from vllm.model_executor.layers import quantization
 NAME = "moe_core"
 # We read these from the checkpoint ourselves, an expert at a time and in any format.
 _EXPERT_KEYS = re.compile(
-    r"\.experts\.|_moe\.(input|output)_linear\.|\.mlp[12]_|\.moe\.(gate|up|gate_up|down)_proj"
+    r"\.experts\.(?!e_score_correction_bias$)"  # Laguna keeps its router's bias there
+    r"|_moe\.(input|output)_linear\.|\.mlp[12]_|\.moe\.(gate|up|gate_up|down)_proj"
 )
 
 
@@ -71,7 +72,7 @@ class MoeCoreConfig(quantization.QuantizationConfig):  # type: ignore[misc]
 
     @property
     def _rest(self) -> Any:
-        """Who answers for all but the experts."""
+        """The config that handles the dense layers: vLLM's own, or the base class."""
         return self._dense or super()
 
     def get_checkpoint_weight_mapper(self) -> Any:

@@ -5,7 +5,6 @@ python -m scripts.compare_gguf build/llama speed perplexity memory
 """
 
 import argparse
-import re
 from pathlib import Path
 
 from moe_core import ModelConfig, QuantConfig
@@ -13,14 +12,10 @@ from moe_core.dense.packed_weight import PackedWeight
 from moe_core.eplb.layers import layers_of
 from moe_core.hf import load_model, load_tokenizer
 from scripts.compare_llama_cpp import our_perplexity, speed, their_perplexity, windows_of_text
-from scripts.measure_saving import alone
+from scripts.measuring import alone, mib
 
 TYPES = ("Q8_0", "Q4_K_M", "Q5_K_M", "Q3_K_M", "IQ4_XS")
 INT8 = ModelConfig(quant_config=QuantConfig(activation_format="int8"))  # as llama.cpp computes
-
-
-def mib(field):
-    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
 
 def weight_bytes(model):

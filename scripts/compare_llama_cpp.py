@@ -1,7 +1,7 @@
 """Granite beside llama.cpp: the figures in docs/performance.md. It prints Markdown tables.
 
 scripts/get_llama_cpp.sh build/llama
-python scripts/compare_llama_cpp.py build/llama speed perplexity
+python -m scripts.compare_llama_cpp build/llama speed perplexity
 """
 
 import argparse
@@ -21,8 +21,8 @@ import transformers
 
 import moe_core.hf
 from moe_core import ModelConfig, QuantConfig
+from scripts.measuring import GRANITE
 
-GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 PEERS = {"bf16": "bf16", "int8": "Q8_0", "int4": "Q4_K_M"}  # our setting: llama.cpp's file
 WINDOW, WINDOWS, NEW_TOKENS, BATCH = 512, 32, 32, 16
 

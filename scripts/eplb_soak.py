@@ -1,6 +1,6 @@
 """Many steps on two ranks, with experts moving and batch sizes changing. Memory must stay flat.
 
-    python scripts/eplb_soak.py [STEPS]
+    python -m scripts.eplb_soak [STEPS]
 
 It reads /proc, so it needs Linux.
 """
@@ -17,14 +17,10 @@ from moe_core import Mapping, ModelConfig, create_moe
 from moe_core.eplb import MoeLoadBalancer, MoeLoadBalancerConfig
 from moe_core.routing import RenormalizeMoeRoutingMethod
 from moe_core.testing.ranks import RankPool
+from scripts.measuring import mib
 
 EXPERTS, HIDDEN, WIDTH = 8, 64, 32
 MOST_GROWTH_MIB = 2
-
-
-def resident_mib():
-    with open("/proc/self/statm") as file:
-        return int(file.read().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 2**20
 
 
 def build(config):
@@ -55,7 +51,7 @@ def soak(steps):
             if step % (steps // 10) == 0:
                 balancer.wait()
                 files = len(os.listdir("/proc/self/fd"))
-                samples.append((round(resident_mib(), 1), files, threading.active_count()))
+                samples.append((round(mib("VmRSS"), 1), files, threading.active_count()))
         return samples, balancer.report()
 
 

@@ -21,9 +21,7 @@ from moe_core import ModelConfig
 from moe_core.eplb.layers import layers_of
 from moe_core.hf import load_model, load_tokenizer
 from moe_core.store.cache import CacheStats
-from scripts.compare_gguf import mib
-from scripts.compare_llama_cpp import GRANITE
-from scripts.measure_saving import alone
+from scripts.measuring import GRANITE, alone, mib
 
 PROMPT = "Write a short history of the bicycle."
 HALF = 24 * 16 * 3 * 1024 * 512 * 2  # of Granite's experts, in bytes

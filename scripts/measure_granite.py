@@ -1,13 +1,12 @@
 """Granite's figures in docs/quantization.md. Each run prints JSON.
 
-    python scripts/measure_granite.py --quantize int4 [--quantize-dense int4] [--int8-activations]
+    python -m scripts.measure_granite --quantize int4 [--quantize-dense int4] [--int8-activations]
 
 Memory is the peak of the process, so measure one configuration in each.
 """
 
 import argparse
 import json
-import resource
 import time
 from pydoc_data.topics import topics
 
@@ -16,17 +15,13 @@ import transformers
 
 import moe_core.hf
 from moe_core import ConfigurableMoE, ModelConfig, QuantConfig
+from scripts.measuring import GRANITE, mib
 
-GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 WINDOW = 512
 
 
-def peak_mib():
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-
-
 def load(name, quantize, quantize_dense, int8_activations):
-    imports, start = peak_mib(), time.perf_counter()
+    imports, start = mib("VmHWM"), time.perf_counter()
     quant = QuantConfig(activation_format="int8" if int8_activations else None)
     formats = {"quantize": quantize, "quantize_dense": quantize_dense}
     model = moe_core.hf.load_model(name, model_config=ModelConfig(quant_config=quant), **formats)
@@ -34,7 +29,7 @@ def load(name, quantize, quantize_dense, int8_activations):
     return model, {
         "load_seconds": time.perf_counter() - start,
         "expert_mib": sum(t.nbytes for unit in units for t in unit.weights.values()) / 2**20,
-        "peak_mib_above_imports": peak_mib() - imports,
+        "peak_mib_above_imports": mib("VmHWM") - imports,
     }
 
 

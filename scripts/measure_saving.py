@@ -1,6 +1,6 @@
 """Granite's figures in docs/saving.md. It prints a row of JSON for each format.
 
-    python scripts/measure_saving.py [--formats int8,int4] [--rounds 5]
+    python -m scripts.measure_saving [--formats int8,int4] [--rounds 5]
 
 Every step runs in a process of its own, and its time and peak memory are above the imports'.
 """
@@ -8,18 +8,12 @@ Every step runs in a process of its own, and its time and peak memory are above 
 import argparse
 import hashlib
 import json
-import multiprocessing
-import re
 import statistics
 import tempfile
 import time
 from pathlib import Path
 
-GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
-
-
-def peak_mib():
-    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+from scripts.measuring import GRANITE, alone, mib
 
 
 def quantize(name, folder, format_name):
@@ -27,12 +21,12 @@ def quantize(name, folder, format_name):
     from moe_core.config.quant import QUANTIZE_FORMATS
     from moe_core.hf.quantizing import quantize_files
 
-    imports, start = peak_mib(), time.perf_counter()
+    imports, start = mib("VmHWM"), time.perf_counter()
     report = quantize_files(ModelFiles(name), Path(folder), QUANTIZE_FORMATS[format_name], None)
     return {
         "mib": round(report.bytes_after / 2**20),
         "quantize_seconds": round(time.perf_counter() - start, 1),
-        "quantize_peak_mib": round(peak_mib() - imports),
+        "quantize_peak_mib": round(mib("VmHWM") - imports),
     }
 
 
@@ -50,11 +44,6 @@ def load(name, format_name=None):
     with torch.no_grad():
         logits = model(torch.arange(100, 132)[None]).logits.float()
     return seconds, hashlib.sha256(logits.numpy().tobytes()).hexdigest()
-
-
-def alone(function, *arguments):
-    with multiprocessing.get_context("spawn").Pool(1) as pool:
-        return pool.apply(function, arguments)
 
 
 def main():

@@ -16,7 +16,7 @@ from moe_core import ModelConfig, MoeLoraConfig, QuantConfig, create_moe
 from moe_core.config.quant import QUANTIZE_FORMATS
 from moe_core.hf import load_model
 from moe_core.routing import RenormalizeMoeRoutingMethod
-from scripts.compare_llama_cpp import GRANITE
+from scripts.measuring import GRANITE
 
 E, K, H, I = 32, 8, 1024, 512  # noqa: E741
 SHAPES = {"w1": (I, H), "w3": (I, H), "w2": (H, I)}

@@ -23,7 +23,7 @@ from torch import nn
 import moe_contracts
 from moe_core.bench import sweep
 from moe_core.bench.limit import Limit
-from moe_core.bench.report import Phase, Projection
+from moe_core.bench.report import CacheRow, Phase, Projection
 from moe_core.bench.trace import LayerTrace
 from moe_core.bench.tuning import Trial
 from moe_core.checkpoint.family import LayerInfo
@@ -37,6 +37,7 @@ from moe_core.layer.block import MoEBlock
 from moe_core.resolution import MoERejection, MoEResolutionReport, all_units
 from moe_core.resolution.report import CommunicationReport
 from moe_core.routing import BaseMoeRoutingMethod
+from moe_core.store.cache import CacheStats
 from moe_core.testing.report import Evidence
 from tests.bench.small import LIMIT
 
@@ -74,11 +75,17 @@ HANDED_OUT = [
     ),
     ("ConfigurableMoE.resolution.rejected[]", MoERejection, "name reason detail"),
     ("ConfigurableMoE.resolution.communication", CommunicationReport, "strategy detail rejected"),
+    ("ConfigurableMoE.cache_stats", CacheStats, "hits misses hit_rate bytes_read"),
     ("load_moe_block()", MoEBlock, "forward router experts shared_expert"),
     ("<the experts of a converted model>", PackedExperts, "layer"),
     ("<MoEFamily's layer>", LayerInfo, "config layer_idx num_experts top_k tensor"),
     ("<MoEFamily's config>", Settings, "has integer number flag text"),
     ("BenchReport.limit", Limit, "bytes_per_s flops int8_flops method"),
+    (
+        "BenchReport.cache_rows[]",
+        CacheRow,
+        "candidate format tokens slots hit_rate bytes_read ms gbps",
+    ),
     ("BenchRow.phases[]", Phase, "ms bytes"),
     (
         "BenchRow.projection",

@@ -69,7 +69,7 @@ class MoEStaticCapability:
 class MoEInputRequirement:
     """What the wrapper must do to a call before the unit sees it."""
 
-    fixed_top_k: bool = False  # pad every call to `top_k` columns, with id -1
+    fixed_top_k: bool = False  # pad each token's ids to `top_k` with -1
     max_num_tokens: int | None = None  # lower this layer's chunk size to this
 
     def __post_init__(self) -> None:

@@ -69,7 +69,7 @@ def open_model(
     gguf_file: str | None = None,
 ) -> BenchModel:
     layers = tuple(layers or ())
-    if not os.path.exists(name) and (problem := named_shape(name, dtype)):
+    if problem := shape_in_place_of_files(name, dtype, revision, gguf_file):
         return BenchModel(
             name=name,
             weights=DummyWeights(problem, device),
@@ -107,6 +107,15 @@ def open_model(
         return stored(layer).read(expert)
 
     return model(weights=CheckpointWeights(as_stored, read))
+
+
+def shape_in_place_of_files(
+    name: str, dtype: torch.dtype, revision: str | None, gguf_file: str | None
+) -> MoEProblem | None:
+    problem = None if os.path.exists(name) else named_shape(name, dtype)
+    if problem and (revision or gguf_file):
+        raise ValueError(f"{name} is a shape, and has no revision or GGUF file: name a model")
+    return problem
 
 
 def parse_format(text: str) -> tuple[WeightFormat, ActivationFormat | None]:

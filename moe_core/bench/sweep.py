@@ -100,7 +100,7 @@ class _Sweep:
         settings, report = self._settings, self.report
         if is_last and self._recorded and self._may_write(settings.record_file):
             self._recorded.save(settings.record_file)
-        if not (report.rows or report.complete):
+        if not (report.rows or report.cache_rows or report.complete):
             return
         for path in filter(self._may_write, settings.output):
             if is_last or path.suffix.lower() not in PLOT_SUFFIXES:

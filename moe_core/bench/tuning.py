@@ -35,7 +35,7 @@ _PASSES = 4  # the fewest in a trial: one is checked, and three are timed
 _TUNING_SETTINGS = {
     *("model", "layer_indices", "formats", "dtype", "device", "threads", "backends"),
     *("tokens", "replay_file", "cuda_graph", "moe_ep_size", "moe_tp_size", "enable_attention_dp"),
-    "moe_max_num_tokens",
+    *("moe_max_num_tokens", "revision", "gguf_file"),
 }
 
 

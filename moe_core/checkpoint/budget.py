@@ -1,4 +1,4 @@
-"""Shares a model's `expert_memory` among its layers, so that each holds a like part of its own."""
+"""Divides a model's `expert_memory`, so that each layer holds the same fraction of its experts."""
 
 import socket
 from collections.abc import Callable, Iterator, Sequence
@@ -71,13 +71,13 @@ class ModelBudget:
 
 
 def amount_of(config: ModelConfig) -> int | str | None:
-    """`expert_memory` in one spelling."""
+    """`expert_memory` as bytes, "auto" or None."""
     given = config.expert_memory
     return None if given is None else checked_amount("expert_memory", given)
 
 
 def _shares(left: int, sizes: Sequence[Footprint]) -> Iterator[int]:
-    """Each layer gets its least, and a like part of what it still lacks."""
+    """Each layer gets its minimum. The rest is divided in proportion to what each still needs."""
     spare = left - sum(size.least for size in sizes)
     lacking = sum(size.whole - size.least for size in sizes)
     for each, least, whole in sizes:

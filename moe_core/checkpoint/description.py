@@ -22,7 +22,7 @@ from moe_core.routing.base import BaseMoeRoutingMethod, check_num_experts
 
 from .families import UnknownFamilyError, get_family
 from .family import LayerInfo, MoEFamily, TensorReader, extended
-from .files import ModelFiles, ModelName, NotFetchedError, read_settings
+from .files import ModelFiles, NotFetchedError, read_settings
 
 # A quantization config may name a text layer as any release of transformers has.
 TEXT_PREFIXES = ("model.", "model.language_model.", "language_model.model.", "backbone.")
@@ -39,7 +39,7 @@ class ModelDescription:
     """`layer_indices` are the MoE layers. Methods that take one of them default to the first."""
 
     def __init__(self, config: Settings, scheme: QuantScheme) -> None:
-        text = config.section("text_config") if config.has("text_config") else config
+        text = config.of_text_model()
         self.model_type = text.text("model_type", config.values.get("model_type"))
         self.family = extended(_family(self.model_type, config))
         text = self.family.adapt_config(text)
@@ -69,13 +69,7 @@ class ModelDescription:
             bias=family.experts_have_bias,
             apply_router_weight_on_input=family.apply_router_weight_on_input,
         )
-        rule = self.scheme.rule_for(self.aliases(layer_idx, "experts.0.down_proj"))
-        if rule is None:
-            return problem
-        weight_format = rule.encoding.weight_format
-        return replace(
-            problem, weight_format=weight_format, activation_format=rule.activation_format
-        )
+        return self.scheme.applied_to(problem, self.aliases(layer_idx, "experts.0.down_proj"))
 
     def activations(self, layer_idx: int) -> tuple[Activation, Activation]:
         """That of the routed experts, and that of the shared one."""
@@ -131,11 +125,6 @@ class ModelDescription:
                 own = per_layer[layer_idx] if layer_idx < len(per_layer) else None
                 config = replace(config, values={key: own})
         return config.get(keys, Annotated[int, between(1, limit)])
-
-
-def describe_model(model: ModelName) -> ModelDescription:
-    """Describe a hub name, a folder or a config.json. No weights are fetched or read."""
-    return describe_files(ModelFiles(model))
 
 
 def describe_files(files: ModelFiles) -> ModelDescription:

@@ -81,14 +81,14 @@ def _write_shard(path: Path, groups: Sequence[TensorGroup], wrote: Callable[[int
                 if (tensors[key].shape, tensors[key].dtype) != (blank.shape, blank.dtype):
                     raise RuntimeError(f"{key} changed its shape or dtype while it was saved")
                 file.seek(8 + len(header) + offsets[key])
-                file.write(as_bytes(tensors[key]).cpu().numpy().data)
+                file.write(_flat_bytes(tensors[key]).cpu().numpy().data)
             del tensors
             wrote(group.nbytes)
         file.flush()
         os.fsync(file.fileno())
 
 
-def as_bytes(tensor: Tensor) -> Tensor:
+def _flat_bytes(tensor: Tensor) -> Tensor:
     flat = tensor.detach().reshape(-1)
     if flat.stride() != (1,):  # `contiguous` lets any stride pass if there is one element
         flat = flat.clone(memory_format=torch.contiguous_format)

@@ -113,7 +113,7 @@ def bench(
             if not latest:
                 raise
         except Exception:
-            if rank == 0 and latest and latest[0].rows:
+            if rank == 0 and latest and (latest[0].rows or latest[0].cache_rows):
                 print_out(latest[0])
             raise
     (report,) = latest

@@ -1,7 +1,6 @@
 """`moe-core explain`: which unit a model or a shape gets, and why each other was refused."""
 
 import json
-import math
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -13,6 +12,7 @@ from moe_contracts import MoEEnvironment, MoEProblem, SimpleActivation, SwigluAc
 from moe_core.checkpoint.files import ModelFiles
 from moe_core.config import Mapping
 from moe_core.config.dtypes import checked_dtype
+from moe_core.config.memory import show_bytes, total_memory
 from moe_core.layer.arguments import check_problem
 from moe_core.resolution import detect_environment
 from moe_core.resolution.plan import LayerSpec, SimulatedConfig, plan
@@ -59,7 +59,7 @@ def explain(
     Exits with 1 if no unit can run it.
     """
     from moe_core.bench.description import describe_layers
-    from moe_core.bench.model import named_shape, parse_format
+    from moe_core.bench.model import parse_format, shape_in_place_of_files
 
     changes: dict[str, Any] = {"bias": True} if bias else {}
     if activation is not None:
@@ -69,7 +69,7 @@ def explain(
         changes["dtype"] = checked_dtype(dtype)
     if format_name is not None:
         changes["weight_format"], changes["activation_format"] = parse_format(format_name)
-    if shape := None if Path(model).exists() else named_shape(model, torch.bfloat16):
+    if shape := shape_in_place_of_files(model, torch.bfloat16, revision, gguf_file):
         problems, left_out = [replace(shape, **changes)], ""
     else:
         layers = describe_layers(ModelFiles(model, revision=revision, gguf_file=gguf_file))
@@ -100,7 +100,6 @@ def explain(
         "layers": len(problems),
         "expert_bytes_per_rank": needed,
         "device_bytes": present,
-        "exceeds_device": None if present is None else needed > present,
     }
     architecture = f"sm_{environment.sm}" if environment.sm else environment.device_type
     has_run = report.winner and _has_run(report.winner, architecture)
@@ -110,13 +109,13 @@ def explain(
         count = f"{len(problems)} layers" if len(problems) > 1 else "1 layer"
         lines = [
             report.describe(),
-            f"memory: {_size(needed)} on each rank for the experts of {count}; "
+            f"memory: {show_bytes(needed)} on each rank for the experts of {count}; "
             f"{left_out and f'{left_out}, '}other weights and the KV cache come on top",
         ]
         if present is not None and needed > present:
             owner = "this device" if sm is None else f"the largest {architecture} GPU"
             lines.append(
-                f"that exceeds the {_size(present)} of {owner}: "
+                f"that exceeds the {show_bytes(present)} of {owner}: "
                 "raise --moe-ep-size, or choose a smaller --format"
             )
         if has_run is False:
@@ -131,19 +130,14 @@ def explain(
 
 def _bytes_on_a_rank(problem: MoEProblem, ep_size: int, tp_size: int) -> int:
     """Of the rank that has the most, in the canonical layout. A unit's padding may add a little."""
-    specs = problem.canonical_specs(len(width_span(problem, tp_size, 0))).values()
-    each = sum(math.prod(spec.shape) * spec.dtype.itemsize for spec in specs)
+    from moe_core.bench.weights import expert_bytes
+
+    each = expert_bytes(replace(problem, intermediate_size=len(width_span(problem, tp_size, 0))))
     return -(-problem.num_experts // ep_size) * each
 
 
 def _memory_of(device: torch.device) -> int | None:
-    from moe_core.config.memory import total_memory
-
     return total_memory(device) if device.type in ("cpu", "cuda") else None
-
-
-def _size(count: int) -> str:
-    return f"{count / 2**30:,.1f} GiB" if count >= 2**30 else f"{count / 2**20:,.1f} MiB"
 
 
 def _has_run(unit: str, architecture: str) -> bool:

@@ -71,7 +71,7 @@ class Inbox:
 
 
 class Channel:
-    """`timeout` gives the group's present one, in seconds."""
+    """The native exchange over the ranks' inboxes. `timeout()` is the group's, in seconds."""
 
     def __init__(
         self,
@@ -87,7 +87,7 @@ class Channel:
         starts = [inbox.start for inbox in inboxes]
         watch = _Watch(inboxes, timeout)  # which keeps the memory mapped
         self.native = _channel.Channel(starts, rank, _slice_bytes(len(inboxes)), spin, watch)
-        self._errors = _channel
+        self._extension = _channel
 
     def gather(self, data: bytes) -> list[bytes]:
         return self.run(self.native.gather, data)
@@ -96,14 +96,14 @@ class Channel:
         """One of `native`'s methods."""
         try:
             return exchange(*arguments)
-        except self._errors.PeerMessage as error:
+        except self._extension.PeerMessage as error:
             rank, _, text = str(error).partition(" ")
             message = json.loads(text)
             cause = f"rank {rank} is {message['action']}, so the ranks are out of step"
             if "error" in message:
                 cause = f"rank {rank} failed at {message['action']}: {message['error']}"
             raise MoERankError(cause) from None
-        except self._errors.Abandoned as error:
+        except self._extension.Abandoned as error:
             # A rank cannot tell the call that was given up from the next, so none may go on.
             raise MoERankError(
                 f"{error}: it was interrupted, or a rank did not answer. The ranks may be out of "

@@ -14,7 +14,7 @@ from torch import Tensor
 from moe_contracts import MoEDeployment, MoEEligibility, MoEProblem, MoEProvider
 from moe_core.row_ops import as_bytes
 
-from . import adapters
+from . import libraries
 from .base import Communication, CommunicationSetup, TokenBatch, Transfer
 from .ranks import Ranks
 from .wire import row_ops_of
@@ -51,7 +51,7 @@ class DeepEp(Communication):
             ("slots on a rank", deployment.num_local_slots, 256),
             ("slots x moe_tp_size", deployment.num_slots * deployment.tp_size, 2048),
         ]
-        return adapters.judge("DeepEP", problem, deployment, 90, limits)
+        return libraries.judge("DeepEP", problem, deployment, 90, limits)
 
     def dispatch(
         self, batch: TokenBatch, counts: list[int], fixed_shape: bool
@@ -62,13 +62,13 @@ class DeepEp(Communication):
         if not fixed_shape and batch.x.is_cuda and torch.cuda.is_current_stream_capturing():
             # The host would poll, until its timeout, for a kernel that is not running.
             raise RuntimeError("a CUDA graph can capture DEEPEP only with use_dp_padding")
-        buffer = self._buffer(max(counts), adapters.row_bytes(batch), k)
+        buffer = self._buffer(max(counts), libraries.row_bytes(batch), k)
         routing = _merge_repeats(batch.slot_ids, batch.weights)
-        ids, weights = adapters.to_library_ids(setup, *routing, k * setup.deployment.tp_size)
+        ids, weights = libraries.to_library_ids(setup, *routing, k * setup.deployment.tp_size)
         rows, unpack = _pack(setup, batch)
         room = buffer.num_max_tokens_per_rank
         if fixed_shape:  # that many rows arrive from each rank, and each value compiles new kernels
-            room = min(room, adapters.next_power_of_2(max(counts)))
+            room = min(room, libraries.next_power_of_2(max(counts)))
         rows, local_ids, weights, handle, event = buffer.dispatch(
             rows,
             topk_idx=ids.to(deep_ep.topk_idx_t),
@@ -88,7 +88,7 @@ class DeepEp(Communication):
                 is_here &= torch.arange(len(is_here), device=is_here.device)[:, None] < arrived
             first = setup.mapping.tp_rank * setup.deployment.num_local_slots
             ids = torch.where(is_here, local_ids + first, -1)
-            ids, own_weights = adapters.from_library_ids(setup, ids, weights, k)
+            ids, own_weights = libraries.from_library_ids(setup, ids, weights, k)
             x, x_sf = unpack(rows)
             return TokenBatch(x=x, x_sf=x_sf, slot_ids=ids, weights=own_weights)
 
@@ -100,7 +100,7 @@ class DeepEp(Communication):
         (buffer, handle, fixed_shape), hidden = dispatched.state, rows.shape[1]
         rows = F.pad(rows, (0, extra)) if (extra := -hidden % _COMBINE_VALUES) else rows
         y, _, event = buffer.combine(
-            adapters.aligned(rows.contiguous()), handle, async_with_compute_stream=not fixed_shape
+            libraries.aligned(rows.contiguous()), handle, async_with_compute_stream=not fixed_shape
         )
 
         def wait() -> Tensor:
@@ -112,18 +112,20 @@ class DeepEp(Communication):
         return Transfer(wait=wait)
 
     def close(self) -> None:
-        adapters.destroy_workspaces(self)
+        libraries.destroy_workspaces(self)
 
     def _buffer(self, tokens: int, row_bytes: int, k: int) -> Any:
         """A collective if it is new. The layer's own sizes are the least that it is made for."""
-        setup, buffers = self.setup, adapters.workspaces_of(self)
-        tokens = adapters.token_capacity(setup, tokens)
+        setup, buffers = self.setup, libraries.workspaces_of(self)
+        tokens = libraries.token_capacity(setup, tokens)
         hidden = max(setup.problem.hidden_size, -(-row_bytes // 2))
         hidden += -hidden % _COMBINE_VALUES
-        columns = max(setup.problem.top_k, k) * setup.deployment.tp_size
-        if columns > _MAX_IDS:
-            raise ValueError(f"DeepEP takes at most {_MAX_IDS} ids for a token, got {columns}")
-        if (sizes := (tokens, hidden, columns)) not in buffers:
+        ids_per_token = max(setup.problem.top_k, k) * setup.deployment.tp_size
+        if ids_per_token > _MAX_IDS:
+            raise ValueError(
+                f"DeepEP takes at most {_MAX_IDS} ids for a token, got {ids_per_token}"
+            )
+        if (sizes := (tokens, hidden, ids_per_token)) not in buffers:
             with Ranks(setup.mapping, setup.device).all_or_none("importing DeepEP"):
                 import deep_ep
             # It borrows the group's NCCL communicator, which torch makes at the first collective.
@@ -132,7 +134,7 @@ class DeepEp(Communication):
                 setup.group,
                 num_max_tokens_per_rank=tokens,
                 hidden=hidden,
-                num_topk=columns,
+                num_topk=ids_per_token,
                 explicitly_destroy=True,  # or garbage collection would run a barrier
             )
         return buffers[sizes]
@@ -149,7 +151,7 @@ def _pack(
     setup: CommunicationSetup, batch: TokenBatch
 ) -> tuple[Any, Callable[[Any], tuple[Tensor, Tensor | None]]]:
     """The rows as DeepEP takes them, and what turns those that arrive into `x` and `x_sf`."""
-    x, x_sf = adapters.aligned(batch.x), batch.x_sf
+    x, x_sf = libraries.aligned(batch.x), batch.x_sf
     if x.shape[1] * x.itemsize % _DISPATCH_BYTES == 0:
         if x_sf is None and x.dtype == torch.bfloat16:
             return x, lambda rows: (rows, None)
@@ -157,7 +159,7 @@ def _pack(
             return (x, x_sf), tuple
     # It only copies rows, so any others can pass as the bytes of bfloat16 ones.
     ops, parts = row_ops_of(setup), [x] if x_sf is None else [x, x_sf]
-    if extra := -adapters.row_bytes(batch) % _DISPATCH_BYTES:
+    if extra := -libraries.row_bytes(batch) % _DISPATCH_BYTES:
         parts.append(x.new_zeros(len(x), extra, dtype=torch.uint8))
 
     def unpack(rows: Tensor) -> tuple[Tensor, Tensor | None]:

@@ -15,7 +15,7 @@ _LENGTH_BYTES = 8
 
 
 def all_gather_bytes(group: ProcessGroup | None, data: bytes, gpu: torch.device) -> list[bytes]:
-    """Through shared memory, once the group has any.
+    """Each rank's `data`, through the group's shared memory if that is open.
 
     All its messages take one way, so that ranks which are out of step meet and can say so.
     """

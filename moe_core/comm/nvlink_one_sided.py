@@ -9,7 +9,7 @@ from torch import Tensor
 
 from moe_contracts import MoEDeployment, MoEEligibility, MoEProblem, MoEProvider
 
-from . import adapters
+from . import libraries
 from .base import Communication, CommunicationSetup, TokenBatch, Transfer
 from .ranks import Ranks
 
@@ -20,7 +20,7 @@ _ID_COUNTS = (1, 2, 3, 4, 6, 8, 10, 12, 14, 16, 18, 22)  # for a token: those th
 class _Workspace:
     exchange: Any  # an NVLinkOneSidedAlltoAll
     members: list[int]
-    columns: int
+    ids_per_token: int
     open_rows: int = 0  # of a dispatch that has not been combined
 
     def destroy(self) -> None:
@@ -63,14 +63,16 @@ class NvlinkOneSided(Communication):
             ("top_k x moe_tp_size", ids, _most_ids(deployment.num_slots * parts)),
             ("the number of ranks", deployment.ep_size * parts, 256),
         ]
-        return adapters.judge("FlashInfer", problem, deployment, 75, limits)
+        return libraries.judge("FlashInfer", problem, deployment, 75, limits)
 
     def dispatch(
         self, batch: TokenBatch, counts: list[int], fixed_shape: bool
     ) -> Transfer[TokenBatch]:
         setup, k, tokens = self.setup, batch.slot_ids.shape[1], max(*counts, 1)
-        space = self._workspace(tokens, adapters.row_bytes(batch), k)
-        routing = adapters.to_library_ids(setup, batch.slot_ids, batch.weights, space.columns)
+        space = self._workspace(tokens, libraries.row_bytes(batch), k)
+        routing = libraries.to_library_ids(
+            setup, batch.slot_ids, batch.weights, space.ids_per_token
+        )
         if (stream := self._stream()) is not None and setup.device in _last_use:
             stream.wait_event(_last_use[setup.device])
         if space.open_rows:  # an error ended the last call, and FlashInfer insists on its combine
@@ -78,12 +80,12 @@ class NvlinkOneSided(Communication):
             space.exchange.combine(batch.x.new_zeros(shape, dtype=torch.bfloat16))
         # Quantized rows keep their dtype: in bfloat16 ones it may rewrite the bits of a NaN.
         result = space.exchange.dispatch(
-            *map(adapters.aligned, (batch.x, *routing)),
-            hidden_states_scale=None if batch.x_sf is None else adapters.aligned(batch.x_sf),
+            *map(libraries.aligned, (batch.x, *routing)),
+            hidden_states_scale=None if batch.x_sf is None else libraries.aligned(batch.x_sf),
             runtime_max_tokens_per_rank=tokens,
         )
         space.open_rows = len(result.hidden_states)
-        ids, weights = adapters.from_library_ids(setup, result.topk_ids, result.topk_weights, k)
+        ids, weights = libraries.from_library_ids(setup, result.topk_ids, result.topk_weights, k)
         arrived = TokenBatch(
             x=result.hidden_states, x_sf=result.hidden_states_scale, slot_ids=ids, weights=weights
         )
@@ -93,13 +95,13 @@ class NvlinkOneSided(Communication):
         self, dispatched: Transfer[TokenBatch], rows: Tensor, output_dtype: torch.dtype
     ) -> Transfer[Tensor]:
         dispatched.state.open_rows = 0
-        y = dispatched.state.exchange.combine(adapters.aligned(rows.contiguous()))
+        y = dispatched.state.exchange.combine(libraries.aligned(rows.contiguous()))
         if (stream := self._stream()) is not None:
             _last_use[self.setup.device] = stream.record_event()
         return Transfer(wait=lambda: y.to(output_dtype))
 
     def close(self) -> None:
-        adapters.destroy_workspaces(self)
+        libraries.destroy_workspaces(self)
 
     def _stream(self) -> Any:
         """Streams take turns at the workspace. None in a capture, which an event cannot cross."""
@@ -117,18 +119,18 @@ class NvlinkOneSided(Communication):
         sizes = (
             experts,
             next(count for count in _ID_COUNTS if count >= ids),
-            adapters.token_capacity(self.setup, tokens),
+            libraries.token_capacity(self.setup, tokens),
             problem.hidden_size,
             max(row_bytes - 2 * problem.hidden_size, 0),
         )
-        spaces: dict[tuple[int, ...], _Workspace] = adapters.workspaces_of(self)
+        spaces: dict[tuple[int, ...], _Workspace] = libraries.workspaces_of(self)
         if sizes not in spaces:
             spaces[sizes] = self._allocate(*sizes)
             _open.append(spaces[sizes])
         return spaces[sizes]
 
     def _allocate(
-        self, experts: int, columns: int, tokens: int, hidden: int, extra_bytes: int
+        self, experts: int, ids_per_token: int, tokens: int, hidden: int, extra_bytes: int
     ) -> _Workspace:
         group, ranks = self.setup.group, Ranks(self.setup.mapping, self.setup.device)
         members = dist.get_process_group_ranks(group)
@@ -144,14 +146,14 @@ class NvlinkOneSided(Communication):
             moe_ep.BootstrapConfig(world_size=ranks.size, rank=ranks.index, process_group=group),
             moe_ep.MoEEpCommParams(
                 num_experts=experts,
-                top_k=columns,
+                top_k=ids_per_token,
                 max_tokens_per_rank=tokens,
                 hidden_size=hidden,
                 dtype=torch.bfloat16,
             ),
             moe_ep.NVLinkOneSidedConfig(extra_payload_bytes_per_token=extra_bytes),
         )
-        return _Workspace(exchange=exchange, members=members, columns=columns)
+        return _Workspace(exchange=exchange, members=members, ids_per_token=ids_per_token)
 
 
 def _most_ids(experts: int) -> int:

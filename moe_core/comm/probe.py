@@ -6,13 +6,15 @@ from torch import Tensor
 from .all_to_all import AllToAll
 from .base import Communication, TokenBatch
 from .buffers import buffers_of
+from .libraries import token_capacity
+from .wire import partial_sum_dtype
 
 
 def probe_strategy(comm: Communication) -> str | None:
     """A collective. What is wrong on this rank, if anything."""
     setup, reference = comm.setup, AllToAll(comm.setup)
     problem, deployment, size = setup.problem, setup.deployment, setup.mapping.tp_size
-    most = max(deployment.max_num_tokens // size, 1)
+    most = token_capacity(setup, 0)
     # An idle rank, and then none. The second round also meets what the first left in a buffer.
     faults = []
     for counts in ([min(3 * rank, most) for rank in range(size)], [min(2, most)] * size):
@@ -59,5 +61,5 @@ def _round_trip(comm: Communication, batch: TokenBatch, counts: list[int]) -> Te
     is_here = arrived.slot_ids.div(slots, rounding_mode="floor") == setup.mapping.moe_ep_rank
     factors = torch.where(is_here, arrived.weights * (1 + arrived.slot_ids % 7), 0).sum(1, True)
     rows = torch.where(is_here.any(1, True), arrived.x.float() * factors, 0)
-    dtype = torch.float32 if setup.problem.dtype == torch.float16 else setup.problem.dtype
+    dtype = partial_sum_dtype(setup.problem.dtype)
     return comm.combine(dispatched, rows.to(dtype), torch.float32).wait().clone()

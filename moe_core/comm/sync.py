@@ -48,9 +48,9 @@ class CallSync:
         return self.check() or counts or [rows]
 
     def all_took_one_call(self) -> bool:
-        """After `begin`, for a rank that did. If another did not, all have to take the usual steps.
+        """Called after `begin` by a rank that ran its block in one call.
 
-        The two ways may choose different experts at a near tie.
+        If any rank ran it step by step, all must: the two ways may break a near tie differently.
         """
         self._is_one_call = True
         self.check()
@@ -100,6 +100,7 @@ class CallSync:
             if self._is_one_call:
                 self._is_active = self._in_collective = False
                 return None
+            # The one-call ranks start again step by step, and send a new header.
             headers = self._ranks.gather(_ACTION, own, same, self._comm.all_gather_bytes)
         all_rows = None
         if own:

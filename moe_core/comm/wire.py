@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -84,3 +85,8 @@ def fp8_parts(rows: Tensor) -> list[Tensor]:
 
 def parts_of(batch: TokenBatch) -> dict[str, Tensor]:
     return {name: t.contiguous() for name in _FIELDS if (t := getattr(batch, name)) is not None}
+
+
+def partial_sum_dtype(dtype: torch.dtype) -> torch.dtype:
+    """In fp16, one rank's part may overflow where the whole sum would not."""
+    return torch.float32 if dtype == torch.float16 else dtype

@@ -33,6 +33,8 @@ _PROJECTIONS = {
     "fc2": "w2",
 }
 MODULE_NAMES = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
+# The projections in each of transformers' stacked parameters.
+FUSED_PARAMETERS = {"gate_up_proj": ("w1", "w3"), "up_proj": ("w1",), "down_proj": ("w2",)}
 # The expert's id comes before the projection or after it. A stack of all experts has none.
 EXPERT_KEY = re.compile(
     r"(?P<module>(?:moe\.)?(?:experts\.)?(?:(?P<before>\d+)\.)?"
@@ -46,6 +48,11 @@ _PACKED_SUFFIXES = ("packed", "scale", "zero_point", "global_scale", "shape", "g
 Quantize = Callable[[Tensor, WeightFormat, str], dict[str, Tensor]]
 # (a module's name, its tensors by suffix) -> how to read them
 EncodingOf = Callable[[str, Mapping[str, StoredTensor]], Encoding]
+
+
+def module_names(problem: MoEProblem) -> dict[str, str]:
+    """transformers' name for each projection. Without a gate, w1 is the up projection."""
+    return MODULE_NAMES if problem.activation.is_gated else {"w1": "up_proj", "w2": "down_proj"}
 
 
 @dataclass(frozen=True, kw_only=True)

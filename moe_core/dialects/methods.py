@@ -357,7 +357,7 @@ def _compressed_tensors_floats(weights: Settings) -> WeightFormat:
         return Nvfp4Format() if group_size == 16 else Mxfp4Format()
     if bits != 8:
         raise weights.error(f"{bits}-bit floats in groups of {group_size} are not supported")
-    is_mx = group_size == 32 and "uint8" in weights.text("scale_dtype", "")
+    is_mx = _has_mx_scales(weights)
     formats: dict[str, WeightFormat] = {
         "tensor": Fp8TensorFormat(),
         "channel": Fp8ChannelFormat(),
@@ -375,7 +375,12 @@ def _compressed_tensors_activations(inputs: Settings) -> ActivationFormat | None
         return "int8" if bits == 8 else None
     if bits == 4:
         return "nvfp4" if group_size == 16 else "mxfp4"
-    return "mxfp8" if group_size == 32 else "fp8"
+    return "mxfp8" if _has_mx_scales(inputs) else "fp8"
+
+
+def _has_mx_scales(settings: Settings) -> bool:
+    is_exponent = "uint8" in settings.text("scale_dtype", "")
+    return is_exponent and settings.integer("group_size", 0, least=-1) == 32
 
 
 _METHODS: dict[str, Callable[[Settings], QuantScheme]] = {

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from moe_contracts import ActivationFormat, Mxfp4Format
+from moe_contracts import ActivationFormat, MoEProblem, Mxfp4Format
 
 from .encoding import PLAIN, Encoding, is_quantized
 from .floats import Mxfp4Blocks
@@ -39,6 +39,13 @@ class QuantScheme:
         if self.excluded.matches(names):
             return None
         return self._first_rule(names)
+
+    def applied_to(self, problem: MoEProblem, names: Sequence[str]) -> MoEProblem:
+        """`problem` in the formats that the config alone gives the module of these names."""
+        if (rule := self.rule_for(names)) is None:
+            return problem
+        weights, activations = rule.encoding.weight_format, rule.activation_format
+        return replace(problem, weight_format=weights, activation_format=activations)
 
     def rule_for_stored(self, names: Sequence[str], stored: Mapping[str, StoredTensor]) -> Rule:
         """How to read a module that has these tensors."""

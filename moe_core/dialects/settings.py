@@ -32,6 +32,9 @@ class Settings:
             raise self.error(str(error)) from None
         return value
 
+    def of_text_model(self) -> "Settings":
+        return self.section("text_config") if self.has("text_config") else self
+
     def integer(self, keys: Keys, default: int | None = None, *, least: int = 1) -> int:
         return self.get(keys, Annotated[int, between(least)], default)
 

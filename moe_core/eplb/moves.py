@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from moe_core.layer import ConfigurableMoE, store_of
+from moe_core.tensors import bytes_per_slot
 
 from .channel import Channel, Message
 
@@ -87,7 +88,7 @@ class Move:
         }
         remote = [t for t in self._transfers if t.source_slot // self._width != t.target_rank]
         self.experts_moved = len(remote)
-        expert_bytes = sum(tensor[0].nbytes for tensor in snapshot.weights.values())
+        expert_bytes = bytes_per_slot(snapshot.weights)
         self.bytes_received = expert_bytes * sum(t.target_rank == self._rank for t in remote)
 
     def stage(self) -> None:

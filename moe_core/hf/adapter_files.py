@@ -22,12 +22,13 @@ from torch import Tensor, nn
 from moe_core.checkpoint.files import read_settings
 from moe_core.config.limits import MAX_WIDTH
 from moe_core.config.schema import errors_about
+from moe_core.dialects.experts import MODULE_NAMES
 from moe_core.store.adapters import read_adapter
 
 from .packed import PackedExperts
 from .peft_layer import ParamWrapper
 
-_NAMES = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
+_NAMES = {long: short for short, long in MODULE_NAMES.items()}
 _UNSTACKED = re.compile(
     r"(?P<module>(?P<block>.*)\.experts\.(?P<expert>\d+\.)?(?P<name>w[123]|gate_proj|up_proj|down_proj))"
     r"\.lora_(?P<side>[AB])\.weight"
@@ -61,6 +62,7 @@ def add_adapter(
         _restate(model, tensors, stacks, is_old)
         report = peft.set_peft_model_state_dict(model, tensors, name)
         _check_all_used(weights_path, report, name)
+        model.peft_config[name].peft_version = peft.__version__  # whose layout it now has
     except Exception:
         model.delete_adapter(name) if is_wrapped else model.unload()
         raise

@@ -53,15 +53,21 @@ def load_adapter(
     adapter_name: str = "default",
     *,
     is_trainable: bool = False,
-    **hub: Any,
+    revision: str | None = None,
+    subfolder: str = "",
+    token: str | bool | None = None,
+    cache_dir: str | os.PathLike[str] | None = None,
+    local_files_only: bool = False,
 ) -> Any:
     """Add a LoRA adapter from a folder or the hub to a model or a `PeftModel`; return the latter.
 
     Unlike PEFT's own, it reads each layout of experts' factors, and refuses a tensor that nothing
-    uses. `hub` are `revision` and the like, as for `load_model`.
+    uses. `revision` and the keywords after it are as for `load_model`.
     """
     from .adapter_files import add_adapter
 
+    hub: dict[str, Any] = {"revision": revision, "subfolder": subfolder, "token": token}
+    hub |= {"cache_dir": cache_dir, "local_files_only": local_files_only}
     config, weights = (_find(name, file, hub) for file in (_CONFIG, _WEIGHTS))
     if not (config and weights):
         raise FileNotFoundError(f"{name} has no {_WEIGHTS if config else _CONFIG}")

@@ -1,5 +1,6 @@
 """A transformers block in one call. Its router and shared expert stay its own modules."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple, Self, cast
@@ -11,6 +12,7 @@ from transformers.utils import output_capturing
 from moe_contracts import MoEBlockSpec, MoELinear
 from moe_core.checkpoint.family import MoEFamily
 from moe_core.comm.ranks import Ranks
+from moe_core.dialects.experts import module_names
 from moe_core.layer import ConfigurableMoE
 from moe_core.layer.module import BoundBlock, bind_block
 from moe_core.layer.one_call import (
@@ -26,12 +28,10 @@ from moe_core.routing.top_k import route_in_torch
 
 from .mixins import Mixin, mix_into
 from .packed import PackedExperts
-from .routers import is_idle_hook
+from .routers import child_named, is_idle_hook
 
 # What the present call is to record, such as router logits. The hooks for that stay for ever.
 _COLLECTOR = output_capturing._active_collector
-_PROJECTIONS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
-_UNGATED = {"w1": "up_proj", "w2": "down_proj"}
 
 
 class _Anatomy(NamedTuple):
@@ -62,9 +62,7 @@ def use_one_call(block: nn.Module, family: MoEFamily) -> None:
     """If the block is no more than a router, experts and a shared expert, and a trial agrees."""
     children = dict(block.named_children())
 
-    def child(names: tuple[str, ...]) -> str | None:
-        return next((n for name in names if (n := name.partition(".")[0]) in children), None)
-
+    child = functools.partial(child_named, block)
     router = child(family.router)
     if router is None or not family.block or family.router_softcap:
         return
@@ -119,7 +117,7 @@ def _describe_as(
         if (bias := tensors.get("e_score_correction_bias")) is None:
             return None
         routing = replace(routing, selection_bias=bias.detach().flatten())
-    names = _PROJECTIONS if layer.problem.activation.is_gated else _UNGATED
+    names = module_names(layer.problem)
     inner = dict(block.get_submodule(anatomy.shared).named_children()) if anatomy.shared else {}
     gate = block.get_submodule(anatomy.shared_gate) if anatomy.shared_gate else None
     linears = describe_linears(

@@ -38,7 +38,7 @@ class Throttle:
         self._steps, self._seconds, self._cpu_seconds = 0, 0.0, 0.0
         if self.limit is None:
             is_crowded = now >= self._until and threads > 1 and cores < threads - _MISSING_CORES
-            if is_crowded and self._was_crowded:  # once is no sign: a first step sets things up
+            if is_crowded and self._was_crowded:  # twice, since the first step is slow anyway
                 self.limit, self._crowded_pace, self._until = max(int(cores), 1), pace, now + _KEPT
             self._was_crowded = is_crowded
         elif pace > self._crowded_pace:  # the threads were asleep, not crowded out

@@ -33,7 +33,7 @@ def read_dense_weights(
     if pack and source.files.gguf:
         source.files.gguf.warn_of_expanded_linears()
     modules: dict[str, dict[str, StoredTensor]] = defaultdict(dict)
-    scheme, is_draft = source.scheme, draft_test(source)
+    scheme, is_draft = source.scheme, draft_key_predicate(source)
     for key in source.dense_keys:
         module, _, suffix = key.rpartition(".")
         # The cache is not quantized here, so its scales have no use.
@@ -65,11 +65,11 @@ def read_dense_weights(
     return state
 
 
-def draft_test(source: StoredArchitecture) -> Callable[[str], bool]:
+def draft_key_predicate(source: StoredArchitecture) -> Callable[[str], bool]:
     """Multi-token prediction has layers of its own, which `generate` does not run."""
     paths = (path for path, _ in source.skeleton.named_modules())
     count = 1 + max((int(m[1]) for m in map(LAYER_KEY.fullmatch, paths) if m), default=-1)
-    config = source.text_settings
+    config = source.settings.of_text_model()
     declared = (
         config.integer(k, 0, least=0) for k in ("num_nextn_predict_layers", "num_mtp_layers")
     )

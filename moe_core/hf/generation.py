@@ -96,7 +96,7 @@ def generate_text(
     tokenizer = tokenizer_of(files)
     inputs = _encode(tokenizer, prompt, use_chat_template)
     prompt_tokens = inputs["input_ids"].shape[1]
-    text = config.section("text_config") if config.has("text_config") else config
+    text = config.of_text_model()
     limit = text.integer("max_position_embeddings", sys.maxsize)
     if prompt_tokens >= limit:
         raise ValueError(

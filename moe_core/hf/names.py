@@ -16,14 +16,13 @@ from transformers import core_model_loading as conversions
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming
 
-from moe_core.dialects.experts import FusedLayout
+from moe_core.dialects.experts import FUSED_PARAMETERS, FusedLayout, module_names
 from moe_core.dialects.stored import StoredTensor, files_of
 
 from .sites import Site
 
 # Experts under names that only quantizers write, so that no conversion knows them.
 _QUANTIZER_KEY = re.compile(r"(.+?)(?:\.moe)?\.((?:experts|input_linear|output_linear)\..+)")
-_ROLES = {"gate_up_proj": ("w1", "w3"), "up_proj": ("w1",), "down_proj": ("w2",)}
 
 
 @dataclass(frozen=True)
@@ -97,8 +96,7 @@ class CheckpointNames:
                 if (target := self.target(key)) and target.converter and key.endswith(".weight"):
                     own[_role(key, target).removeprefix("experts.")] = key.removesuffix(".weight")
         projections = site.problem.projections(site.problem.intermediate_size)
-        gate = "gate_proj" if "w3" in projections else "up_proj"
-        usual = {"w1": gate, "w3": "up_proj", "w2": "down_proj"}
+        usual = module_names(site.problem)
         tail = ".0.down_proj.weight"
         [key] = self.on_disk({site.path + tail: next(iter(state.values()))})
         is_found = self._quantizer_key(key, {site.path}) and not self.target(key)
@@ -242,7 +240,7 @@ def _stacks(site: Site, converter: Any) -> bool:
 def _role(key: str, target: Target) -> str:
     """Such as "experts.0.w1", for a key whose converter only stacks."""
     parameter = target.name.rpartition(".")[2].removesuffix("_bias")
-    sources, roles = target.converter.source_patterns, _ROLES[parameter]
+    sources, roles = target.converter.source_patterns, FUSED_PARAMETERS[parameter]
     role = roles[sources.index(target.pattern)] if len(sources) == len(roles) else parameter
     is_one_expert = "*" in str(target.pattern)
     expert = re.findall(r"\.(\d+)\.", key)[-1] + "." if is_one_expert else ""

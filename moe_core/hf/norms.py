@@ -40,16 +40,18 @@ class KernelNorm(Mixin):
 
 
 def use_kernel_for_norms(model: nn.Module, kernels: DenseKernels) -> None:
-    formulas: dict[tuple[type, int], _Formula | None] = {}
+    formulas: dict[tuple[object, ...], _Formula | None] = {}
     for module in model.modules():
         kind, parameters = type(module), dict(module.named_parameters(recurse=False))
         if not kind.__name__.endswith("RMSNorm") or has_other_forward(module):
             continue
         is_new = not isinstance(module, Mixin)
         if is_new and [*parameters] == ["weight"] and parameters["weight"].is_cpu:
-            key = kind, parameters["weight"].numel()
+            # A setting such as `group_size` may give one class several formulas.
+            settings = [(k, v) for k, v in vars(module).items() if isinstance(v, int | float | str)]
+            key = kind, (size := parameters["weight"].numel()), *settings
             if key not in formulas:
-                formulas[key] = _recognise(module, key[1], kernels)
+                formulas[key] = _recognise(module, size, kernels)
             if (formula := formulas[key]) is not None:
                 module._formula = formula  # type: ignore[assignment]
                 mix_into(module, KernelNorm)

@@ -14,12 +14,11 @@ from torch import Tensor
 
 from moe_contracts import MoELoraFactors, UnquantizedFormat
 from moe_core.comm.ranks import Ranks
+from moe_core.dialects.experts import FUSED_PARAMETERS
 from moe_core.layer.module import merge_adapter
 from moe_core.store.adapters import Adapter
 
 from .packed import PackedExperts
-
-_PROJECTIONS = {"gate_up_proj": ("w1", "w3"), "up_proj": ("w1",), "down_proj": ("w2",)}
 
 
 class ParamWrapper(lora.ParamWrapper):
@@ -41,11 +40,13 @@ class ParamWrapper(lora.ParamWrapper):
 
     def get_param(self) -> Tensor:
         """It has only the shape, dtype and device, which is all that PEFT then reads."""
-        if (names := _PROJECTIONS.get(self.parameter_name)) is None:
+        if (names := FUSED_PARAMETERS.get(self.parameter_name)) is None:
             raise ValueError(f"LoRA can target packed experts' matrices, not {self.parameter_name}")
         if self.experts.is_tied:  # PEFT would wrap them in only one place
             raise ValueError("LoRA cannot target packed experts that are tied: use the plug-in")
         layer, problem = self.experts.layer, self.experts.layer.problem
+        if "int_input_order" in problem.weight_format.of("w2").features:
+            raise ValueError("LoRA cannot target act-order experts: loading renumbers their units")
         outputs, inputs = problem.projections(problem.intermediate_size)[names[0]]
         sides = (len(names) * outputs, inputs)[:: -1 if self.experts.layout.transposed else 1]
         blank = torch.zeros((), dtype=layer.dtype, device=layer.device)
@@ -117,7 +118,7 @@ class ParamWrapper(lora.ParamWrapper):
         return destination
 
     def _quantized_format(self) -> str | None:
-        own = self.experts.layer.problem.weight_format.of(_PROJECTIONS[self.parameter_name][0])
+        own = self.experts.layer.problem.weight_format.of(FUSED_PARAMETERS[self.parameter_name][0])
         return None if own == UnquantizedFormat() else own.name
 
     def _nested(self) -> Iterator["ParamWrapper"]:
@@ -145,7 +146,7 @@ class ParamWrapper(lora.ParamWrapper):
             a = torch.cat([a * scaling for a, _, scaling in sides], dim=1)
             b, scale = torch.cat([b for _, b, _ in sides], dim=1), 1.0
         if self.parameter_name != "gate_up_proj":
-            return {_PROJECTIONS[self.parameter_name][0]: MoELoraFactors(a, b, scale)}
+            return {FUSED_PARAMETERS[self.parameter_name][0]: MoELoraFactors(a, b, scale)}
         gate, up = (
             (b[..., 0::2], b[..., 1::2]) if self.experts.layout.interleaved else b.chunk(2, 2)
         )

@@ -21,7 +21,7 @@ from moe_core.dense.quantizing import quantize
 from moe_core.dialects.stored import StoredTensor
 
 from .dense_layers import formats_of_linears
-from .dense_weights import draft_test
+from .dense_weights import draft_key_predicate
 from .export import Export
 from .names import Target
 from .saving import SHARD_SIZE, write_with_progress
@@ -95,7 +95,7 @@ def _check_complete(source: StoredArchitecture) -> None:
     """What `load_model` would refuse afterwards is refused before hours of work."""
     skeleton, present = source.skeleton, set()
     shapes = {name: tensor.shape for name, tensor in skeleton.named_parameters()}
-    is_draft = draft_test(source)
+    is_draft = draft_key_predicate(source)
     for key in source.dense_keys:
         if (target := source.names.target(key)) is None:
             if ".experts." in key and LAYER_KEY.fullmatch(key) and not is_draft(key):
@@ -155,14 +155,14 @@ def _add_linears(
             read, (n, k) = partial(_quantized, stored, dtype, chosen), stored.shape
             if export.is_untied and path not in linears:
                 blank = torch.empty(n, k, dtype=dtype, device="meta")
-                export.add_tensor(own, blank, partial(_rounded, stored, dtype, chosen))
+                export.add_tensor(own, blank, partial(_as_quantized, stored, dtype, chosen))
             else:
                 export.add_linear(module, path, (n, k), chosen, read)
             replaced |= {own, keys.get(name, own)}
     return replaced
 
 
-def _rounded(stored: StoredTensor, dtype: torch.dtype, weight_format: WeightFormat) -> Tensor:
+def _as_quantized(stored: StoredTensor, dtype: torch.dtype, weight_format: WeightFormat) -> Tensor:
     """The values that its codes would stand for. A few rows at a time: an embedding is large."""
     values = stored.read().to(dtype, copy=True)
     for rows in values.split(1024):

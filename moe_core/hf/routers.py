@@ -10,11 +10,15 @@ from moe_core.checkpoint.description import ModelDescription
 from moe_core.tensors import autocast_type, without_autocast
 
 
-def router_of(block: nn.Module, description: ModelDescription) -> nn.Module:
+def child_named(block: nn.Module, names: tuple[str, ...]) -> str | None:
+    """The first of `names`, cut at its first dot, that is a child of the block."""
     children = dict(block.named_children())
-    for name in description.family.router:
-        if (router := children.get(name.partition(".")[0])) is not None:
-            return router
+    return next((head for name in names if (head := name.partition(".")[0]) in children), None)
+
+
+def router_of(block: nn.Module, description: ModelDescription) -> nn.Module:
+    if name := child_named(block, description.family.router):
+        return block.get_submodule(name)
     raise ValueError(f"{type(block).__name__} has no router named {description.family.router[0]}")
 
 

@@ -36,7 +36,7 @@ from .sites import Site, find_sites
 
 SHARD_SIZE = "5GB"
 # Arguments that make no difference here.
-_IDLE = ("self", "save_peft_format", "token")
+_IGNORED_ARGUMENTS = ("self", "save_peft_format", "token")
 
 
 def save_pretrained(model: PreTrainedModel, *args: Any, **kwargs: Any) -> None:
@@ -55,7 +55,9 @@ def save_pretrained(model: PreTrainedModel, *args: Any, **kwargs: Any) -> None:
         stock(model, *args, **kwargs)
         return
     call = inspect.signature(stock).bind(model, *args, **kwargs)
-    given = {name: value for name, value in call.arguments.items() if name not in _IDLE}
+    given = {
+        name: value for name, value in call.arguments.items() if name not in _IGNORED_ARGUMENTS
+    }
     folder, is_main_process = given.pop("save_directory"), given.pop("is_main_process", True)
     shard_bytes = convert_file_size_to_int(given.pop("max_shard_size", SHARD_SIZE))
     given.pop("kwargs", None)  # the hub's, and those of older releases

@@ -37,7 +37,7 @@ class Site:
     layer_idx: int
     problem: MoEProblem
     layout: FusedLayout
-    # Only if the block is of a known family. Its router then runs in fp32, and in the one call.
+    # Only for a known family, whose router runs in fp32, and whose block may be one native call.
     description: ModelDescription | None
 
     @property

@@ -24,7 +24,7 @@ from moe_core.checkpoint.stored_layer import LAYER_KEY
 from moe_core.config.dtypes import checked_dtype
 from moe_core.config.limits import MAX_LAYERS
 from moe_core.config.schema import between, errors_about
-from moe_core.dialects.experts import MODULE_NAMES
+from moe_core.dialects.experts import module_names
 from moe_core.dialects.settings import Settings
 
 from .names import CheckpointNames, FoundExperts
@@ -49,11 +49,6 @@ class StoredArchitecture:
             self.sites = find_sites(self.skeleton)
         self.names = CheckpointNames(self.skeleton)
 
-    @property
-    def text_settings(self) -> Settings:
-        settings = self.settings
-        return settings.section("text_config") if settings.has("text_config") else settings
-
     @cached_property
     def stored(self) -> StoredModel:
         if adapter := self.files.find("adapter_config.json"):
@@ -62,10 +57,10 @@ class StoredArchitecture:
 
     @property
     def dense_keys(self) -> list[str]:
-        return self._sorted[1]
+        return self._experts_and_dense_keys[1]
 
     @cached_property
-    def _sorted(self) -> tuple[dict[str, FoundExperts], list[str]]:
+    def _experts_and_dense_keys(self) -> tuple[dict[str, FoundExperts], list[str]]:
         found, others = self.names.find_experts(self.stored.tensors, self.sites)
         copies = tuple(f"{path}." for site in self.sites for path in site.tied_paths)
         for key in others if copies else ():
@@ -82,7 +77,7 @@ class StoredArchitecture:
         """The config's, or else the narrowest that the checkpoint has."""
         if self.config_dtype is not None:
             return self.config_dtype
-        found = self._sorted[0][self.sites[0].path].tensors.values()
+        found = self._experts_and_dense_keys[0][self.sites[0].path].tensors.values()
         block = [k for k in self.dense_keys if f".{self.sites[0].layer_idx}." in k]
         dtypes = {t.dtype for t in (*found, *map(self.stored.tensors.__getitem__, block))}
         halves = (dtype for dtype in (torch.bfloat16, torch.float16) if dtype in dtypes)
@@ -92,16 +87,11 @@ class StoredArchitecture:
         """By the config alone, as `ModelDescription.problem`."""
         dtype = checked_dtype(dtype or self.config_dtype or torch.bfloat16)
         on_disk = self.names.experts_on_disk(site)["0.w2"]
-        rule = self.scheme.rule_for(_aliases(site, {"experts.0.w2": on_disk}, "experts.0.w2"))
-        if rule is None:
-            return replace(site.problem, dtype=dtype)
-        formats = rule.encoding.weight_format, rule.activation_format
-        return replace(
-            site.problem, dtype=dtype, weight_format=formats[0], activation_format=formats[1]
-        )
+        names = _aliases(site, {"experts.0.w2": on_disk}, "experts.0.w2")
+        return self.scheme.applied_to(replace(site.problem, dtype=dtype), names)
 
     def experts(self, site: Site, dtype: torch.dtype) -> RoutedExperts:
-        found = self._sorted[0][site.path]
+        found = self._experts_and_dense_keys[0][site.path]
         return RoutedExperts(
             self.stored,
             found.tensors,
@@ -115,8 +105,7 @@ class StoredArchitecture:
 def _aliases(site: Site, on_disk: dict[str, str], module: str) -> Sequence[str]:
     """The names that a quantization config may use for a module such as "experts.0.w1"."""
     owner, _, projection = module.rpartition(".")
-    is_up = projection == "w1" and not site.problem.activation.is_gated
-    usual = "up_proj" if is_up else MODULE_NAMES.get(projection, projection)
+    usual = module_names(site.problem).get(projection, projection)
     names = [f"{site.block_path}.{module}", f"{site.block_path}.{owner}.{usual}"]
     names += [on_disk[module]] if module in on_disk else []
     tails = {name[name.index("layers.") :] for name in names if "layers." in name}

@@ -1,5 +1,6 @@
 """A model's tokenizer, from its own files or from a GGUF file's metadata."""
 
+import os
 from typing import Any
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
@@ -45,9 +46,27 @@ _ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_t
 _FLAGS = ("add_bos_token", "add_eos_token")
 
 
-def load_tokenizer(name: ModelName, *, gguf_file: str | None = None, **options: Any) -> Any:
-    """The tokenizer of what `load_model` would open. `options` are its `revision` and the like."""
-    return tokenizer_of(ModelFiles(name, gguf_file=gguf_file, **options))
+def load_tokenizer(
+    name: ModelName,
+    *,
+    gguf_file: str | None = None,
+    revision: str | None = None,
+    subfolder: str = "",
+    token: str | bool | None = None,
+    cache_dir: str | os.PathLike[str] | None = None,
+    local_files_only: bool = False,
+) -> Any:
+    """The tokenizer of a hub model, a folder or a GGUF file. For an adapter, name its base."""
+    files = ModelFiles(
+        name,
+        gguf_file=gguf_file,
+        revision=revision,
+        subfolder=subfolder,
+        token=token,
+        cache_dir=cache_dir,
+        local_files_only=local_files_only,
+    )
+    return tokenizer_of(files)
 
 
 def tokenizer_of(files: ModelFiles) -> Any:

@@ -20,7 +20,7 @@ from moe_core.comm.ranks import Ranks
 from moe_core.config import ModelConfig, QuantConfig
 from moe_core.config.dtypes import checked_dtype
 from moe_core.resolution.plan import LayerSpec
-from moe_core.resolution.resolve import AUTO, find_units
+from moe_core.resolution.resolve import check_backend_name
 from moe_core.runtime.batch import Batch
 from moe_core.runtime.pipeline import Pipeline
 from moe_core.store import BorrowedStore
@@ -60,8 +60,7 @@ class BorrowedConfig(NamedTuple):
         }
         for name in filter(refused.__getitem__, refused):
             raise ValueError(f"{name} needs packed experts, and these stay the model's own")
-        if config.moe_backend.strip().upper() != AUTO:
-            find_units(config.moe_backend)
+        check_backend_name(config.moe_backend)
         return cls(*(getattr(config, name) for name in cls._fields))
 
 

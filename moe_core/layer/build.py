@@ -51,7 +51,7 @@ def build(
                 break
             with ranks.all_or_none("probing the unit"):
                 fault = probe(unit) if unit else probe_borrowed(unit_class, spec.problem, device)
-        if not (fault := next(filter(None, ranks.gather("probing the unit", fault)), None)):
+        if not (fault := _first_fault(ranks, "probing the unit", fault)):
             break
         failed_probes[unit_class] = fault
     if report.selected_by == "degraded" or failed_probes:
@@ -79,10 +79,6 @@ def _build_strategy(
 ) -> tuple[Communication, MoEResolutionReport]:
     """The first that every rank can build, and whose provider passes the probe."""
     failed: dict[Strategy, str] = {}
-
-    def first_fault(action: str, fault: str | None) -> str | None:
-        return next(filter(None, ranks.gather(action, fault)), None)
-
     while True:
         with ranks.all_or_none("choosing a strategy") as same:
             strategy, report = plan_strategy(spec, report, failed)
@@ -93,13 +89,13 @@ def _build_strategy(
             vars(comm).setdefault("setup", setup)  # its __init__ need not have called ours
         except Exception as error:
             fault = f"building it raised {type(error).__name__}: {error}"
-        fault = first_fault("building the strategy", fault)
+        fault = _first_fault(ranks, "building the strategy", fault)
         # On the CPU, the conformance kit has run the real thing.
         needs_probe = strategy.providers and setup.deployment.env.device_type == PROBED_DEVICE_TYPE
         if not fault and needs_probe and spec.config.probe_backends and not was_probed(comm):
             with ranks.all_or_none("probing the strategy"):
                 fault = probe_strategy(comm)
-            if not (fault := first_fault("probing the strategy", fault)):
+            if not (fault := _first_fault(ranks, "probing the strategy", fault)):
                 note_probed(comm)
         if not fault:
             return comm, report
@@ -127,3 +123,7 @@ def unit_setup(
         group=ranks.group if unit.scheduler_kind is MoESchedulerKind.FUSED_COMM else None,
         tuning=report.tuning,
     )
+
+
+def _first_fault(ranks: Ranks, action: str, fault: str | None) -> str | None:
+    return next(filter(None, ranks.gather(action, fault)), None)

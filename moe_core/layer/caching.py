@@ -15,6 +15,7 @@ from moe_core.resolution.environment import detect_environment
 from moe_core.resolution.resolve import Unit, resolve, winner_of
 from moe_core.store import PackedStore
 from moe_core.store.cache import DiskCachedStore, HostCachedStore
+from moe_core.tensors import bytes_per_slot
 
 
 class Footprint(NamedTuple):
@@ -30,7 +31,7 @@ def footprint(unit: Unit, setup: MoEUnitSetup) -> Footprint:
     least = next(filter(partial(_accepts, unit, setup), range(setup.problem.top_k, count)), count)
     # Only a unit knows what an expert takes in its layout.
     sample = build_unit(unit, _with_slots(setup, least))
-    each = sum(tensor[0].nbytes for tensor in sample.weights.values())
+    each = bytes_per_slot(sample.weights)
     return Footprint(each, least * each, count * each)
 
 

@@ -4,7 +4,7 @@ import copy
 import functools
 import math
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar, NamedTuple, Self, cast
 
@@ -20,6 +20,7 @@ from moe_core.config import ModelConfig, QuantConfig
 from moe_core.config.dtypes import checked_dtype
 from moe_core.config.limits import MAX_LAYERS, check_size
 from moe_core.config.schema import check
+from moe_core.dense.quantizing import quantize
 from moe_core.resolution import MoEResolutionReport
 from moe_core.resolution.plan import LayerSpec
 from moe_core.routing.base import BaseMoeRoutingMethod, tensors_of
@@ -358,14 +359,17 @@ class ConfigurableMoE(nn.Module):
         if not any(self._ranks.gather("looking for weights", bool(experts))):
             missing_keys += [prefix + key for key in self._packed_store().state(blank=True)]
             return
-        assigns = local_metadata.get("assign_to_params_buffers")
-        if self.device.type == "meta" and assigns and experts:
-            self.to_empty(device=max(experts, key=Tensor.numel).device)
+        self._leave_meta_for(experts, local_metadata)
         try:
             self.load_weights(own)
         except ValueError as error:
             where = prefix.rstrip(".") or "the MoE layer"
             raise RuntimeError(f"loading {where}: {error}") from error
+
+    def _leave_meta_for(self, tensors: Collection[Tensor], metadata: dict[str, Any]) -> None:
+        """Under `load_state_dict(assign=True)`."""
+        if self.device.type == "meta" and metadata.get("assign_to_params_buffers") and tensors:
+            self.to_empty(device=max(tensors, key=Tensor.numel).device)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         target = fn(torch.empty(1, dtype=self.dtype, device=self.device))
@@ -399,6 +403,7 @@ class ConfigurableMoE(nn.Module):
             store = cast(PackedStore, parts.store)
             if old.unit.weights_loaded and device.type != "meta":
                 store.load(lambda: ExpertSource(old.read_expert, is_sharded=True))
+            if "meta" not in (device.type, self.device.type):
                 _copy_adapters(old.adapters, store)
             self._guard.commit(lambda: self._install(spec, parts))
         drop_handle(handle)  # its graphs may hold the old addresses
@@ -494,7 +499,8 @@ def merge_adapter(layer: ConfigurableMoE, adapter: Adapter) -> None:
     own = shard_adapter(adapter, layer._spec.span)
 
     def read(expert: int) -> dict[str, Tensor]:
-        return merged_expert(layer.problem, layer._packed_store().read_expert(expert), own, expert)
+        stored = layer._packed_store().read_expert(expert)
+        return merged_expert(layer.problem, stored, own, expert, quantize)
 
     layer._load(lambda: ExpertSource(read, is_sharded=True))
 

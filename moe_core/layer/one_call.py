@@ -122,8 +122,10 @@ def _bind(block: nn.Module, describe: Describe) -> _Binding:
         if isinstance(t, Tensor)
     ):
         return _Binding(watch)
+    if (call := bind_block(layer, spec)) is None:
+        return _Binding(watch)
     problem, max_tokens = layer.problem, layer.backend.setup.deployment.max_num_tokens
-    return _Binding(watch, bind_block(layer, spec), problem.hidden_size, problem.dtype, max_tokens)
+    return _Binding(watch, call, problem.hidden_size, problem.dtype, max_tokens)
 
 
 def forget_binding(block: nn.Module) -> None:

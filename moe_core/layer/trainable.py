@@ -21,6 +21,7 @@ from moe_core.store import BorrowedStore, ExpertSource, PackedStore, Store
 from moe_core.store.canonical import checked_expert
 from moe_core.store.guard import WriteGuard
 from moe_core.store.keys import state_header
+from moe_core.store.packed import check_has_memory
 from moe_core.store.slots import SlotTable
 
 from .build import build
@@ -123,18 +124,18 @@ class TrainableMoE(ConfigurableMoE):
         setup, experts = self._parts.pipeline.setup, self._parts.slots.local_experts
         with self._ranks.all_or_none("loading weights"):
             source = open_source()
+            check_has_memory(self.device)
             span = None if source.is_sharded else self._spec.span
             own = {s: e for s, e in enumerate(experts) if e >= 0}
             staged = {s: checked_expert(setup, e, source.read(e), span) for s, e in own.items()}
 
         def write() -> None:
-            source.load_routing()
             stacks = self._stacks()
             for slot, tensors in staged.items():
                 for key, tensor in tensors.items():
                     stacks[key][slot].copy_(tensor)
 
-        self._guard.exclusively(self._guard.commit, write)
+        self._guard.exclusively(source.commit, self._guard, write)
 
     def _build(
         self, spec: LayerSpec, slots: SlotTable, device: torch.device, shared: bool = False
@@ -182,6 +183,7 @@ class TrainableMoE(ConfigurableMoE):
         own = {k.removeprefix(prefix): t for k, t in state_dict.items() if k.startswith(prefix)}
         is_whole = self._ranks.size > 1 and "down_proj" in own
         if "format_version" in own or is_whole:
+            self._leave_meta_for(own.values(), args[0])
             self.load_weights(own)
         else:
             nn.Module._load_from_state_dict(self, state_dict, prefix, *args)

@@ -14,7 +14,7 @@ from moe_core.config.tuning import TuningFile
 from .discovery import all_units, reference_unit
 from .environment import detect_environment
 from .report import CommunicationReport, MoEResolutionError, MoEResolutionReport
-from .resolve import AUTO, Unit, find_units, resolve, winner_of
+from .resolve import Unit, check_backend_name, resolve, winner_of
 from .strategy import Strategy, choose_strategy, find_strategy
 
 
@@ -106,8 +106,7 @@ def _choose_unit(
 ) -> MoEResolutionReport:
     requested = spec.pinned or spec.config.moe_backend
     if device.type == "meta":
-        if str(requested).strip().upper() != AUTO:
-            find_units(requested)  # a wrong name need not wait for a real device
+        check_backend_name(requested)  # a wrong name need not wait for a real device
         note = "on the meta device; a unit is chosen when the layer gets a real one"
         return replace(resolve(spec.problem, deployment, reference_unit()), notes=(note,))
     report = resolve(

@@ -110,3 +110,8 @@ def _plain(value: object) -> object:
     if value is None or isinstance(value, str | int | float):
         return value
     return str(value).removeprefix("torch.")
+
+
+def plugin_rejections(errors: dict[str, str]) -> list[MoERejection]:
+    reason = MoERejectReason.PLUGIN_BROKEN
+    return [MoERejection(name=name, reason=reason, detail=error) for name, error in errors.items()]

@@ -8,7 +8,7 @@ from moe_contracts import MoEDeployment, MoEEligibility, MoEImplBase, MoEProblem
 
 from .discovery import all_units, broken_plugins
 from .eligibility import judge
-from .report import MoERejection, MoEResolutionError, MoEResolutionReport
+from .report import MoERejection, MoEResolutionError, MoEResolutionReport, plugin_rejections
 
 Unit = type[MoEImplBase]
 AUTO = "AUTO"
@@ -43,7 +43,7 @@ def resolve(
         if verdict.reason is not None
     ]
     if is_auto or not verdicts:
-        rejected += _plugin_rejections()
+        rejected += plugin_rejections(broken_plugins())
     eligible = [unit for unit, verdict in verdicts.items() if verdict]
     report = MoEResolutionReport(
         problem=problem,
@@ -101,8 +101,15 @@ def find_units(requested: str | Unit) -> tuple[Unit, ...]:
     raise MoEResolutionError(
         f"unknown moe_backend {requested!r}. Choose AUTO, a family ({', '.join(families)}) "
         f"or a unit ({', '.join(names)})"
-        + "".join(f"\n  {rejection.describe()}" for rejection in _plugin_rejections())
+        + "".join(
+            f"\n  {rejection.describe()}" for rejection in plugin_rejections(broken_plugins())
+        )
     )
+
+
+def check_backend_name(requested: str | Unit) -> None:
+    if str(requested).strip().upper() != AUTO:
+        find_units(requested)
 
 
 def _check_name_is_unique(name: str, units: list[Unit]) -> None:
@@ -110,10 +117,3 @@ def _check_name_is_unique(name: str, units: list[Unit]) -> None:
     if len(namesakes) > 1:
         paths = " and ".join(f"{unit.__module__}.{unit.__qualname__}" for unit in namesakes)
         raise MoEResolutionError(f"different units have the name {namesakes[0].__name__}: {paths}")
-
-
-def _plugin_rejections() -> list[MoERejection]:
-    return [
-        MoERejection(name=name, reason=MoERejectReason.PLUGIN_BROKEN, detail=error)
-        for name, error in broken_plugins().items()
-    ]

@@ -8,7 +8,7 @@ from moe_core.comm.base import Communication, LocalCommunication
 
 from .discovery import all_strategies, broken_strategies
 from .eligibility import judge_strategy
-from .report import CommunicationReport, MoERejection, MoEResolutionError
+from .report import CommunicationReport, MoERejection, MoEResolutionError, plugin_rejections
 
 Strategy = type[Communication]
 
@@ -24,7 +24,7 @@ def choose_strategy(
     failed: Mapping[Strategy, str],
 ) -> tuple[Strategy | None, CommunicationReport]:
     """`failed` has those that could not be built on these ranks, and why."""
-    rejected = _plugin_rejections() if requested is None else []
+    rejected = plugin_rejections(broken_strategies()) if requested is None else []
     if requested is None:
         candidates = [s for s in all_strategies() if s.auto_priority is not None]
     else:
@@ -75,12 +75,7 @@ def find_strategy(name: str) -> Strategy:
     known = ", ".join(sorted({s.name for s in all_strategies()}))
     raise MoEResolutionError(
         f"unknown communication_method {name!r}; known: {known}"
-        + "".join(f"\n  {rejection.describe()}" for rejection in _plugin_rejections())
+        + "".join(
+            f"\n  {rejection.describe()}" for rejection in plugin_rejections(broken_strategies())
+        )
     )
-
-
-def _plugin_rejections() -> list[MoERejection]:
-    return [
-        MoERejection(name=name, reason=MoERejectReason.PLUGIN_BROKEN, detail=error)
-        for name, error in broken_strategies().items()
-    ]

@@ -99,6 +99,10 @@ class TopKMoeRoutingMethod(BaseMoeRoutingMethod):
             vars(self)["_unbiased_spec"] = spec  # making one is a tenth of a call's Python time
         return spec
 
+    def hold(self, name: str, source: TensorSource | None) -> None:
+        vars(self)["_unbiased_spec"] = None
+        super().hold(name, source)
+
     def __setattr__(self, name: str, value: Any) -> None:
         vars(self)["_unbiased_spec"] = None
         super().__setattr__(name, value)

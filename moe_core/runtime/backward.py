@@ -18,7 +18,7 @@ from moe_core.row_ops import TORCH_ROW_OPS
 from moe_core.store import Store
 from moe_core.store.adapters import map_factors
 
-from . import waves
+from . import top_k, waves
 from .batch import Batch, in_chunks
 
 
@@ -38,7 +38,7 @@ class BackwardPass:
                 "reduce_results=True"
             )
         sums, (tokens, k) = _zeros_for(batch, wanted), batch.weights.shape
-        one_by_one = batch.unfinalized or problem.apply_router_weight_on_input
+        one_by_one = top_k.is_one_by_one(batch, problem)
         rows = _one_pair_a_row(batch, problem.apply_router_weight_on_input) if one_by_one else batch
         same = {"the pass": "backward", "the version of its weights and placement": store.version}
         same |= {"experts per token": k, "the adapters that it trains": len(sums.adapters)}

@@ -17,6 +17,7 @@ from moe_core.comm.base import LocalCommunication
 from moe_core.comm.interrupts import HeldInterrupt
 from moe_core.comm.ranks import Ranks
 from moe_core.comm.sync import CallSync
+from moe_core.comm.wire import partial_sum_dtype
 from moe_core.config.dtypes import FLOAT_DTYPES
 from moe_core.routing.base import BaseMoeRoutingMethod, spec_of
 from moe_core.routing.top_k import check_bias_size, route_in_torch
@@ -56,7 +57,7 @@ class Pipeline:
         ranks: Ranks,
         ops: RowOps,
         reduce_results: bool,
-        is_cached: bool = False,
+        is_cached: bool,
     ) -> None:
         problem, deployment, can = setup.problem, setup.deployment, unit_class.capabilities
         self.unit_class, self.setup, self.comm, self.ranks = unit_class, setup, comm, ranks
@@ -89,7 +90,7 @@ class Pipeline:
         syncs_host = can.syncs_host or slots.syncs_host or is_cached
         self.capturable = self._senders == 1 and not syncs_host
         keeps_weights = not (problem.borrowed_weights or is_cached)
-        self.differentiable = ranks.size == 1 and can.supports_backward and keeps_weights
+        self._differentiable = ranks.size == 1 and can.supports_backward and keeps_weights
         self._backward = BackwardPass(setup, comm, self.reduces)
         self._carries_adapter_ids = not self.is_fused and self._row_carrier.supports_adapter_ids
 
@@ -121,7 +122,10 @@ class Pipeline:
             y, ids = call(x, True)
             batch = Batch(x.view(-1, x.shape[-1]), output_dtype=x.dtype)
             self._begin(store, sync, batch, cast(Tensor, ids))
-            return self._all_reduce(sync, y, batch) if sync.all_took_one_call() else None
+            if not sync.all_took_one_call():
+                return None
+            store.to_slots(cast(Tensor, ids), self._row_ops)  # which counts them for a balancer
+            return self._all_reduce(sync, y, batch)
 
         return self._in_step(run)
 
@@ -143,7 +147,7 @@ class Pipeline:
         x, shape = checked_rows(batch.x, setup.problem, setup.device)
         if dtype not in FLOAT_DTYPES:
             raise ValueError(f"output_dtype must be float32, bfloat16 or float16, got {dtype}")
-        is_followed = self.differentiable and not batch.is_replay
+        is_followed = self._differentiable and not batch.is_replay
         if batch.adapter_ids is not None or batch.adapters or store.adapters:
             batch = self._checked_adapters(store, batch, shape)
             is_followed = is_followed and not batch.has_adapters()
@@ -190,9 +194,8 @@ class Pipeline:
             loaded = [adapter or None for adapter in store.adapters]
             ids = checked_adapter_ids(ids, shape, device, batch.adapters or loaded)
             batch = batch.but(adapter_ids=ids)
-        elif (
-            self._use_dp and any(store.adapters) and not batch.adapters
-        ):  # other ranks may have some
+        elif self._use_dp and any(store.adapters) and not batch.adapters:
+            # Other ranks may send adapter ids, so every rank's rows need the field.
             none = torch.full((shape[:-1].numel(), 1), -1, dtype=torch.int32, device=device)
             batch = batch.but(adapter_ids=none)
         is_refused = self.is_fused or (ids is not None and not self._carries_adapter_ids)
@@ -206,11 +209,12 @@ class Pipeline:
     def _attach(self, store: Store, routed: Batch, y: Tensor, unfinalized: bool) -> Result:
         """Only x, the routing and the trained tensors are kept. Backward recomputes the rest."""
         tensors, scales = routed.flatten()
+        rows_per_token = routed.weights.shape[1] if unfinalized else 1
         names, reopen, contents = [*tensors], store.reopener(), store.contents
 
         def backward(saved: Sequence[Tensor], needs: Sequence[bool], dy: Tensor) -> list[Any]:
             batch = Batch.unflatten(dict(zip(names, saved, strict=True)), scales)
-            rows = plain(dy).contiguous().view(len(batch.x), dy.shape[-1] * columns)
+            rows = plain(dy).contiguous().view(len(batch.x), dy.shape[-1] * rows_per_token)
             batch, own = batch.but(dy=rows, unfinalized=unfinalized), reopen(batch.borrowed)
             wanted = dict(zip(names, needs, strict=True))
 
@@ -224,7 +228,6 @@ class Pipeline:
                 found = own.read(lambda: run(self._no_sync) if is_alone else self._in_step(run))
             return [found[name] if wanted[name] else None for name in names]
 
-        columns = routed.weights.shape[1] if unfinalized else 1
         y = with_backward(y, tensors.values(), backward)
         if not unfinalized:
             return y, None
@@ -322,7 +325,7 @@ class Pipeline:
         Those are all of its rows, unless the ranks hold the same tokens and exchange them anyway.
         """
         if self.reduces:
-            batch = batch.but(output_dtype=_partial_sum_dtype(batch.output_dtype))
+            batch = batch.but(output_dtype=partial_sum_dtype(batch.output_dtype))
         if self._senders == 1 or self._use_dp:
             return batch, (0, 0)
         tokens, size, index = len(batch.x), self.ranks.size, self.ranks.index
@@ -368,7 +371,7 @@ class Pipeline:
         for left in reversed(range(count)):
             chunk, dispatched = following or dispatch()
             arrived = dispatched.wait()
-            if chunk.adapter_ids is not None and arrived.adapter_ids is None:  # a subclass may
+            if chunk.adapter_ids is not None and arrived.adapter_ids is None:
                 raise RuntimeError(f"{comm.name} declares supports_adapter_ids, and lost them")
             following = dispatch() if left and comm.supports_overlap else None
             chunk.run_phase_hooks("dispatch", dispatched.bytes_sent)
@@ -387,7 +390,7 @@ class Pipeline:
     def _compute(self, store: Store, sync: CallSync, batch: Batch) -> Tensor:
         setup, size = self.setup, self.setup.deployment.max_num_tokens
         if self._sends_rows:
-            dtype = _partial_sum_dtype(setup.problem.dtype)
+            dtype = partial_sum_dtype(setup.problem.dtype)
             batch = batch.but(counts=[len(batch.x)], output_dtype=dtype)
         if self.is_fused:  # its ids stay global, and every rank launches it, even with no rows
             size = max(size // self._senders, 1)
@@ -432,8 +435,3 @@ def cast_for_autocast(batch: Batch, dtype: torch.dtype) -> Batch:
     if not isinstance(x := batch.x, Tensor):
         return batch
     return batch.but(x=x.to(dtype), output_dtype=batch.output_dtype or x.dtype)
-
-
-def _partial_sum_dtype(dtype: torch.dtype) -> torch.dtype:
-    """In fp16, one rank's part may overflow where the whole sum would not."""
-    return torch.float32 if dtype == torch.float16 else dtype

@@ -14,9 +14,13 @@ from moe_contracts import MoEProblem
 from .batch import Batch
 
 
+def is_one_by_one(batch: Batch, problem: MoEProblem) -> bool:
+    """Whether each of a token's choices needs a row of its own."""
+    return batch.unfinalized or problem.apply_router_weight_on_input
+
+
 def count_groups(batch: Batch, problem: MoEProblem) -> int:
-    one_by_one = batch.unfinalized or problem.apply_router_weight_on_input
-    return -(-batch.slot_ids.shape[1] // (1 if one_by_one else problem.top_k))
+    return -(-batch.slot_ids.shape[1] // (1 if is_one_by_one(batch, problem) else problem.top_k))
 
 
 def split_groups(batch: Batch, groups: int, problem: MoEProblem, least_k: int) -> Batch:
@@ -33,7 +37,7 @@ def split_groups(batch: Batch, groups: int, problem: MoEProblem, least_k: int) -
         )
     if problem.apply_router_weight_on_input:
         batch = batch.but(x=(batch.x * batch.weights).to(batch.x.dtype))
-    if problem.apply_router_weight_on_input or batch.unfinalized:
+    if is_one_by_one(batch, problem):
         batch = batch.but(weights=torch.ones_like(batch.weights))
     return _padded(batch, least_k)
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from moe_contracts import MoELoraFactors, MoEProblem, projection_tensors
+from moe_core.dialects.experts import Quantize
 from moe_core.tensors import plain
 
 Adapter = Mapping[str, MoELoraFactors]  # by projection
@@ -93,7 +94,11 @@ def _by_expert(
 
 
 def merged_expert(
-    problem: MoEProblem, canonical: Mapping[str, Tensor], adapter: Adapter, entry: int
+    problem: MoEProblem,
+    canonical: Mapping[str, Tensor],
+    adapter: Adapter,
+    entry: int,
+    quantize: Quantize,
 ) -> dict[str, Tensor]:
     """One expert's canonical tensors with the update added, and quantized again."""
     merged = dict(canonical)
@@ -103,5 +108,5 @@ def merged_expert(
         b, a = f.b[entry].detach().to(weight), f.a[entry].detach().to(weight)
         if not (weight := weight.addmm(b.T, a, alpha=f.scale)).isfinite().all():
             raise ValueError(f"merging the adapter gives {name} values that are not finite")
-        merged |= {f"{name}.{k}": t for k, t in weight_format.quantize(weight, name).items()}
+        merged |= {f"{name}.{k}": t for k, t in quantize(weight, weight_format, name).items()}
     return merged

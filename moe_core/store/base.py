@@ -1,6 +1,5 @@
 """What the pipeline asks of a store, and the simplest one: over the caller's own tensors."""
 
-import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -80,7 +79,7 @@ class Store(ABC):
 
     def read(self, run: Callable[[], _Result]) -> _Result:
         """`run()`, with no write under way."""
-        return operator.call(run)
+        return run()
 
 
 class BorrowedStore(Store):

@@ -48,6 +48,27 @@ class ExpertSource(NamedTuple):
     load_routing: Callable[[], object] = lambda: None  # part of the same atomic write
     origin: ExpertOrigin | None = None
 
+    def commit(self, guard: WriteGuard, write_experts: Callable[[], None]) -> None:
+        """The routing's state and the experts as one write, or neither."""
+        refusals: list[RuntimeError] = []
+
+        def write() -> None:
+            try:
+                self.load_routing()
+            except RuntimeError as error:  # it would fail again, so the write is given up
+                refusals.append(error)
+            else:
+                write_experts()
+
+        guard.commit(write)
+        if refusals:
+            raise refusals[0]
+
+
+def check_has_memory(device: torch.device) -> None:
+    if device.type == "meta":
+        raise RuntimeError("the layer is on the meta device: call to_empty(device=...) first")
+
 
 class PackedStore(Store):
     """Call `load` and `place` inside `guard.exclusively`, and the rest inside `guard.read`."""
@@ -174,7 +195,6 @@ class PackedStore(Store):
     def load(self, open_source: Callable[[], ExpertSource]) -> None:
         """Fill every slot. A collective: if any rank fails, all keep the weights that they had."""
         setup, ranks, experts = self.setup, self._ranks, self.slots.local_experts
-        refusals: list[RuntimeError] = []
 
         def read_slot(slot: int) -> dict[str, Tensor] | None:
             if (expert := experts[slot]) < 0:
@@ -183,26 +203,16 @@ class PackedStore(Store):
             return checked_expert(setup, expert, source.read(expert), span)
 
         def write() -> None:
-            try:
-                source.load_routing()
-            except RuntimeError as error:  # it would fail again, so the write is given up
-                refusals.append(error)
-            else:
-                self.version, self.contents = hash((token, *self.slots.placement)), token
-                commit()
+            self.version, self.contents = hash((token, *self.slots.placement)), token
+            commit()
 
         with ranks.uninterrupted(), without_autocast(setup.device):
             with ranks.all_or_none("loading weights"):
                 source = open_source()
-                if setup.device.type == "meta":
-                    raise RuntimeError(
-                        "the layer is on the meta device: call to_empty(device=...) first"
-                    )
+                check_has_memory(setup.device)
                 commit = self._stage(source, read_slot)
             token = ranks.gather("naming the new weights", secrets.randbits(60))[0]
-            self.guard.commit(write)
-        if refusals:
-            raise refusals[0]
+            source.commit(self.guard, write)
 
     def _stage(self, source: ExpertSource, read_slot: SlotReader) -> Callable[[], None]:
         """Pack everything, without disturbing what is loaded. The result commits it."""

@@ -81,7 +81,7 @@ def make_logits(case: Case) -> Tensor:
 def make_router(case: Case) -> Tensor:
     """fp32 [E, H], for logits of order 1."""
     weight = torch.randn(case.experts, case.hidden, generator=_generator(case, 4))
-    return weight / (case.hidden**0.5 * case.magnitude)
+    return weight.div(case.hidden**0.5 * case.magnitude)
 
 
 def make_routing_spec(case: Case) -> RoutingSpec:

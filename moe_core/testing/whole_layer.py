@@ -16,6 +16,7 @@ from moe_core.config import MoeLoadBalancerConfig, MoeLoraConfig
 from moe_core.eplb import MoeLoadBalancer
 from moe_core.layer import ConfigurableMoE
 from moe_core.layer.block import MoEBlock, Router
+from moe_core.tensors import bytes_per_slot
 
 from .adapters import RANK, Adapters
 from .case import Case
@@ -115,7 +116,7 @@ def _build(trial: Trial, folder: str, rng: random.Random) -> ConfigurableMoE:
     # Between the fewest slots that serve a token, and one short of all.
     local = layer.backend.setup.deployment.num_local_slots
     kept = rng.randint(min(case.top_k, local), max(local - 1, min(case.top_k, local)))
-    each = sum(tensor[0].nbytes for tensor in layer.backend.weights.values())
+    each = bytes_per_slot(layer.backend.weights)
     return trial.build(**options, expert_memory=kept * each, expert_cache_dir=folder)
 
 

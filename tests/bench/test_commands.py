@@ -80,3 +80,10 @@ def test_a_wrong_output_fails_tune_which_keeps_the_right_unit(tmp_path):
     assert result.exit_code == 1
     assert "WRONG OUTPUT: Silent" in result.stdout
     assert json.loads(path.read_text())["entries"][0]["unit"] == "VanillaMoE"
+
+
+@pytest.mark.parametrize("command", [bench_command, tune_command])
+def test_a_revision_reaches_the_model_and_a_shape_has_none(command, tmp_path):
+    arguments = [SHAPE, "--revision", "v2", "--output", str(tmp_path / "out.json")]
+    with pytest.raises(ValueError, match="is a shape, and has no revision"):
+        CliRunner().invoke(command.app, arguments, catch_exceptions=False)

@@ -14,7 +14,6 @@ from compressed_tensors.transform import (
 from safetensors.torch import load_file
 
 from moe_core.checkpoint import load_moe_block
-from moe_core.checkpoint.description import describe_model
 from moe_core.dialects.cache_scales import is_cache_scale
 from tests.checkpoint import tiny, writers
 from tests.checkpoint.test_dialects import (
@@ -24,6 +23,7 @@ from tests.checkpoint.test_dialects import (
     quantize_experts,
     quantize_fused,
 )
+from tests.checkpoint.tiny import describe_model
 from tests.checkpoint.writers import DIALECTS, is_routed, quantize_folder
 
 AUTO_ROUND = {"quant_method": "auto-round", "bits": 4, "group_size": 32, "data_type": "int"}

@@ -16,9 +16,9 @@ import moe_core.hf
 from moe_contracts import Fp8BlockFormat, Int8Format, projection_tensors
 from moe_core import ModelConfig, QuantConfig
 from moe_core.checkpoint import load_moe_block
-from moe_core.checkpoint.description import describe_model
 from moe_core.checkpoint.stored_layer import open_layer
 from tests.checkpoint import tiny, writers
+from tests.checkpoint.tiny import describe_model
 from tests.checkpoint.writers import DIALECTS, is_routed, quantize_folder
 
 NAMES = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}

@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from safetensors.torch import save_file
 
 from moe_core.checkpoint import load_moe_block
-from moe_core.checkpoint.description import describe_model
 from moe_core.checkpoint.families import UnknownFamilyError
 from tests.checkpoint import tiny
+from tests.checkpoint.tiny import describe_model
 
 CLOSE = {"rtol": 1e-4, "atol": 2e-5}
 X = tiny.tokens(2, 12, 32)

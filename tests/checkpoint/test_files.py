@@ -16,10 +16,10 @@ from moe_core.checkpoint import (
     load_moe_block,
     register_family,
 )
-from moe_core.checkpoint.description import describe_model
 from moe_core.checkpoint.tensor_file import read_header
 from moe_core.routing import RenormalizeMoeRoutingMethod
 from tests.checkpoint import tiny
+from tests.checkpoint.tiny import describe_model
 from tests.checkpoint.writers import DIALECTS, quantize_folder
 
 INDEX = "model.safetensors.index.json"

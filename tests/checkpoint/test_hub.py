@@ -12,11 +12,12 @@ import transformers
 from huggingface_hub import constants, hf_hub_download
 
 from moe_core.checkpoint import load_moe_block
-from moe_core.checkpoint.description import describe_files, describe_model
+from moe_core.checkpoint.description import describe_files
 from moe_core.checkpoint.files import CheckpointTensors, ModelFiles
 from tests.checkpoint import tiny
 from tests.checkpoint.test_dialects import quantize_experts
 from tests.checkpoint.test_files import INDEX, output, shard
+from tests.checkpoint.tiny import describe_model
 
 NAME, NEW, OLD = "someone/tiny", "a" * 40, "b" * 40
 QUANTIZATION = "hf_quant_config.json"

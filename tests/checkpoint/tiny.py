@@ -6,6 +6,9 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from moe_core.checkpoint.description import describe_files
+from moe_core.checkpoint.files import ModelFiles
+
 VOCABULARY = 64
 _BASE = {
     "vocab_size": VOCABULARY,
@@ -274,6 +277,10 @@ def build(case, **changes):
             is_factor = tensor.ndim == 1 and ("norm" in name or "scal" in name)
             tensor.normal_(float(is_factor), 0.2, generator=generator)
     return model
+
+
+def describe_model(model):
+    return describe_files(ModelFiles(model))
 
 
 def token_ids(count=12):

@@ -94,7 +94,7 @@ def test_memory_counts_every_layer_on_the_fullest_rank(explain, tmp_path):
     layout = ["--moe-ep-size", 2, "--moe-tp-size", 2, "--sm", 80]
     memory = json.loads(explain(tmp_path, *layout, "--json")[1])["memory"]
     assert memory["expert_bytes_per_rank"] == 3 * 33 * 3 * 4096 * 32768 * 2
-    assert memory["exceeds_device"] is False
+    assert memory["device_bytes"] == 80 * 2**30
     assert "74.2 GiB on each rank" in (out := explain(tmp_path, *layout)[1])
     assert "exceeds" not in out
     assert "exceeds the 80.0 GiB of the largest sm_80 GPU" in explain(tmp_path, "--sm", 80)[1]

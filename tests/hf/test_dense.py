@@ -8,13 +8,15 @@ import peft
 import pytest
 import torch
 import transformers
+from transformers.models.qwen4_moe.modeling_qwen4_moe import Qwen4MoeTextRMSNorm
 
 from moe_core import ModelConfig, QuantConfig
 from moe_core.dense.packed_weight import PackedWeight
 from moe_core.hf import convert, load_model
 from moe_core.hf.crowding import Throttle
-from moe_core.hf.norms import KernelNorm
+from moe_core.hf.norms import KernelNorm, use_kernel_for_norms
 from moe_core.hf.rotary import KernelRotary
+from moe_core.resolution.discovery import dense_kernels
 from tests.checkpoint import tiny
 from tests.checkpoint.writers import DIALECTS, quantize_folder
 from tests.dense.test_packed_weight import is_packed
@@ -219,3 +221,12 @@ def test_a_step_on_fewer_threads_gives_them_back(monkeypatch):
         assert (seen, torch.get_num_threads()) == ([3, 1, 1], 3)
     finally:
         torch.set_num_threads(before)
+
+
+def test_norms_of_one_class_may_differ_in_their_formula():
+    norms = torch.nn.ModuleList(Qwen4MoeTextRMSNorm(32, group_size=size) for size in (None, 8))
+    expected = [norm(x := tiny.tokens(3, 32)) for norm in norms]
+    use_kernel_for_norms(norms, dense_kernels())
+    with torch.no_grad():
+        torch.testing.assert_close([norm(x) for norm in norms], expected)
+    assert [isinstance(norm, KernelNorm) for norm in norms] == [True, False]

@@ -7,8 +7,8 @@ from safetensors.torch import load_file
 import moe_core.hf
 from moe_core import ConfigurableMoE
 from moe_core.checkpoint import load_moe_block
-from moe_core.checkpoint.description import describe_model
 from tests.checkpoint import tiny
+from tests.checkpoint.tiny import describe_model
 
 CLOSE = {"rtol": 1e-4, "atol": 2e-5}
 

@@ -101,6 +101,21 @@ def test_ranks_add_up_their_one_calls_unless_one_takes_the_steps(ranks, ep, tmp_
             torch.testing.assert_close(output, tiny.block_output(reference, 1, X), **CLOSE)
 
 
+def counts_on_a_rank(folder):
+    model = load_model(folder, model_config=ModelConfig(mapping=mapping(2, dp=False)))
+    with MoeLoadBalancer(model) as balancer, torch.no_grad():
+        with mock.patch.object(CpuFusedMoE, "run_moe", side_effect=AssertionError):
+            tiny.block_output(model, 0, X)
+        balancer.step()
+        return [*balancer.report().layers[0].expert_loads]
+
+
+def test_a_balancer_counts_the_ranks_one_calls(ranks, tmp_path):
+    (stock := tiny.build("mixtral")).save_pretrained(tmp_path)
+    counts = stock.model.layers[0].mlp.gate(X)[2].flatten().bincount(minlength=8).tolist()
+    assert ranks(2).run(counts_on_a_rank, tmp_path) == [counts] * 2
+
+
 def replace_parameter(module):
     module.weight = nn.Parameter(module.weight.flip(0), requires_grad=False)
 

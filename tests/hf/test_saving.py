@@ -12,7 +12,7 @@ from compressed_tensors.quantization import QuantizationConfig
 from safetensors.torch import load_file
 from typer.testing import CliRunner
 
-from moe_contracts import projection_tensors
+from moe_contracts import Fp8BlockFormat, Mxfp8Format, projection_tensors
 from moe_core import ModelConfig, QuantConfig
 from moe_core.cli.quantize import app
 from moe_core.config import MoeLoadBalancerConfig
@@ -321,3 +321,12 @@ def test_all_ranks_hear_that_the_first_cannot_write(ranks, mixtral, tmp_path):
     (tmp_path / "file").touch()
     results = ranks(2).run(save_on_each_rank, mixtral, tmp_path / "file", "int8", 2, 0)
     assert results == ["NotADirectoryError", "MoERankError"]
+
+
+@pytest.mark.parametrize(
+    ("weights", "activations"), [(Fp8BlockFormat(block=(32, 32)), "fp8"), (Mxfp8Format(), "mxfp8")]
+)
+def test_activations_in_groups_of_32_keep_their_kind(mixtral, weights, activations, tmp_path):
+    quant = QuantConfig(weight_format=weights, activation_format=activations)
+    load_model(mixtral, model_config=ModelConfig(quant_config=quant)).save_pretrained(tmp_path)
+    assert tiny.describe_model(tmp_path).problem(1).activation_format == activations

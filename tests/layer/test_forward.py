@@ -6,7 +6,11 @@ import torch
 
 from moe_contracts import MoEInputRequirement
 from moe_core import SimpleActivation, SiTuActivation, SwigluActivation, SwigluBiasActivation
-from moe_core.routing import DeepSeekV3MoeRoutingMethod, RenormalizeMoeRoutingMethod
+from moe_core.routing import (
+    DeepSeekV3MoeRoutingMethod,
+    RenormalizeMoeRoutingMethod,
+    TopKMoeRoutingMethod,
+)
 from tests.support.layers import (
     UNITS,
     E,
@@ -204,3 +208,12 @@ def test_hooks_see_and_replace_routing_until_removed():
         assert_close(moe(X, LOGITS), torch.full((9, H), 5))
     assert phases == [("route", 0), ("dispatch", 0), ("compute", 0), ("combine", 0)]
     assert torch.equal(moe(X, LOGITS), before)
+
+
+def test_a_bias_that_is_held_after_the_first_call_counts():
+    method = TopKMoeRoutingMethod(K, scoring="softmax", renormalize=False)
+    moe, x, logits = build(routing=method), randn(5, H), randn(5, E, seed=1)
+    moe(x, logits)
+    moe.routing_method.hold("e_score_correction_bias", 2 * torch.arange(E, dtype=torch.float32))
+    ids = torch.tensor([[E - 1, E - 2]] * 5)
+    assert_close(moe(x, logits), loop(random_weights(), x, ids, logits.softmax(1).gather(1, ids)))

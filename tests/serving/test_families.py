@@ -25,6 +25,7 @@ MODELS = {
     "gpt_oss": HEADS | {"swiglu_limit": 7.0, "swiglu_alpha": 1.702},
     "deepseek_v3": LATENT | {"topk_method": "noaux_tc", "scoring_func": "sigmoid"},
     "llama4_text": HEADS | {"num_experts_per_tok": 1},
+    "laguna": HEADS | {"moe_router_logit_softcapping": 0.0},
     "mixtral": HEADS | {"hidden_size": 128, "intermediate_size": 128},
 }
 PACKED = {"int4": "mixtral", "mxfp4": "gpt_oss"}

@@ -5,9 +5,10 @@ import copy
 import pytest
 import torch
 
-from moe_core import ModelConfig, MoeLoraConfig, SimpleActivation
+from moe_core import ModelConfig, MoeLoraConfig, SimpleActivation, create_moe
 from moe_core.eplb import MoeLoadBalancer
-from tests.support.layers import UNITS, E, H, I, assert_close, build, randn, random_weights
+from moe_core.routing import RenormalizeMoeRoutingMethod
+from tests.support.layers import UNITS, E, H, I, K, assert_close, build, randn, random_weights
 from tests.training import oracle
 from tests.training.oracle import assert_gradients, merged, random_adapter
 from tests.training.test_gradients import both_ways
@@ -131,3 +132,12 @@ def test_ids_must_name_loaded_adapters():
 def test_the_limits_in_yaml(tmp_path):
     (tmp_path / "moe.yaml").write_text("lora: {max_adapters: 4, max_rank: 11}")
     assert ModelConfig.from_yaml(tmp_path / "moe.yaml").lora == LORA
+
+
+def test_an_adapter_that_came_before_the_weights_survives_a_cast():
+    config, routing = ModelConfig(lora=LORA), RenormalizeMoeRoutingMethod(K)
+    moe = create_moe(routing, E, H, I, torch.float32, bias=True, model_config=config)
+    moe.load_adapter(0, *ADAPTERS[0])
+    moe.half().load_weights(WEIGHTS)
+    y = moe(X.half(), LOGITS, adapter_ids=torch.zeros_like(IDS))
+    oracle.assert_same([y], [oracle.from_logits(MERGED[0], X.double(), LOGITS.double())], 2**-8)

@@ -12,6 +12,7 @@ from moe_core import ModelConfig, MoERankError
 from moe_core.eplb.layers import layers_of
 from moe_core.hf import convert, load_adapter, load_model
 from tests.checkpoint import tiny
+from tests.checkpoint.writers import DIALECTS, is_routed, quantize_folder
 from tests.hf import architectures
 from tests.support.ranks import mapping
 
@@ -190,6 +191,15 @@ def test_merging_into_quantized_experts_says_that_it_rounds(folder):
         model.unmerge_adapter()
 
 
+def test_merging_an_untrained_adapter_leaves_int4_experts_nearly_as_they_were(tmp_path):
+    tiny.build("mixtral", intermediate_size=32).save_pretrained(tmp_path)
+    model = peft.get_peft_model(load_model(tmp_path, quantize="int4"), lora())
+    before, exact = logits(model), logits(stock(tmp_path))
+    with pytest.warns(UserWarning, match="rounds the sum"):
+        model.merge_adapter()
+    assert (logits(model) - before).norm() < (exact - before).norm() / 20
+
+
 def test_adapter_names_and_several_active_adapters():
     ours, theirs = (adapted(model, lora(r=5), "other", seed=1) for model in pair())
     alone = {}
@@ -251,7 +261,19 @@ def test_an_adapter_from_before_peft_exchanged_the_axes(folder, tmp_path):
     tensors = {"0.mlp.experts.lora_A": a, "0.mlp.experts.lora_B": b}
     settings = {"target_modules": [], "target_parameters": ["0.mlp.experts.down_proj"]}
     path = write_adapter(tmp_path / "old", folder, tensors, peft_version="0.18.1", **settings)
-    torch.testing.assert_close(logits(load_model(path)), logits(theirs), **CLOSE)
+    (ours := load_model(path)).save_pretrained(tmp_path / "new")
+    for model in (ours, load_model(tmp_path / "new")):
+        torch.testing.assert_close(logits(model), logits(theirs), **CLOSE)
+    with pytest.raises(TypeError, match="trainable"):
+        load_adapter(ours, path, "other", trainable=True)
+
+
+def test_act_order_experts_are_refused_since_their_units_are_renumbered(tmp_path):
+    tiny.build("mixtral", hidden_size=64, intermediate_size=64).save_pretrained(tmp_path)
+    dialect = DIALECTS["gptq act-order"]
+    quantize_folder(tmp_path, dialect.config, lambda module: is_routed(module) and dialect.write)
+    with pytest.raises(ValueError, match="act-order"):
+        adapted(load_model(tmp_path))
 
 
 @pytest.mark.parametrize(

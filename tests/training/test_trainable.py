@@ -6,8 +6,9 @@ import pytest
 import torch
 
 from moe_core import ModelConfig, QuantConfig, SimpleActivation, create_moe
+from moe_core.layer.block import MoEBlock, Router
 from moe_core.routing import RenormalizeMoeRoutingMethod
-from tests.support.layers import E, H, I, K, assert_close, random_weights, routed_loop
+from tests.support.layers import E, H, I, K, assert_close, randn, random_weights, routed_loop
 from tests.training import oracle
 from tests.training.test_gradients import LOGITS, X, both_ways
 
@@ -75,3 +76,27 @@ def test_casts_and_meta():
 def test_what_needs_packed_experts_is_refused(config):
     with pytest.raises(ValueError, match="trainable=True"):
         create(model_config=ModelConfig(**config))
+
+
+def test_on_meta_it_loads_only_by_assignment():
+    (packed := create(False)).load_weights(random_weights())
+    with pytest.raises(RuntimeError, match="to_empty"):
+        create(device="meta").load_weights(random_weights())
+    (moe := create(device="meta")).load_state_dict(packed.state_dict(), assign=True)
+    assert_close(moe(X, LOGITS), routed_loop(random_weights(), X, LOGITS))
+
+
+def test_a_routing_method_that_refuses_its_state_leaves_it_usable():
+    (moe := create()).load_weights(random_weights())
+    with torch.inference_mode():
+        moe.routing_method.register_buffer("frozen", torch.zeros(1))
+    with pytest.raises(RuntimeError, match="frozen"):
+        moe.load_weights(random_weights(seed=1) | {"routing_method.frozen": torch.ones(1)})
+    assert_close(moe(X, LOGITS), routed_loop(random_weights(), X, LOGITS))
+
+
+def test_it_runs_in_a_block():
+    (moe := create()).load_weights(random_weights())
+    block = MoEBlock(Router(router := randn(E, H, seed=5)), moe)
+    with torch.no_grad():
+        assert_close(block(X), routed_loop(random_weights(), X, X @ router.T))

@@ -21,7 +21,7 @@ _GATING = {
     "gpt_oss": (_SOFTMAX, _SOFTMAX_OF_CHOSEN),
 }
 # Keys that repeat what others say, or what the tensors' shapes do.
-_IDLE = {
+_REDUNDANT_KEYS = {
     *("vocab_size", "attention.value_length", "attention.key_length"),
     *("expert_feed_forward_length", "expert_shared_feed_forward_length", "expert_shared_count"),
     *("rope.scaling.finetuned", "rope.scaling.original_context_length"),
@@ -39,7 +39,7 @@ class _File:
     def __init__(self, metadata: Settings, name: str, tensors: Mapping[str, StoredTensor]) -> None:
         self._metadata, self._prefix, self._tensors = metadata, f"{name}.", tensors
         own = (key for key in metadata.values if key.startswith(self._prefix))
-        self.unread = {key.removeprefix(self._prefix) for key in own} - _IDLE
+        self.unread = {key.removeprefix(self._prefix) for key in own} - _REDUNDANT_KEYS
         self.error = metadata.error
 
     def has(self, key: str) -> bool:

@@ -22,7 +22,7 @@ _OF_ANY_SCALING = ("rope_theta", "partial_rotary_factor", "mrope_section", "mrop
 
 
 def merged(own: Settings, published: Settings, origin: str) -> Settings:
-    text = published.section("text_config") if published.has("text_config") else published
+    text = published.of_text_model()
     theirs = {key: value for key, value in text.values.items() if key not in _OF_THE_FILE}
     if theirs:  # a stub's model_type is often a guess, and nothing is taken from it
         _check_same_model(own, text, published.text("model_type", own.text("model_type")))

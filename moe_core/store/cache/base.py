@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from moe_contracts import MoEAdapters, MoERunContext
+from moe_core.tensors import bytes_per_slot
 
 from ..base import WaveRunner
 from ..packed import PackedStore
@@ -37,11 +38,13 @@ class CacheStats:
 
 
 class CachedStore(PackedStore):
-    """The pipeline sees all of the rank's slots, called experts here. Calls take turns."""
+    """Here an expert is one of the rank's slots as the pipeline numbers them, and a slot is one of
+    the unit's fewer slots. Calls run one at a time.
+    """
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self.expert_bytes = sum(tensor[0].nbytes for tensor in self.unit.weights.values())
+        self.expert_bytes = bytes_per_slot(self.unit.weights)
         self._hits = self._misses = self._fetches = 0
         self._empty()
 
@@ -151,7 +154,8 @@ class CachedStore(PackedStore):
             return self._run_unit(ctx, hits | arrivals)
         # A row for each pair, so that the hits need not wait, and the sum keeps the unit's order.
         tokens, k = ctx.slot_ids.shape
-        pairs = MoERunContext(
+        pairs = replace(
+            ctx,
             x=torch.cat([ctx.x] * k, dim=1).view(tokens * k, -1),  # repeat_interleave is threaded
             x_sf=None,
             slot_ids=ctx.slot_ids.view(-1, 1),
@@ -190,7 +194,8 @@ class CachedStore(PackedStore):
     def _select(self, ctx: MoERunContext, slots: Slots) -> tuple[Tensor, MoERunContext]:
         """The tokens that have any of these experts, and a call with only those."""
         tokens = (self._renumber(ctx.slot_ids, slots) >= 0).any(dim=1).nonzero()[:, 0]
-        return tokens, MoERunContext(
+        return tokens, replace(
+            ctx,
             x=ctx.x[tokens],
             x_sf=None,
             slot_ids=ctx.slot_ids[tokens],

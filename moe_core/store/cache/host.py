@@ -67,7 +67,8 @@ class HostCachedStore(CachedStore):
 
         tokens, part = self._select(ctx, few)
         x, x_sf = self._host.quantize_input(part.x.cpu())
-        on_host = MoERunContext(
+        on_host = replace(
+            part,
             x=x.contiguous(),
             x_sf=None if x_sf is None else x_sf.contiguous(),
             slot_ids=self._renumber(part.slot_ids.cpu(), few),

@@ -5,6 +5,8 @@ import tempfile
 
 import torch
 
+from moe_core.tensors import bytes_per_slot
+
 from ..case import Case
 from ..subject import Subject
 from ..trial import Refused, Trial, check, require, same_bits
@@ -17,7 +19,7 @@ def _cases(subject: Subject) -> list[Case]:
 @check("cache", _cases)
 def _cache(trial: Trial) -> None:
     """the answer is the same with fewer slots than experts, whichever expert is in which"""
-    each = sum(tensor[0].nbytes for tensor in trial.layer.backend.weights.values())
+    each = bytes_per_slot(trial.layer.backend.weights)
     with tempfile.TemporaryDirectory() as folder:
         try:
             layer = trial.build(

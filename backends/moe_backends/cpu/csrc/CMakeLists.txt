@@ -34,6 +34,8 @@ endfunction()
 
 add_path(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|amd64|AMD64)$")
+  # Here it serves only CPUs without AVX2, and optimizing it fully takes half of the build.
+  target_compile_options(moe_portable PRIVATE $<$<CONFIG:Release>:-O1>)
   set(avx2 -mavx2 -mfma -mf16c)
   set(avx512 ${avx2} -mavx512f -mavx512vl -mavx512dq -mavx512bw)
   add_path(avx2 DEFINES MOE_AVX2 FLAGS ${avx2})

@@ -61,14 +61,14 @@ def aligned(rows: Tensor) -> Tensor:
 
 
 def to_library_ids(
-    setup: CommunicationSetup, ids: Tensor, weights: Tensor, columns: int
+    setup: CommunicationSetup, ids: Tensor, weights: Tensor, ids_per_token: int
 ) -> tuple[Tensor, Tensor]:
-    """The ids of every part side by side, and then -1 up to `columns`."""
+    """The ids of every part side by side, and then -1 up to `ids_per_token`."""
     parts, slots = setup.deployment.tp_size, setup.deployment.num_slots
     if parts > 1:
         ids = torch.cat([torch.where(ids < 0, -1, ids + p * slots) for p in range(parts)], dim=1)
         weights = weights.repeat(1, parts)
-    if extra := columns - ids.shape[1]:
+    if extra := ids_per_token - ids.shape[1]:
         ids, weights = F.pad(ids, (0, extra), value=-1), F.pad(weights, (0, extra))
     return ids, weights
 
@@ -76,7 +76,7 @@ def to_library_ids(
 def from_library_ids(
     setup: CommunicationSetup, ids: Tensor, weights: Tensor, k: int
 ) -> tuple[Tensor, Tensor]:
-    """The `k` columns of this rank's part, as slot ids."""
+    """The `k` ids of this rank's part, as slot ids."""
     part = setup.mapping.tp_rank // setup.deployment.ep_size
     ids, weights = (t[:, part * k : (part + 1) * k] for t in (ids, weights))
     if part:
