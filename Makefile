@@ -16,7 +16,8 @@ ONE_THREAD := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive
 NATIVE_SOURCES := CMakeLists.txt $(wildcard backends/moe_backends/cpu/csrc/* moe_core/comm/csrc/*)
 
 .PHONY: install demo lint test test-slow test-granite test-kernels test-providers test-sanitizers \
-	test-stand-in test-cpu-paths test-peers test-llama-cpp test-serving test-package evidence support clean
+	test-stand-in test-cpu-paths test-peers test-llama-cpp test-serving test-package \
+	test-oldest evidence support clean
 
 install: $(VENV)/.installed
 
@@ -82,6 +83,9 @@ test-serving: install
 
 test-package: install
 	bash tests/package/run.sh
+
+test-oldest: install
+	$(ONE_THREAD) bash tests/package/oldest.sh
 
 # ONLY names groups: cpu, interpreted, compiled, providers, strategies.
 evidence: install

@@ -8,6 +8,7 @@
 // memory than one stream or many short ones.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <cstring>
 
