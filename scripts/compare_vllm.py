@@ -1,4 +1,4 @@
-"""The figures in docs/serving.md: vLLM's engine on Granite, with its own experts and with ours.
+"""The figures in docs/how-to/serve.md: vLLM on Granite, with its own experts and with ours.
 
 build/vllm/bin/python scripts/compare_vllm.py
 

@@ -64,8 +64,8 @@ def test_such_a_reach_would_be_noticed():
 
 
 def test_the_guide_names_files_and_stages_that_exist():
-    guide = (ROOT / "MOE_DEVELOPER_GUIDE.md").read_text().partition("## Use the layer")[0]
-    files = re.findall(r"\w+/\w+\.py", guide)
+    guide = (ROOT / "MOE_DEVELOPER_GUIDE.md").read_text().partition("## Add a unit")[0]
+    files = re.findall(r"[\w/]+/\w+\.py", guide)
     roots = ROOT / "moe_core", ROOT / "contracts"
     assert files and [f for f in files if not any((root / f).exists() for root in roots)] == []
     stages = re.findall(r"`(_\w+)`", guide)

@@ -7,7 +7,6 @@ from typing import Annotated
 
 import typer
 
-from moe_core.checkpoint.files import ModelFiles
 from moe_core.config import Mapping, ModelConfig, QuantConfig
 from moe_core.config.dtypes import checked_dtype
 
@@ -31,7 +30,7 @@ app = typer.Typer()
 
 @app.command()
 def generate(
-    model: Annotated[str, typer.Argument(help="A hub name, a folder or a GGUF file.")],
+    model: Annotated[str, typer.Argument(help="A hub name, a folder, a GGUF file or an adapter.")],
     prompt: Annotated[str, typer.Argument(help="A message, or with --raw, text to continue.")],
     max_new_tokens: Annotated[int, typer.Option(min=1, help="Stop after this many.")] = 128,
     raw: Annotated[bool, typer.Option("--raw", help="Skip the model's chat template.")] = False,
@@ -64,8 +63,10 @@ def generate(
                 raise ValueError("--expert-loads needs --expert-memory")
             read_loads(expert_loads)  # so that a bad file is reported before the model loads
         report = generate_text(
-            ModelFiles(model, revision=revision, gguf_file=gguf_file),
+            model,
             prompt,
+            revision=revision,
+            gguf_file=gguf_file,
             max_new_tokens=max_new_tokens,
             use_chat_template=not raw,
             dtype=None if dtype is None else checked_dtype(dtype),

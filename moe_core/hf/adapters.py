@@ -47,6 +47,11 @@ def files_of_base(
     return ModelFiles(settings.text("base_model_name_or_path"), gguf_file=gguf_file, **hub), True
 
 
+def has_own_tokenizer(name: ModelName, hub: dict[str, Any]) -> bool:
+    """Whether an adapter brings one, which may have another template or more tokens."""
+    return _find(name, "tokenizer_config.json", hub) is not None
+
+
 def load_adapter(
     model: nn.Module,
     name: ModelName,

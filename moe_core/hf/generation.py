@@ -17,7 +17,6 @@ from transformers.utils import logging
 
 from moe_contracts import UnquantizedFormat
 from moe_core.checkpoint.description import read_config, read_quantization
-from moe_core.checkpoint.files import ModelFiles
 from moe_core.comm.ranks import Ranks
 from moe_core.config import ModelConfig, QuantConfig
 from moe_core.config.dtypes import dtype_name
@@ -27,8 +26,9 @@ from moe_core.eplb.layers import layers_of
 from moe_core.layer import ConfigurableMoE
 from moe_core.store.cache import CacheStats
 
+from .adapters import files_of_base
 from .loading import load_model
-from .tokenizer import tokenizer_of
+from .tokenizer import load_tokenizer
 
 _DECODING: dict[str, Any] = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
 
@@ -78,9 +78,11 @@ class _Steps(BaseStreamer):
 
 
 def generate_text(
-    files: ModelFiles,
+    name: str,
     prompt: str,
     *,
+    revision: str | None,
+    gguf_file: str | None,
     max_new_tokens: int,
     use_chat_template: bool,
     dtype: torch.dtype | None,
@@ -91,9 +93,10 @@ def generate_text(
     stream: bool,
     loads: Path | None = None,
 ) -> GenerationReport:
+    files, _ = files_of_base(name, gguf_file, {"revision": revision})
     config = read_config(files)
     scheme = read_quantization(files, config)
-    tokenizer = tokenizer_of(files)
+    tokenizer = load_tokenizer(name, revision=revision, gguf_file=gguf_file)
     inputs = _encode(tokenizer, prompt, use_chat_template)
     prompt_tokens = inputs["input_ids"].shape[1]
     text = config.of_text_model()
@@ -110,13 +113,14 @@ def generate_text(
     if model_config.mapping.rank > 0:
         logging.disable_progress_bar()
     model: Any = load_model(
-        files.name,
+        name,
         dtype,
         device,
         model_config,
         quantize,
         quantize_dense=quantize_dense,
-        **files.load_options,
+        revision=revision,
+        gguf_file=gguf_file,
     )
 
     if loads is not None:

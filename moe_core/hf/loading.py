@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 
 from moe_contracts import UnquantizedFormat
 from moe_core.checkpoint.budget import ModelBudget
-from moe_core.checkpoint.files import ModelName, read_settings
+from moe_core.checkpoint.files import ModelName
 from moe_core.comm.ranks import Ranks
 from moe_core.config import ModelConfig, QuantConfig
 from moe_core.config.dtypes import checked_dtype
@@ -172,15 +172,12 @@ def _from_state(
 ) -> PreTrainedModel:
     model: PreTrainedModel
     files, config = source.files, source.config
-    generation = source.skeleton.generation_config if source.skeleton.can_generate() else None
-    if generation is not None and (path := files.find("generation_config.json")):
-        generation = type(generation).from_dict(dict(read_settings(path).values))
     model, report = source.model_class.from_pretrained(
         None,
         config=config,
         state_dict=state,
         dtype=dtype,
-        generation_config=generation,
+        generation_config=source.generation_config,
         use_kernels=False,
         ignore_mismatched_sizes=True,  # to be reported below, by name
         output_loading_info=True,

@@ -1,7 +1,7 @@
 """`transformers serve`, with its models loaded by `load_model`. The server is transformers' own."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import typer
 from transformers import PreTrainedModel
@@ -9,7 +9,12 @@ from transformers.cli.serve import Serve
 from transformers.cli.serving.model_manager import ModelLoader
 from transformers.cli.serving.utils import decision_model_class, parse_model_id
 
+from moe_core.checkpoint.files import ModelFiles
+
+from .adapters import files_of_base
 from .loading import load_model
+from .stored import StoredArchitecture
+from .tokenizer import load_tokenizer
 
 
 def serve(arguments: Sequence[str], settings: dict[str, Any]) -> None:
@@ -45,11 +50,22 @@ class _Loader(ModelLoader):
         vars(self).update(vars(stock))
         self._settings = settings
 
+    def load_config(self, model_id: str) -> tuple[Any, Any]:
+        source = StoredArchitecture(_files(model_id)[0])
+        return source.config, source.generation_config
+
+    def load_processor(self, model_id: str) -> Any:
+        files, is_adapter = _files(model_id)
+        if not (is_adapter or files.gguf):
+            return super().load_processor(model_id)  # which may take images too
+        name, revision, gguf_file = parse_model_id(model_id)
+        return load_tokenizer(name, revision=revision, gguf_file=gguf_file)
+
     def _load_model(self, model_id: str, *progress: Any, **more_progress: Any) -> PreTrainedModel:
         if decision_model_class(model_id) is not None:
             raise ValueError(f"{model_id} has a decision head, which load_model does not open")
         name, revision, gguf_file = parse_model_id(model_id)
-        return load_model(
+        model: Any = load_model(
             name,
             self.dtype,
             revision=revision,
@@ -58,3 +74,10 @@ class _Loader(ModelLoader):
             device_map=self.device,
             **self._settings,
         )
+        # An adapter's layers sit inside its base, which is the kind of model that the server takes.
+        return cast(PreTrainedModel, model.get_base_model() if _files(model_id)[1] else model)
+
+
+def _files(model_id: str) -> tuple[ModelFiles, bool]:
+    name, revision, gguf_file = parse_model_id(model_id)
+    return files_of_base(name, gguf_file, {"revision": revision})

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import torch
 import transformers
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 
 from moe_contracts import MoEProblem
 from moe_core.checkpoint.description import (
@@ -18,7 +18,7 @@ from moe_core.checkpoint.description import (
     read_quantization,
 )
 from moe_core.checkpoint.families import UnknownFamilyError
-from moe_core.checkpoint.files import ModelFiles
+from moe_core.checkpoint.files import ModelFiles, read_settings
 from moe_core.checkpoint.routed_experts import RoutedExperts, StoredModel
 from moe_core.checkpoint.stored_layer import LAYER_KEY
 from moe_core.config.dtypes import checked_dtype
@@ -48,6 +48,13 @@ class StoredArchitecture:
         with errors_about(self.settings.origin):
             self.sites = find_sites(self.skeleton)
         self.names = CheckpointNames(self.skeleton)
+
+    @property
+    def generation_config(self) -> GenerationConfig | None:
+        if not self.skeleton.can_generate():
+            return None
+        own, path = self.skeleton.generation_config, self.files.find("generation_config.json")
+        return own if path is None else type(own).from_dict(dict(read_settings(path).values))
 
     @cached_property
     def stored(self) -> StoredModel:

@@ -11,6 +11,8 @@ from moe_core.checkpoint.files import ModelFiles, ModelName, read_settings
 from moe_core.checkpoint.gguf.vocabulary import token_id, tokens_of
 from moe_core.dialects.settings import Settings
 
+from .adapters import files_of_base, has_own_tokenizer
+
 _CONTROL, _USER_DEFINED = 3, 4  # as tokenizer.ggml.token_type has them
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 # How text is cut before merging, by tokenizer.ggml.pre. Each pattern cuts the pieces of the last.
@@ -56,16 +58,14 @@ def load_tokenizer(
     cache_dir: str | os.PathLike[str] | None = None,
     local_files_only: bool = False,
 ) -> Any:
-    """The tokenizer of a hub model, a folder or a GGUF file. For an adapter, name its base."""
-    files = ModelFiles(
-        name,
-        gguf_file=gguf_file,
-        revision=revision,
-        subfolder=subfolder,
-        token=token,
-        cache_dir=cache_dir,
-        local_files_only=local_files_only,
-    )
+    """The tokenizer of what `load_model` would open. For an adapter, its own or else its base's."""
+    hub: dict[str, Any] = {"revision": revision, "subfolder": subfolder, "token": token}
+    hub |= {"cache_dir": cache_dir, "local_files_only": local_files_only}
+    files, is_adapter = files_of_base(name, gguf_file, hub)
+    if is_adapter and has_own_tokenizer(name, hub):
+        return AutoTokenizer.from_pretrained(
+            os.path.expanduser(name), trust_remote_code=False, **hub
+        )
     return tokenizer_of(files)
 
 

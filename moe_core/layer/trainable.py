@@ -70,12 +70,13 @@ class TrainableMoE(ConfigurableMoE):
 
         self.load_experts(draw)
 
-    def _borrowed(self) -> MoEBorrowedWeights:
-        def halves(both: Tensor | None) -> tuple[Any, ...]:
-            is_gated = self.problem.activation.is_gated and both is not None
-            return both.chunk(2, dim=-1) if is_gated else (both, None)  # type: ignore[union-attr]
+    def _halves(self, both: Tensor | None) -> tuple[Any, ...]:
+        if both is None or not self.problem.activation.is_gated:
+            return both, None
+        return both.chunk(2, dim=-1)
 
-        (w1, w3), (b1, b3) = halves(self.gate_up_proj), halves(self.gate_up_proj_bias)
+    def _borrowed(self) -> MoEBorrowedWeights:
+        (w1, w3), (b1, b3) = self._halves(self.gate_up_proj), self._halves(self.gate_up_proj_bias)
         w3 = None if w3 is None else w3.mT
         return MoEBorrowedWeights(
             w1=w1.mT, w3=w3, w2=self.down_proj.mT, b1=b1, b3=b3, b2=self.down_proj_bias

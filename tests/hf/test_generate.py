@@ -7,11 +7,12 @@ import sys
 import pytest
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import PreTrainedTokenizerFast
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 from typer.testing import CliRunner
 
 from moe_core.cli.generate import app, read_model_config
 from tests.checkpoint import tiny
+from tests.training.test_peft import adapted
 
 WORDS = [f"[w{index}]" for index in range(tiny.VOCABULARY)]  # they look like rich markup
 PROMPT = "[w5] [w9] [w30]"
@@ -53,6 +54,18 @@ def test_it_streams_transformers_tokens_and_ends_with_unit_and_speed(saved):
     assert speed.startswith("Prompt: 5 tokens")
     assert speed.endswith("tokens/s.")
     assert "Packing experts" in result.stderr
+
+
+def test_an_adapter_runs_on_its_base_with_its_own_tokenizer_if_it_has_one(saved, tmp_path):
+    stock = adapted(AutoModelForCausalLM.from_pretrained(saved[0]))
+    stock.save_pretrained(tmp_path)
+    for ids in ([7, 5, 9, 30, 8], [11, 5, 9, 30]):
+        expected = stock.generate(input_ids=torch.tensor([ids]), max_new_tokens=8)[0, -8:].tolist()
+        assert json.loads(generate(tmp_path, "--json").stdout)["token_ids"] == expected
+        assert expected != saved[1](ids)
+        tokenizer = AutoTokenizer.from_pretrained(saved[0])
+        tokenizer.chat_template = "[w11] {{ messages[0].content }}"
+        tokenizer.save_pretrained(tmp_path)
 
 
 def test_raw_skips_the_chat_template(saved):

@@ -110,8 +110,8 @@ def vllm(*options, model=GRANITE, settings=None):
     return running(model, command, VLLM_ENVIRONMENT)
 
 
-def transformers_serve(*options):
-    command = [sys.executable, "-m", "moe_core", "serve", GRANITE, "--continuous-batching"]
+def transformers_serve(*options, model=GRANITE):
+    command = [sys.executable, "-m", "moe_core", "serve", model, "--continuous-batching"]
     return running(
-        GRANITE, [*command, "--cb-num-blocks", "64", "--cb-max-batch-tokens", "512", *options]
+        model, [*command, "--cb-num-blocks", "64", "--cb-max-batch-tokens", "512", *options]
     )

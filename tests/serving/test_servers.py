@@ -5,7 +5,9 @@ import sys
 
 import pytest
 
+from moe_core.hf import load_model
 from tests.serving.servers import COUNTRIES, GRANITE, VLLM, transformers_serve, vllm
+from tests.training.test_peft import adapted, lora
 
 pytestmark = pytest.mark.serving
 
@@ -61,6 +63,14 @@ def test_a_quantized_checkpoint_stays_packed_in_vllm(tmp_path):
 def test_transformers_serve_with_int4():
     with transformers_serve("--quantize", "int4") as server:
         assert_knows_capitals(server.capitals())
+
+
+def test_transformers_serve_takes_an_adapter(tmp_path):
+    """This one was never trained, and is so large that the model forgets what it knew."""
+    model = adapted(load_model(GRANITE), lora(target_modules=[]))
+    model.save_pretrained(tmp_path)
+    with transformers_serve(model=tmp_path) as server:
+        assert (text := server.answer("What is the capital of France?")) and "Paris" not in text
 
 
 def test_vllm_refuses_tensor_parallelism():
