@@ -77,7 +77,8 @@ class BackwardPass:
             )
 
         def halves(both: Tensor) -> tuple[Tensor, Tensor]:
-            return both[:, :hidden].contiguous(), both[:, hidden:].contiguous()
+            # Copies even of one row, since a compiled graph's gradients may not share memory.
+            return both[:, :hidden].clone(), both[:, hidden:].clone()
 
         if not setup.deployment.use_dp:
             return compute(batch)

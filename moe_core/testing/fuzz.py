@@ -64,16 +64,20 @@ def strategy_names() -> list[str]:
     return [s.name for s in ours if "cpu" in (s.device_types or {"cpu"})]
 
 
+def _has_steady_slope(case: Case) -> bool:
+    """Otherwise rounding gate and up changes the slope, and no gradient can be called right."""
+    has_corners = "clamp" in case.activation or case.activation in ("relu", "swiglu_bias-gpt_oss")
+    bends_sharply = has_corners or case.activation == "situ" or case.magnitude > 1
+    is_rounded = bends_sharply if case.activation_format else has_corners and case.dtype != "fp32"
+    return not is_rounded and min(case.hidden, case.width) >= 16
+
+
 def draw_features(case: Case, rng: random.Random) -> Case:
     """`case` with some of the layer's features, on the same problem and layout."""
-    # Where an activation has a corner, or a row has few terms, rounding decides the slope.
-    has_corners = "clamp" in case.activation or case.activation in ("relu", "swiglu_bias-gpt_oss")
-    is_exact = case.dtype == "fp32" and not case.activation_format
-    has_slope = (is_exact or not has_corners) and min(case.hidden, case.width) >= 16
     case = case.but(
         eplb=rng.random() < 0.4,
         compiled=rng.random() < 0.1,
-        backward=rng.random() < 0.5 and has_slope,
+        backward=rng.random() < 0.5 and _has_steady_slope(case),
         adapters=rng.random() < 0.3,
         cached=rng.random() < 0.4,
     )

@@ -46,6 +46,12 @@ def test_features_together_on_two_ranks(unit, ranks):
     assert Counter(result.status for result in report.results)["passed"] >= 6
 
 
+def test_a_compiled_backward_pass_on_a_rank_with_one_token(ranks):
+    case = "dtype=fp32,tokens=1,compiled,backward,ranks=2,dp"
+    report = check_unit("CpuFusedMoE", checks=["together"], case=case, ranks=ranks(2))
+    assert [result.status for result in report.results] == ["passed"], report.describe()
+
+
 def test_a_defect_that_only_sharding_shows_is_caught(ranks):
     options = {"formats": ["unquantized"], "dtypes": ["fp32"], "ranks": ranks(2)}
     report = check_unit(ReadsTheUnshardedWidth, checks=["values", "ranks"], **options)
