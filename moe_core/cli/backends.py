@@ -21,6 +21,8 @@ def backends(
     from rich.table import Table
     from rich.text import Text
 
+    from moe_core.resolution.discovery import all_strategies
+
     rows = _describe_units(device)
     if as_json:
         typer.echo(json.dumps(rows, indent=1))
@@ -41,6 +43,7 @@ def backends(
         available = "yes" if row["available"] else f"no: {row['reason']}"
         table.add_row(*map(Text, (row["name"], row["family"], available, evidence or "none")))
     Console().print(table)
+    print("Strategies:", ", ".join(strategy.name for strategy in all_strategies()))
 
 
 def _describe_units(device: str | None) -> list[dict[str, Any]]:

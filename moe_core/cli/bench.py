@@ -23,8 +23,8 @@ def _flag(metavar: str | None, text: str) -> Any:
 
 
 MODEL_HELP = (
-    "A hub name, a folder, a config.json, a built-in shape such as qwen3-30b-a3b, or sizes such as "
-    "E=32,K=8,H=1024,I=512."
+    "A hub name, a folder, a GGUF file, a config.json, a built-in shape such as qwen3-30b-a3b, or "
+    "sizes such as E=32,K=8,H=1024,I=512."
 )
 OPTIONAL_MODEL_HELP = f"{MODEL_HELP} Default: Granite 3.1 1B."
 

@@ -25,7 +25,11 @@ def serve(
     expert_memory: ExpertMemoryOption = None,
     config: ConfigOption = None,
 ) -> None:
-    """Run transformers serve, with packed experts. The model and any other option go to it."""
+    """Run transformers serve, with packed experts: moe-core serve MODEL.
+
+    MODEL is a hub name, a folder, a GGUF file or an adapter. Options that are not listed here, such
+    as --host, --port and --continuous-batching, go to transformers serve: see its --help.
+    """
     from moe_core.hf.serving import serve
 
     model_config = read_model_config(

@@ -32,6 +32,7 @@ class ModelConfig:
     pretrained_config: object = None  # a transformers config, or its dict
     moe_max_num_tokens: _Rows | None = None  # rows in one kernel call; 8192 x dp_size if None
     moe_load_balancer: MoeLoadBalancerConfig | None = None  # its dict or YAML path is taken too
+    communication_method: str | None = None  # for layers that do not name a strategy themselves
     use_low_precision_moe_combine: bool = False
     allow_backend_degradation: bool = False
     probe_backends: bool = True

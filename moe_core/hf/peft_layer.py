@@ -85,7 +85,7 @@ class ParamWrapper(lora.ParamWrapper):
                 raise ValueError(f"{name} experts cannot be merged into under moe_tp_size above 1")
             warnings.warn(
                 f"merging into {name} experts rounds the sum to {name}, which can lose much of a "
-                "small update, and cannot be undone",
+                "small update, and cannot be undone. Merge into the unquantized model instead",
                 stacklevel=2,
             )
         merge_adapter(self.experts.layer, self._factors(names))

@@ -22,13 +22,16 @@ class Footprint(NamedTuple):
     """The bytes that a rank's experts of one layer take in their unit."""
 
     each: int
-    least: int  # with the fewest slots that serve a token
+    least: int  # with slots for this rank's share of one token's experts
     whole: int
 
 
 def footprint(unit: Unit, setup: MoEUnitSetup) -> Footprint:
-    count = setup.deployment.num_local_slots
-    least = next(filter(partial(_accepts, unit, setup), range(setup.problem.top_k, count)), count)
+    count, share = (
+        setup.deployment.num_local_slots,
+        -(-setup.problem.top_k // setup.deployment.ep_size),
+    )
+    least = next(filter(partial(_accepts, unit, setup), range(share, count)), count)
     # Only a unit knows what an expert takes in its layout.
     sample = build_unit(unit, _with_slots(setup, least))
     each = bytes_per_slot(sample.weights)

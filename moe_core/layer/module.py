@@ -118,7 +118,7 @@ class ConfigurableMoE(nn.Module):
                 span=width_span(problem, mapping.moe_tp_size, mapping.moe_tp_rank),
                 layer_idx=layer_idx,
                 pinned=self.pinned_backend,
-                communication_method=communication_method,
+                communication_method=communication_method or config.communication_method,
                 reduce_results=bool(reduce_results),
             )
             balancer = config.moe_load_balancer

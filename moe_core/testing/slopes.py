@@ -14,7 +14,7 @@ from .inputs import make_batch
 from .oracle import Expectation
 from .trial import Broken
 
-_STEP = 1e-6
+_STEP, _WIDE_STEP = 1e-6, 1e-5
 
 
 class Slopes:
@@ -29,11 +29,16 @@ class Slopes:
         self._along = [(50 * tensor.nan_to_num() + 1).sin() for tensor in self._inputs]
 
     def expected(self, expect: Callable[..., Expectation]) -> Array:
+        """NaN for a row that lies so near a clamp's or a ReLU's corner that it has two slopes."""
+        near, wide = (self._slopes(expect, step) for step in (_STEP, _WIDE_STEP))
+        return np.where(np.isclose(near, wide, rtol=1e-6, atol=1e-6), near, np.nan)
+
+    def _slopes(self, expect: Callable[..., Expectation], size: float) -> Array:
         ahead, behind = (
             expect(*(t + step * along for t, along in zip(self._inputs, self._along, strict=True)))
-            for step in (_STEP, -_STEP)
+            for step in (size, -size)
         )
-        change = (ahead.values - behind.values) / (2 * _STEP)
+        change = (ahead.values - behind.values) / (2 * size)
         return np.asarray((change * to_float64(self.upstream)).sum(axis=1))
 
     def verify(self, gradients: Sequence[Tensor], rows: list[int], right: Array) -> None:
@@ -48,6 +53,8 @@ class Slopes:
         terms = to_float64(found * torch.cat(self._along, dim=1)[rows])
         allowed = tolerance.GRADIENT_MARGIN * roundoff * np.linalg.norm(terms, axis=1)
         got = terms.sum(axis=1)
-        for index in np.flatnonzero(~(np.abs(got - right[rows]) <= allowed)):
+        for index in np.flatnonzero(
+            ~(np.abs(got - right[rows]) <= allowed) & ~np.isnan(right[rows])
+        ):
             row = rows[index]
             raise Broken(f"the slopes are wrong: row {row} has {got[index]}, expected {right[row]}")

@@ -113,9 +113,10 @@ def _build(trial: Trial, folder: str, rng: random.Random) -> ConfigurableMoE:
     layer = trial.build(**options)
     if not case.cached:
         return layer
-    # Between the fewest slots that serve a token, and one short of all.
+    # Between the fewest slots that the layer takes, and one short of all.
     local = layer.backend.setup.deployment.num_local_slots
-    kept = rng.randint(min(case.top_k, local), max(local - 1, min(case.top_k, local)))
+    least = min(-(-case.top_k // mapping.moe_ep_size), local)
+    kept = rng.randint(least, max(local - 1, least))
     each = bytes_per_slot(layer.backend.weights)
     return trial.build(**options, expert_memory=kept * each, expert_cache_dir=folder)
 

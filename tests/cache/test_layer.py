@@ -249,6 +249,21 @@ def test_a_forked_child_has_readers_of_its_own():
     call(moe, (0, 1, 2))
 
 
+def run_with_half_a_tokens_experts(folder):
+    config = {"mapping": mapping(2, False), "expert_cache_dir": folder}
+    moe = build(
+        -(-K // 2), config=config | {"communication_method": "ALLTOALL"}, reduce_results=True
+    )
+    for seed in range(20):
+        x, logits = tokens(1, seed)
+        assert_close(moe(x, logits), routed_loop(WEIGHTS, x, logits, K))
+    return moe.backend.setup.deployment.num_local_slots, moe.comm.name
+
+
+def test_a_rank_needs_slots_only_for_its_share_of_a_token(ranks, tmp_path):
+    assert ranks(2).run(run_with_half_a_tokens_experts, tmp_path) == [(-(-K // 2), "ALLTOALL")] * 2
+
+
 def run_on_a_rank(folder, ep, dp, strategy):
     rank = torch.distributed.get_rank()
     config = {"mapping": mapping(ep, dp), "expert_cache_dir": folder}

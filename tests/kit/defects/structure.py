@@ -30,6 +30,12 @@ class InheritsFromAUnit(VanillaMoE):
     pass
 
 
+@caught_by("declarations", "run_borrowed is called on the class")
+class BorrowsAsAnInstance(Steps, MoEImplBase):
+    def run_borrowed(self, problem, weights, ctx):
+        return self.run_moe(ctx)
+
+
 @caught_by("declarations", "scheduler_kind must be a MoESchedulerKind")
 class SchedulerKindSetLaterAsAWord(Steps, MoEImplBase):
     pass
