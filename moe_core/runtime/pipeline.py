@@ -156,8 +156,13 @@ class Pipeline:
         ids, weights = self._route(store, batch, shape, method)
         for hook in batch.routing_hooks:
             ids, weights = self._run_hook(hook, ids, weights, shape, is_followed)
-        if is_followed or not is_recording():
+        if not is_recording():
             return self._run_routed(store, sync, batch, x, ids, weights, dtype)
+        if is_followed:
+            y, unapplied = self._run_routed(store, sync, batch, x, ids, weights, dtype)
+            if not y.requires_grad and differentiated([x, weights]) and not (ids >= 0).any():
+                y = y + x[:0].sum() + weights[:0].sum()  # no expert ran, and the gradients are 0
+            return y, unapplied
 
         routed = Batch(x, expert_ids=ids, weights=weights, adapter_ids=batch.adapter_ids)
         routed = routed.but(adapters=batch.adapters, borrowed=batch.borrowed)

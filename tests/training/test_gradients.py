@@ -102,6 +102,14 @@ def test_unfinalized_rows_and_their_weights(on_input, wrap):
     assert_gradients(run, expected, X, LOGITS)
 
 
+@pytest.mark.parametrize("unit", UNITS)
+@pytest.mark.parametrize("tokens", [0, 3])
+def test_a_call_in_which_no_expert_runs_has_gradients_of_zero(unit, tokens):
+    moe, ids = build(WEIGHTS, unit=unit), torch.full((tokens, K), -1)
+    found = results(lambda x, w: moe.forward_routed(x, ids, w), X[:tokens], ids * torch.nan)
+    assert [t.shape[1] for t in found] == [H, H, K] and not any(t.any() for t in found)
+
+
 def test_no_tokens():
     assert [len(t) for t in results(build(), X[:0], LOGITS[:0])] == [0, 0, 0]
 
