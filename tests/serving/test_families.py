@@ -25,7 +25,6 @@ MODELS = {
     "gpt_oss": HEADS | {"swiglu_limit": 7.0, "swiglu_alpha": 1.702},
     "deepseek_v3": LATENT | {"topk_method": "noaux_tc", "scoring_func": "sigmoid"},
     "llama4_text": HEADS | {"num_experts_per_tok": 1},
-    "laguna": HEADS | {"moe_router_logit_softcapping": 0.0},
     "mixtral": HEADS | {"hidden_size": 128, "intermediate_size": 128},
 }
 PACKED = {"int4": "mixtral", "mxfp4": "gpt_oss"}
@@ -100,6 +99,17 @@ def test_log_probabilities_equal_stock_vllms(results, name):
 def test_gpt_oss_as_published_equals_its_decoded_weights(results):
     assert isinstance(results["mxfp4"], list), results["mxfp4"]
     assert results["mxfp4"] == pytest.approx(results["decoded mxfp4"], rel=2**-7)
+
+
+def test_a_routers_bias_that_lies_among_the_experts_still_reaches_vllm(tmp_path):
+    """Laguna's does. vLLM cannot route that model on a CPU, so only the keys are tried."""
+    keys = ["mlp.experts.0.up_proj.weight", "mlp.experts.e_score_correction_bias"]
+    code = (
+        "from moe_core_vllm.config import MoeCoreConfig as Config; "
+        f"print(Config().get_checkpoint_weight_mapper().apply_list({keys}))"
+    )
+    output = subprocess.check_output([VLLM / "python", "-c", code], cwd=tmp_path, text=True)
+    assert output.splitlines()[-1] == str(keys[1:])
 
 
 @pytest.mark.parametrize("message", REFUSALS)
