@@ -29,9 +29,10 @@ $(VENV)/.installed: pyproject.toml $(NATIVE_SOURCES) | $(VENV)/pyvenv.cfg
 $(VENV)/pyvenv.cfg:
 	$(SYSTEM_PYTHON) -m venv "$(VENV)"
 
-# Python compiles the few modules that the demo imports, which is quicker than pip compiling all.
+# For a quick start it builds only this CPU's kernels, and leaves bytecode until it is imported.
 $(VENV)/.demo: pyproject.toml $(NATIVE_SOURCES) | $(VENV)/pyvenv.cfg
-	"$(PYTHON)" -m pip install --verbose --no-compile --editable ".[hf]" "$(TORCH)"
+	"$(PYTHON)" -m pip install --verbose --no-compile --editable ".[hf]" "$(TORCH)" \
+		--config-settings cmake.define.MOE_THIS_CPU_ONLY=ON --config-settings build-dir=build/demo
 	touch "$@"
 
 demo: $(VENV)/.demo

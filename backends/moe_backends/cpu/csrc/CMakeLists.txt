@@ -2,6 +2,7 @@
 include(CheckCXXCompilerFlag)
 
 set(MOE_ONLY_PATHS "" CACHE STRING "Build only these paths beside the portable one; empty for all")
+option(MOE_THIS_CPU_ONLY "On x86, build only the paths that this CPU would take" OFF)
 
 add_library(moe_kernels STATIC
             backward.cpp block.cpp dense.cpp grouped.cpp layer.cpp paths.cpp route.cpp)
@@ -36,6 +37,20 @@ add_path(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|amd64|AMD64)$")
   # Here it serves only CPUs without AVX2, and optimizing it fully takes half of the build.
   target_compile_options(moe_portable PRIVATE $<$<CONFIG:Release>:-O1>)
+  if(MOE_THIS_CPU_ONLY)
+    execute_process(COMMAND ${CMAKE_CXX_COMPILER} -march=native -dM -E -x c++ /dev/null
+                    OUTPUT_VARIABLE macros)
+    if(macros MATCHES __AMX_BF16__)
+      set(MOE_ONLY_PATHS avx512 avx512_vnni avx512_bf16 amx)
+    elseif(macros MATCHES __AVX512BW__)
+      set(MOE_ONLY_PATHS avx512 avx512_vnni avx512_bf16)
+    else()
+      set(MOE_ONLY_PATHS avx2 avx2_vnni)
+    endif()
+    if(macros MATCHES __AVX2__)
+      target_compile_options(moe_portable PRIVATE -O0)
+    endif()
+  endif()
   set(avx2 -mavx2 -mfma -mf16c)
   set(avx512 ${avx2} -mavx512f -mavx512vl -mavx512dq -mavx512bw)
   add_path(avx2 DEFINES MOE_AVX2 FLAGS ${avx2})

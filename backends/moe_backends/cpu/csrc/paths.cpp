@@ -54,7 +54,7 @@ std::vector<Requirement> requirements() {
                       __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq");
   return {{"avx2", "portable", avx2},
           {"avx2_vnni", "avx2", (newer & 1 << 4) != 0},
-          {"avx512", "avx2", avx512},
+          {"avx512", "portable", avx2 && avx512},
           {"avx512_vnni", "avx512", __builtin_cpu_supports("avx512vnni") != 0},
           {"avx512_bf16", "avx512_vnni", (newer & 1 << 5) != 0},
           {"amx", "avx512_bf16", may_use_amx()}};
