@@ -62,7 +62,8 @@ class _Loader(ModelLoader):
         return load_tokenizer(name, revision=revision, gguf_file=gguf_file)
 
     def _load_model(self, model_id: str, *progress: Any, **more_progress: Any) -> PreTrainedModel:
-        if decision_model_class(model_id) is not None:
+        files, is_adapter = _files(model_id)
+        if not files.gguf and decision_model_class(model_id) is not None:
             raise ValueError(f"{model_id} has a decision head, which load_model does not open")
         name, revision, gguf_file = parse_model_id(model_id)
         model: Any = load_model(
@@ -75,7 +76,7 @@ class _Loader(ModelLoader):
             **self._settings,
         )
         # An adapter's layers sit inside its base, which is the kind of model that the server takes.
-        return cast(PreTrainedModel, model.get_base_model() if _files(model_id)[1] else model)
+        return cast(PreTrainedModel, model.get_base_model() if is_adapter else model)
 
 
 def _files(model_id: str) -> tuple[ModelFiles, bool]:

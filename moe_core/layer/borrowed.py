@@ -55,6 +55,7 @@ class BorrowedConfig(NamedTuple):
             "quant_config": (config.quant_config or plain).formats() != plain.formats(),
             "moe_load_balancer": config.moe_load_balancer,
             "lora": config.lora,
+            "communication_method": config.communication_method,
             "tuning_file": config.tuning_file,
             "expert_memory": config.expert_memory is not None,
         }

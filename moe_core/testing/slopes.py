@@ -50,6 +50,8 @@ class Slopes:
         if case.activation_format:  # the unit may compute its rows again as it did at first
             roundoff += tolerance.quantized_rounding(case.activation_format).roundoff
         found = torch.cat([gradient.cpu().double() for gradient in gradients], dim=1)
+        if not found.isfinite().all():
+            raise Broken("the slopes are wrong: a gradient is not finite")
         terms = to_float64(found * torch.cat(self._along, dim=1)[rows])
         allowed = tolerance.GRADIENT_MARGIN * roundoff * np.linalg.norm(terms, axis=1)
         got = terms.sum(axis=1)

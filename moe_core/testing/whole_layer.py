@@ -16,7 +16,7 @@ from moe_core.config import MoeLoadBalancerConfig, MoeLoraConfig
 from moe_core.eplb import MoeLoadBalancer
 from moe_core.layer import ConfigurableMoE
 from moe_core.layer.block import MoEBlock, Router
-from moe_core.tensors import bytes_per_slot
+from moe_core.layer.caching import footprint
 
 from .adapters import RANK, Adapters
 from .case import Case
@@ -114,10 +114,8 @@ def _build(trial: Trial, folder: str, rng: random.Random) -> ConfigurableMoE:
     if not case.cached:
         return layer
     # Between the fewest slots that the layer takes, and one short of all.
-    local = layer.backend.setup.deployment.num_local_slots
-    least = min(-(-case.top_k // mapping.moe_ep_size), local)
-    kept = rng.randint(least, max(local - 1, least))
-    each = bytes_per_slot(layer.backend.weights)
+    each, least, whole = footprint(trial.subject.unit, layer.backend.setup)
+    kept = rng.randint(least // each, max(whole - each, least) // each)
     return trial.build(**options, expert_memory=kept * each, expert_cache_dir=folder)
 
 

@@ -17,6 +17,7 @@ from tests.checkpoint import tiny
 from tests.gguf import writing
 from tests.gguf.test_types import assert_decodes_as_the_package_does
 from tests.gguf.writing import PACKED, assert_same_logits
+from tests.serving.servers import transformers_serve
 
 pytestmark = pytest.mark.llama_cpp
 
@@ -164,3 +165,8 @@ def test_granites_tokenizer_and_template_are_the_published_ones():
     assert ours.decode(ids, skip_special_tokens=True) == theirs.decode(
         ids, skip_special_tokens=True
     )
+
+
+def test_granite_is_served_from_its_file():
+    with transformers_serve(model=(FOLDER / "granite-Q4_K_M.gguf").resolve()) as server:
+        assert "Paris" in server.answer("What is the capital of France?")

@@ -56,8 +56,8 @@ def _declarations(trial: Trial) -> None:
         require(other not in unit.__mro__[1:], f"it inherits from the unit {other.__name__}")
     check_declarations(unit)  # again: they may have been assigned since the class was defined
     for name in ("can_implement", "run_borrowed", "tuning_choices"):
-        takes_self = "self" in inspect.signature(getattr(unit, name)).parameters
-        require(not takes_self, f"{name} is called on the class, so it needs @classmethod")
+        is_unbound = {"self", "cls"} & inspect.signature(getattr(unit, name)).parameters.keys()
+        require(not is_unbound, f"{name} is called on the class, so it needs @classmethod")
     _check_spelling(unit)
     _check_format_names(unit.capabilities.weight_formats - {ANY_WEIGHT_FORMAT})
 
