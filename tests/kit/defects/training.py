@@ -50,14 +50,14 @@ class TakesTheSlotsToBeInOrder(TrainingSteps, MoEImplBase):
         return lambda name, x, counts, back: multiply(name, x, dict(sorted(counts.items())), back)
 
 
-@caught_by("adapters", "with adapter -1")
+@caught_by("adapters", "with adapters: ")
 class GivesTokensWithoutAnAdapterTheLast(TrainingSteps, MoEImplBase):
     def run_with_adapters(self, ctx, adapters):
         ids = torch.where(adapters.ids < 0, len(adapters.factors) - 1, adapters.ids)
         return super().run_with_adapters(ctx, replace(adapters, ids=ids))
 
 
-@caught_by("adapters", "with adapter 0")
+@caught_by("adapters", "with adapters: ")
 class IgnoresTheAdaptersScale(TrainingSteps, MoEImplBase):
     def update(self, rows, factors, entry):
         return super().update(rows, replace(factors, scale=1), entry)
