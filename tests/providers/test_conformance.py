@@ -11,6 +11,7 @@ from moe_contracts import Int4Format, MoERunContext, SimpleActivation
 from moe_contracts.weight_owner import load_slots, unpack_slot
 from moe_core.layer.probe import probe
 from moe_core.resolution.resolve import find_units
+from moe_core.store.cache import DiskCachedStore
 from moe_core.testing.records import shipped_records
 from tests.providers.conformance import RUNS, record_of, run_kit
 from tests.providers.kernels import KERNELS, RIGHT, double_for
@@ -31,6 +32,17 @@ def test_the_kit_passes_and_earns_what_is_recorded(name):
     )
     if not recorded.is_stale(*find_units(report.unit)):
         assert (recorded.formats, recorded.versions) == (earned.formats, earned.versions)
+
+
+def test_b12x_never_meets_a_blank_first_slot_however_slow_the_disk(monkeypatch):
+    start = DiskCachedStore._start_fetch
+    monkeypatch.setattr(DiskCachedStore, "_start_fetch", lambda *args: lambda: start(*args)())
+    case = (
+        "dtype=bf16,format=nvfp4,activation_format=nvfp4,experts=13,top_k=5,hidden=256,width=256,"
+        "tokens=48,routing=sigmoid-biased,output_dtype=bf16,compiled,eplb,backward,cached,seed=9618"
+    )
+    (result,) = run_kit("flashinfer-b12x-120", checks=["together"], case=case).results
+    assert result.status == "passed", result.detail
 
 
 @pytest.mark.usefixtures("one_rank_group")

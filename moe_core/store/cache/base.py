@@ -139,6 +139,9 @@ class CachedStore(PackedStore):
     def _run_experts(self, ctx: MoERunContext, experts: Sequence[int]) -> Tensor:
         """These experts' terms, on the unit. In one wave, they have a resident layer's bits."""
         residency = self._residency
+        if not residency.slots and len(experts) > residency.num_slots:
+            # A kernel may run slot 0 at weight zero for an id of -1, and blank scales give NaN.
+            self._fetch({residency.coldest_first(experts)[-1]: 0})()
         hits, misses = residency.split(experts)
         if len(experts) > residency.num_slots:
             return self._run_waves(ctx, residency.waves(hits, misses))
