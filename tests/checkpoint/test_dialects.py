@@ -10,7 +10,6 @@ from compressed_tensors.entrypoints.convert.converters.autoawq import AutoAWQCon
 from compressed_tensors.entrypoints.convert.converters.moe_expert_packer import MoEExpertPacker
 from safetensors.torch import load_file
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize
-from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import moe_core.hf
 from moe_contracts import Fp8BlockFormat, Int8Format, projection_tensors
@@ -188,16 +187,11 @@ def test_a_fused_block_grid_that_could_be_two_is_refused(tmp_path):
 
 @pytest.mark.parametrize("is_native", [False, True], ids=["transformers' names", "OpenAI's names"])
 def test_gpt_oss_blocks_decode_as_in_transformers(is_native, tmp_path):
-    model, generator = tiny.build("gpt_oss"), torch.Generator().manual_seed(3)
-    model.save_pretrained(tmp_path)
+    (model := tiny.build("gpt_oss")).save_pretrained(tmp_path)
+    for key, values in writers.write_gpt_oss_blocks(tmp_path, seed=3).items():
+        model.get_parameter(key).copy_(values)
 
     def change(tensors):
-        for key in [key for key in tensors if key.endswith("_proj")]:
-            experts, k, n = tensors.pop(key).shape
-            blocks = torch.randint(256, (experts, n, k // 32, 16), generator=generator).byte()
-            scales = torch.randint(121, 125, blocks.shape[:3], generator=generator).byte()
-            tensors.update({f"{key}_blocks": blocks, f"{key}_scales": scales})
-            model.get_parameter(key).copy_(convert_moe_packed_tensors(blocks, scales))
         renames = {"model.layers": "block", "router": "gate", "experts.gate_up_proj": "mlp1"}
         renames |= {"experts.down_proj": "mlp2", "_blocks": "_weight.blocks"}
         for old, new in (renames | {"_scales": "_weight.scales"}).items() if is_native else ():
@@ -210,9 +204,7 @@ def test_gpt_oss_blocks_decode_as_in_transformers(is_native, tmp_path):
         config |= {"hidden_size": 32, "intermediate_size": 32, "swiglu_limit": 0.9}
         (tmp_path / "config.json").write_text(json.dumps(config | {"swiglu_alpha": 1.3}))
     else:
-        excluded = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "lm_head"]
-        config = {"quant_method": "mxfp4", "modules_to_not_convert": excluded}
-        tiny.edit_config(tmp_path, quantization_config=config)
+        tiny.edit_config(tmp_path, quantization_config=writers.GPT_OSS_MXFP4)
         ids = tiny.token_ids()
         assert_close(moe_core.hf.load_model(tmp_path)(ids).logits, model(ids).logits)
     block, x = load_moe_block(tmp_path, 1), tiny.tokens(2, 5, 32)

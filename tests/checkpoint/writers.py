@@ -14,6 +14,7 @@ from compressed_tensors.compressors.nvfp4.base import unpack_fp4_from_uint8
 from compressed_tensors.quantization import QuantizationArgs, preset_name_to_scheme
 from compressed_tensors.quantization.lifecycle.forward import dequantize
 from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from tests.checkpoint import tiny
 
@@ -301,4 +302,26 @@ def quantize_folder(folder, config, writer_for):
 
     tiny.edit_tensors(folder, change)
     tiny.edit_config(folder, quantization_config=config)
+    return decoded
+
+
+GPT_OSS_MXFP4 = {
+    "quant_method": "mxfp4",
+    "modules_to_not_convert": ["model.layers.*.self_attn", "model.layers.*.mlp.router", "lm_head"],
+}
+
+
+def write_gpt_oss_blocks(folder, seed):
+    """Replace the experts with random MXFP4 blocks, as published. Returns what they hold."""
+    decoded, generator = {}, torch.Generator().manual_seed(seed)
+
+    def change(tensors):
+        for key in [key for key in tensors if key.endswith("_proj")]:
+            experts, k, n = tensors.pop(key).shape
+            blocks = torch.randint(256, (experts, n, k // 32, 16), generator=generator).byte()
+            scales = torch.randint(121, 125, blocks.shape[:3], generator=generator).byte()
+            tensors.update({f"{key}_blocks": blocks, f"{key}_scales": scales})
+            decoded[key] = convert_moe_packed_tensors(blocks, scales).float()
+
+    tiny.edit_tensors(folder, change)
     return decoded

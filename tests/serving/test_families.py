@@ -7,11 +7,15 @@ import subprocess
 from pathlib import Path
 
 import pytest
-import torch
-from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from tests.checkpoint import tiny
-from tests.checkpoint.writers import DIALECTS, is_routed, quantize_folder
+from tests.checkpoint.writers import (
+    DIALECTS,
+    GPT_OSS_MXFP4,
+    is_routed,
+    quantize_folder,
+    write_gpt_oss_blocks,
+)
 from tests.serving.servers import VLLM, VLLM_ENVIRONMENT
 
 pytestmark = pytest.mark.serving
@@ -45,22 +49,8 @@ def pack_int4(folder):
 
 
 def pack_mxfp4(folder):
-    """As gpt-oss is published."""
-    decoded, generator = {}, torch.Generator().manual_seed(0)
-
-    def change(tensors):
-        for key in [key for key in tensors if key.endswith("_proj")]:
-            experts, k, n = tensors.pop(key).shape
-            blocks = torch.randint(256, (experts, n, k // 32, 16), generator=generator).byte()
-            scales = torch.randint(121, 125, blocks.shape[:3], generator=generator).byte()
-            tensors.update({f"{key}_blocks": blocks, f"{key}_scales": scales})
-            decoded[key] = convert_moe_packed_tensors(blocks, scales).float()
-
-    tiny.edit_tensors(folder, change)
-    dense = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "lm_head"]
-    config = {"quant_method": "mxfp4", "modules_to_not_convert": dense}
-    tiny.edit_config(folder, quantization_config=config)
-    return decoded
+    tiny.edit_config(folder, quantization_config=GPT_OSS_MXFP4)
+    return write_gpt_oss_blocks(folder, seed=0)
 
 
 @pytest.fixture(scope="module")
